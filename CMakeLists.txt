@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.22)
+project(sparsesync VERSION 0.1.0 LANGUAGES CXX)
+
+option(SPARSESYNC_PYTHON "Build the Python extension" OFF)
+option(SPARSESYNC_DEVELOP "Add tests, fuzzers and benchmarks, and make warnings errors" OFF)
+set(SPARSESYNC_SANITIZE "" CACHE STRING "Passed to -fsanitize=, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/dependencies.cmake)
+
+if(SPARSESYNC_SANITIZE)
+  add_compile_options(-fsanitize=${SPARSESYNC_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SPARSESYNC_SANITIZE})
+endif()
+
+# What the project's own targets share, and its users do not see.
+add_library(sparsesync_internal INTERFACE)
+target_include_directories(sparsesync_internal INTERFACE src)
+target_compile_options(sparsesync_internal INTERFACE
+  -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+  $<$<AND:$<BOOL:${SPARSESYNC_DEVELOP}>,$<NOT:$<BOOL:${SPARSESYNC_SANITIZE}>>>:-Werror>
+  # These misfire inside libstdc++ when GCC optimises.
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-stringop-overflow -Wno-array-bounds
+                           -Wno-maybe-uninitialized>)
+# The kernels keep vectors in arrays, which SVE's sizeless types do not allow.
+target_compile_definitions(sparsesync_internal INTERFACE
+  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3)"
+  SPARSESYNC_VERSION="${PROJECT_VERSION}")
+target_link_libraries(sparsesync_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
+
+file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cc)
+add_library(sparsesync STATIC ${library_sources})
+add_library(sparsesync::sparsesync ALIAS sparsesync)
+target_include_directories(sparsesync PUBLIC include)
+target_compile_features(sparsesync PUBLIC cxx_std_20)
+target_link_libraries(sparsesync
+  PUBLIC Threads::Threads
+  PRIVATE sparsesync_internal hwy::hwy ${ZSTD_LIBRARY} ${XXHASH_LIBRARY})
+
+add_subdirectory(cli)
+if(SPARSESYNC_PYTHON)
+  add_subdirectory(python)
+endif()
+if(SPARSESYNC_DEVELOP)
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
+endif()

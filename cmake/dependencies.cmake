@@ -1,0 +1,21 @@
+function(require_found found package)
+  if(NOT ${found})
+    message(FATAL_ERROR "A library is missing. On Debian or Ubuntu: apt install ${package}")
+  endif()
+endfunction()
+
+find_package(Threads REQUIRED)
+find_package(hwy QUIET)
+require_found(hwy_FOUND libhwy-dev)
+find_package(fmt QUIET)
+require_found(fmt_FOUND libfmt-dev)
+find_package(nlohmann_json QUIET)
+require_found(nlohmann_json_FOUND nlohmann-json3-dev)
+find_package(CLI11 QUIET)
+require_found(CLI11_FOUND libcli11-dev)
+
+# The shared libraries: Debian's libzstd.a does not link into a Python extension.
+find_library(ZSTD_LIBRARY zstd)
+require_found(ZSTD_LIBRARY libzstd-dev)
+find_library(XXHASH_LIBRARY xxhash)
+require_found(XXHASH_LIBRARY libxxhash-dev)

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "sparsesync/delta.h"
+#include "sparsesync/runtime.h"
+#include "sparsesync/store.h"
+#include "sparsesync/weights.h"
+
+namespace sparsesync {
+
+struct PublisherOptions {
+  // A checkpoint that is version 0. It sets the names, shapes and dtypes, and supplies side files.
+  std::optional<std::filesystem::path> base;
+  // False where every worker has the base.
+  bool upload_base = true;
+  // Continue the stream if there is one, and fence out its earlier publisher.
+  bool resume = false;
+  // Cast float tensors to BF16 or F16. A base's own dtypes come first.
+  std::optional<DType> dtype;
+  Profile profile = Profile::kSmallest;
+  // Retain at least this many versions, and delete what they do not need.
+  std::optional<std::uint64_t> keep;
+  std::uint64_t bucket_bytes = std::uint64_t{8} << 20;
+  int threads = 1;
+  // Keep the snapshot in a nameless file in this folder instead of in memory.
+  std::optional<std::filesystem::path> snapshot_dir;
+  std::shared_ptr<Runtime> runtime = system_runtime();
+};
+
+struct PublishOptions {
+  std::string metadata = "{}";  // A JSON object.
+  bool full = false;            // Send an anchor. Names, dtypes and shapes may then change.
+  // A checkpoint folder whose config and tokenizer files replace the stream's.
+  std::optional<std::filesystem::path> side_files;
+  CallOptions call;
+};
+
+struct Report {
+  std::uint64_t version = 0;
+  std::string digest;
+  bool full = false;
+  std::uint64_t changed = 0;  // Elements. A byte of a packed dtype counts as one.
+  std::uint64_t elements = 0;
+  std::uint64_t bytes = 0;  // What a worker that is in step downloads.
+  std::uint64_t dense_bytes = 0;
+  std::uint64_t anchor_bytes = 0;  // Of an anchor that was written beside the delta.
+  double encode_seconds = 0;
+  double upload_seconds = 0;
+  // Why the anchor or the retention that followed the commit failed. Both are tried again.
+  std::string warning;
+};
+
+// A version on its way to the store. Any thread may call.
+class PendingPublish {
+ public:
+  virtual ~PendingPublish() = default;
+  [[nodiscard]] virtual bool done() const = 0;
+  // Waits for the commit, and throws what made it fail.
+  virtual Report result(const CallOptions& call = {}) = 0;
+};
+
+// Appends versions to a stream. It holds one copy of the weights. Calls take turns.
+class Publisher {
+ public:
+  // With a base, and no stream yet, this commits version 0.
+  explicit Publisher(std::shared_ptr<Store> store, PublisherOptions options = {},
+                     const CallOptions& call = {});
+  // Waits for uploads. Only close() reports their failure.
+  ~Publisher();
+  Publisher(const Publisher&) = delete;
+  Publisher& operator=(const Publisher&) = delete;
+
+  // Returns once the version is committed. After a failure, the next publish carries the change.
+  Report publish(Source& weights, const PublishOptions& options = {});
+
+  // Returns once the weights have been read, and blocks while two versions are in flight. A
+  // failure that result() has not reported is thrown by the next publish, or by close().
+  std::shared_ptr<PendingPublish> publish_async(Source& weights,
+                                                const PublishOptions& options = {});
+
+  // Waits for uploads and frees the snapshot.
+  void close(const CallOptions& call = {});
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace sparsesync

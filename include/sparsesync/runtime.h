@@ -1,0 +1,61 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string_view>
+#include <thread>
+
+namespace sparsesync {
+
+using Seconds = std::chrono::duration<double>;
+
+// Time and randomness. Replace it to run the library in a simulation. Any thread may call it.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+  virtual Seconds now() = 0;  // Never goes back.
+  virtual void sleep(Seconds duration) = 0;
+  virtual std::uint64_t random() = 0;
+};
+
+std::shared_ptr<Runtime> system_runtime();
+
+// Taken by every call that can block.
+struct CallOptions {
+  // Without one, computing takes as long as it takes, and each wait ends after ten minutes.
+  std::optional<Seconds> timeout;
+  std::stop_token stop;
+  // Called often, on the calling thread only, with the share of the current stage that is done.
+  // It may throw to abandon the call.
+  std::function<void(double)> on_progress;
+};
+
+// One call's CallOptions with the clock running, as passed to a Store or a Group.
+class Deadline {
+ public:
+  explicit Deadline(CallOptions options = {}, std::shared_ptr<Runtime> runtime = system_runtime());
+
+  // Throws TimeoutError if the call must end. `doing` completes "timed out while ...".
+  void check(std::string_view doing) const;
+  void report(std::string_view doing, double share_done) const;
+  // Sleeps in short slices with a check between them.
+  void sleep(Seconds duration, std::string_view doing) const;
+
+  // This deadline, or ten minutes from now if it has no timeout.
+  [[nodiscard]] Deadline for_waiting() const;
+  [[nodiscard]] Seconds remaining() const;
+  [[nodiscard]] Runtime& runtime() const { return *runtime_; }
+
+ private:
+  CallOptions options_;
+  std::shared_ptr<Runtime> runtime_;
+  Seconds start_;
+  std::thread::id caller_ = std::this_thread::get_id();
+  mutable double share_done_ = 0;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "sparsesync/delta.h"
+#include "sparsesync/error.h"
+#include "sparsesync/group.h"
+#include "sparsesync/publisher.h"
+#include "sparsesync/store.h"
+#include "sparsesync/subscriber.h"
+#include "sparsesync/weights.h"

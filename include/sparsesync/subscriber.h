@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sparsesync/runtime.h"
+#include "sparsesync/store.h"
+#include "sparsesync/weights.h"
+
+namespace sparsesync {
+
+struct SubscriberOptions {
+  // A checkpoint of version 0, to read instead of downloading it.
+  std::optional<std::filesystem::path> base;
+  // Follow just these tensors. Otherwise the names must match exactly.
+  std::optional<std::vector<std::string>> only;
+  // Where large downloads are spooled. The default is TMPDIR.
+  std::optional<std::filesystem::path> cache_dir;
+  // An update whose patch is larger stays encoded, and has no undo. The default is 256 MiB, or a
+  // sixteenth of the weights if that is more.
+  std::optional<std::uint64_t> patch_bytes;
+  int threads = 1;
+  std::shared_ptr<Runtime> runtime = system_runtime();
+};
+
+struct SyncOptions {
+  // Wait for this version, or go back to it. The default is the newest.
+  std::optional<std::uint64_t> version;
+  // How long to wait for something newer before returning null.
+  Seconds wait{0};
+  CallOptions call;
+};
+
+struct UpdateInfo {
+  std::uint64_t version = 0;
+  std::string digest;
+  std::string metadata;                      // A JSON object.
+  std::vector<std::string> changed_tensors;  // Sorted.
+  std::uint64_t bytes = 0;                   // Downloaded.
+  bool undoable = true;
+};
+
+// A version that has been fetched, decoded and verified against the live weights.
+class Update {
+ public:
+  virtual ~Update() = default;
+  [[nodiscard]] virtual const UpdateInfo& info() const = 0;
+
+  // Writes the changed elements: nothing may read the weights meanwhile. Throws ConflictError if
+  // another update was committed since this one was prepared, and MismatchError if an element no
+  // longer holds its old bits. A failed write is undone, or leaves the subscriber with no version.
+  // The timeout covers only the wait for another thread's call.
+  virtual void commit(const CallOptions& call = {}) = 0;
+  // Takes back the newest commit.
+  virtual void undo(const CallOptions& call = {}) = 0;
+};
+
+// Keeps weights at a version of a stream. It never writes to the store. Any thread may call.
+class Subscriber {
+ public:
+  Subscriber(std::shared_ptr<Store> store, std::shared_ptr<Target> weights,
+             SubscriberOptions options = {});
+
+  // Reads the weights but does not write them. Returns null if they are verified to be the wanted
+  // version already, or if there is no stream yet. Weights that something else overwrote get an
+  // update that repairs them.
+  std::shared_ptr<Update> prepare(const SyncOptions& options = {});
+  // Prepares and commits.
+  std::shared_ptr<Update> sync(const SyncOptions& options = {});
+
+  // Absent until the weights are proven to be a version, and while a commit writes.
+  [[nodiscard]] std::optional<std::uint64_t> version() const;
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace sparsesync

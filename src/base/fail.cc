@@ -1,0 +1,75 @@
+#include "base/fail.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+namespace sparsesync {
+namespace {
+
+struct CodePoint {
+  std::uint32_t value = 0;
+  std::size_t bytes = 0;  // Zero if the text does not start with valid UTF-8.
+};
+
+CodePoint first_code_point(std::string_view text) {
+  const auto lead = static_cast<std::uint8_t>(text[0]);
+  if (lead < 0x80) return {lead, 1};
+  const std::size_t bytes = 2U + (lead >= 0xE0 ? 1 : 0) + (lead >= 0xF0 ? 1 : 0);
+  if (lead < 0xC0 || lead > 0xF4 || text.size() < bytes) return {};
+  std::uint32_t value = lead & (0x7FU >> bytes);
+  for (std::size_t i = 1; i < bytes; ++i) {
+    const auto next = static_cast<std::uint8_t>(text[i]);
+    if ((next & 0xC0) != 0x80) return {};
+    value = value << 6 | (next & 0x3FU);
+  }
+  constexpr std::array<std::uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
+  const bool surrogate = value >= 0xD800 && value < 0xE000;
+  if (value < kSmallest[bytes] || value > 0x10FFFF || surrogate) return {};
+  return {value, bytes};
+}
+
+bool is_control(std::uint32_t value) {
+  return value < 0x20 || (value >= 0x7F && value < 0xA0);
+}
+
+}  // namespace
+
+bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    const std::size_t bytes = first_code_point(text).bytes;
+    if (bytes == 0) return false;
+    text.remove_prefix(bytes);
+  }
+  return true;
+}
+
+std::string printable(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const CodePoint point = first_code_point(text);
+    if (point.bytes == 0 || is_control(point.value)) {
+      out += fmt::format("\\x{:02x}", static_cast<std::uint8_t>(text[0]));
+      text.remove_prefix(1);
+    } else {
+      out += text.substr(0, point.bytes);
+      text.remove_prefix(point.bytes);
+    }
+  }
+  return out;
+}
+
+std::string quote(std::string_view text) {
+  constexpr std::size_t kLongest = 300;
+  return "'" + printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");
+}
+
+std::string quote_some(std::span<const std::string> texts) {
+  const std::size_t shown = std::min<std::size_t>(texts.size(), 5);
+  std::string out;
+  for (std::size_t i = 0; i < shown; ++i) out += (i == 0 ? "" : ", ") + quote(texts[i]);
+  if (texts.size() > shown) out += fmt::format(" and {} more", texts.size() - shown);
+  return out;
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,77 @@
+#include "sparsesync/runtime.h"
+
+#include <algorithm>
+#include <limits>
+#include <random>
+
+#include "base/fail.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr Seconds kLongestWait{600};
+constexpr Seconds kSleepSlice{0.05};
+
+class SystemRuntime final : public Runtime {
+ public:
+  Seconds now() override { return std::chrono::steady_clock::now().time_since_epoch(); }
+  void sleep(Seconds duration) override { std::this_thread::sleep_for(duration); }
+  // No generator state, so that forked processes do not draw the same numbers.
+  std::uint64_t random() override {
+    std::random_device device("/dev/urandom");
+    return std::uint64_t{device()} << 32 | device();
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Runtime> system_runtime() {
+  return std::make_shared<SystemRuntime>();
+}
+
+Deadline::Deadline(CallOptions options, std::shared_ptr<Runtime> runtime)
+    : options_(std::move(options)), runtime_(std::move(runtime)), start_(runtime_->now()) {
+  if (options_.timeout && !(options_.timeout->count() >= 0)) {
+    fail<std::invalid_argument>("timeout must be zero or more, not {}", options_.timeout->count());
+  }
+}
+
+void Deadline::check(std::string_view doing) const {
+  if (options_.on_progress && std::this_thread::get_id() == caller_) {
+    options_.on_progress(share_done_);
+  }
+  if (options_.stop.stop_requested()) fail<TimeoutError>("stopped while {}", doing);
+  if (options_.timeout && remaining() <= Seconds(0)) {
+    fail<TimeoutError>("timed out after {:g} s while {}. Try again, or allow more time.",
+                       options_.timeout->count(), doing);
+  }
+}
+
+void Deadline::report(std::string_view doing, double share_done) const {
+  if (std::this_thread::get_id() == caller_) share_done_ = share_done;
+  check(doing);
+}
+
+void Deadline::sleep(Seconds duration, std::string_view doing) const {
+  const Seconds end = runtime_->now() + duration;
+  for (Seconds left = duration; left > Seconds(0); left = end - runtime_->now()) {
+    check(doing);
+    runtime_->sleep(std::min({left, kSleepSlice, remaining()}));
+  }
+}
+
+Deadline Deadline::for_waiting() const {
+  Deadline bounded = *this;
+  if (!options_.timeout) {
+    bounded.options_.timeout = kLongestWait;
+    bounded.start_ = runtime_->now();
+  }
+  return bounded;
+}
+
+Seconds Deadline::remaining() const {
+  if (!options_.timeout) return Seconds(std::numeric_limits<double>::infinity());
+  return std::max(Seconds(0), start_ + *options_.timeout - runtime_->now());
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,35 @@
+#include "base/spool.h"
+
+#include <algorithm>
+
+#include "base/bounds.h"
+#include "base/folder.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr std::uint64_t kMemoryBytes = 48 * limits::kMiB;
+// Pieces share a mapping, because a process may hold only some 65,000 of them.
+constexpr std::uint64_t kSegmentBytes = 256 * limits::kMiB;
+
+}  // namespace
+
+SharedBytes Spool::keep(Buffer bytes) {
+  if (memory_bytes_ + bytes.capacity() <= kMemoryBytes) {
+    memory_bytes_ += bytes.capacity();
+    return share(std::move(bytes));
+  }
+  if (!segment_ || segment_used_ + bytes.size() > mapping_.bytes.size()) {
+    if (folder_) make_folders(*folder_);
+    File segment = File::temporary(folder_);
+    mapping_ = segment.map(std::max<std::uint64_t>(kSegmentBytes, bytes.size()));
+    segment_ = std::move(segment);
+    segment_used_ = 0;
+  }
+  segment_->write_at(segment_used_, bytes);
+  const Bytes kept = mapping_.bytes.subspan(segment_used_, bytes.size());
+  segment_used_ += bytes.size();
+  return {kept, mapping_.owner};
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,72 @@
+#include "base/thread_pool.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/bounds.h"
+#include "base/fail.h"
+
+namespace sparsesync {
+
+void require_thread_count(int threads) {
+  if (threads < 1 || threads > limits::kThreads) {
+    fail<std::invalid_argument>("threads must be from 1 to {}, not {}", limits::kThreads, threads);
+  }
+}
+
+ThreadPool::ThreadPool(int threads) : size_(static_cast<std::size_t>(threads)) {
+  require_thread_count(threads);
+}
+
+ThreadPool::~ThreadPool() {
+  const std::lock_guard lock(mutex_);
+  closing_ = true;
+  changed_.notify_all();
+}
+
+void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& task) {
+  if (size_ == 1 || count <= 1) {
+    for (std::size_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  std::unique_lock lock(mutex_);
+  while (helpers_.size() + 1 < std::min(size_, count)) {
+    helpers_.emplace_back([this, rounds_seen = round_] { serve(rounds_seen); });
+  }
+  task_ = &task;
+  count_ = count;
+  next_ = 0;
+  busy_ = helpers_.size();
+  ++round_;
+  changed_.notify_all();
+  lock.unlock();
+  take_tasks();
+  lock.lock();
+  changed_.wait(lock, [this] { return busy_ == 0; });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::serve(std::size_t rounds_seen) {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return closing_ || round_ != rounds_seen; });
+    if (closing_) return;
+    rounds_seen = round_;
+    lock.unlock();
+    take_tasks();
+    lock.lock();
+    if (--busy_ == 0) changed_.notify_all();
+  }
+}
+
+void ThreadPool::take_tasks() {
+  try {
+    for (std::size_t i = next_++; i < count_; i = next_++) (*task_)(i);
+  } catch (...) {
+    next_ = count_;
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+  }
+}
+
+}  // namespace sparsesync

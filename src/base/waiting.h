@@ -1,0 +1,55 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <string_view>
+
+#include "sparsesync/runtime.h"
+
+namespace sparsesync {
+
+// Waits until `ready`, or throws TimeoutError. The lock is dropped around the deadline's callback.
+template <typename Ready>
+void wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Ready ready,
+                const Deadline& deadline, std::string_view doing) {
+  if (ready()) return;
+  const Deadline bounded = deadline.for_waiting();
+  while (!changed.wait_for(lock, std::chrono::milliseconds(20), ready)) {
+    lock.unlock();
+    bounded.check(doing);
+    lock.lock();
+  }
+}
+
+// A mutex for long calls: waiting for it honours a deadline.
+class Turnstile {
+ public:
+  class [[nodiscard]] Turn {
+   public:
+    Turn(Turnstile& turnstile, const Deadline& deadline) : turnstile_(turnstile) {
+      std::unique_lock lock(turnstile.mutex_);
+      wait_until(
+          turnstile.freed_, lock, [&] { return !turnstile.taken_; }, deadline,
+          "waiting for another thread's call to end");
+      turnstile.taken_ = true;
+    }
+    ~Turn() {
+      const std::lock_guard lock(turnstile_.mutex_);
+      turnstile_.taken_ = false;
+      turnstile_.freed_.notify_one();
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+   private:
+    Turnstile& turnstile_;
+  };
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  bool taken_ = false;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/raw.h"
+#include "tensor/dtype.h"
+
+namespace sparsesync {
+
+// The changed cells of a chunk. The vectors are scratch memory, of which `count` items are in use.
+struct Changes {
+  std::size_t count = 0;
+  std::vector<std::uint32_t> position_room;
+  Buffer old_bits;
+  Buffer new_bits;
+
+  void make_room(std::size_t cells, std::size_t cell_bytes);
+  [[nodiscard]] std::span<const std::uint32_t> positions() const {
+    return {position_room.data(), count};
+  }
+  // Writes the new bits into a chunk's cells.
+  void apply_to(std::uint8_t* cells, std::size_t cell_bytes) const;
+};
+
+// Finds a chunk's changes a strip at a time, so that the caller can cast and digest each strip
+// while it is in L1.
+class ChangeScan {
+ public:
+  static constexpr std::size_t kStripCells = 2048;
+
+  // `format.exponent_mask` says whether to keep the old exponents, which only an encoder needs.
+  void start(const CellFormat& format, Bytes old_cells);
+  // The next kStripCells new cells, or all that are left.
+  void add_strip(const std::uint8_t* new_cells);
+  // The whole chunk at once.
+  void run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells);
+
+  [[nodiscard]] const CellFormat& format() const { return format_; }
+  [[nodiscard]] std::size_t cells() const { return old_cells_.size() / format_.bytes; }
+  [[nodiscard]] Bytes old_cells() const { return old_cells_; }
+  [[nodiscard]] const Changes& changes() const { return changes_; }  // In order of position.
+  [[nodiscard]] const std::uint8_t* exponents() const { return exponents_.data(); }
+
+ private:
+  CellFormat format_;
+  Bytes old_cells_;
+  std::size_t scanned_ = 0;
+  Changes changes_;
+  Buffer exponents_;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,85 @@
+#include "codec/chunk.h"
+
+#include "codec/dense_routes.h"
+#include "codec/sparse_route.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr unsigned kRouteBits = 2;
+
+Buffer encode_whole(const CellFormat& format, Bytes cells) {
+  thread_local Buffer scratch;
+  scratch.assign(1, static_cast<std::uint8_t>(Route::kPlanes));
+  put_planes(scratch, format, cells);
+  if (scratch.size() > cells.size()) {
+    scratch.assign(1, static_cast<std::uint8_t>(Route::kRaw));
+    put_bytes(scratch, cells);
+  }
+  return scratch;
+}
+
+}  // namespace
+
+CellFormat scan_format(DType dtype, Profile profile) {
+  CellFormat format = cell_format(dtype);
+  if (profile == Profile::kSliceable) format.exponent_mask = 0;
+  return format;
+}
+
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells) {
+  thread_local Buffer scratch;
+  const CellFormat& format = scan.format();
+  // Once nearly every cell changes, saying which ones did saves nothing and takes longer.
+  const bool is_dense = scan.changes().count > scan.cells() - scan.cells() / 8;
+  std::uint8_t* out =
+      room_for(scratch, is_dense ? 2 * new_cells.size() + 64 : sparse_bound_bytes(scan));
+  BitWriter writer(out);
+  writer.put(static_cast<std::uint8_t>(is_dense ? Route::kSteps : Route::kSparse), kRouteBits);
+  writer.put(format.exponent_mask != 0 ? 1 : 0, 1);
+  if (is_dense) {
+    put_all_steps(writer, format, scan.old_cells(), new_cells);
+  } else {
+    put_sparse(writer, scan);
+  }
+  Buffer relative(out, writer.end());
+  // Real weights never compress to this share, so trying would only cost time.
+  if (relative.size() * 5 <= new_cells.size() * 2) return relative;
+  Buffer whole = encode_whole(format, new_cells);
+  return whole.size() <= relative.size() ? whole : relative;
+}
+
+Buffer encode_whole_chunk(DType dtype, Bytes cells) {
+  return encode_whole(cell_format(dtype), cells);
+}
+
+Route route_of(Bytes payload) {
+  if (payload.empty()) fail_bad_chunk();
+  return static_cast<Route>(low_bits(payload[0], kRouteBits));
+}
+
+void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, DecodedChunk& out) {
+  CellFormat format = cell_format(dtype);
+  const Route route = route_of(payload);
+  out.is_sparse = route == Route::kSparse;
+  out.changes.make_room(old_cells.size() / format.bytes, format.bytes);
+  std::uint8_t* new_cells = out.changes.new_bits.data();
+  if (route == Route::kPlanes) {
+    take_planes(payload.subspan(1), format, {new_cells, old_cells.size()});
+  } else if (route == Route::kRaw) {
+    if (payload.size() != 1 + old_cells.size()) fail_bad_chunk();
+    std::memcpy(new_cells, &payload[1], old_cells.size());
+  } else {
+    BitReader reader(payload);
+    reader.take(kRouteBits);
+    if (reader.take(1) == 0) format.exponent_mask = 0;
+    if (out.is_sparse) {
+      take_sparse(reader, format, old_cells, out.changes);
+    } else {
+      take_all_steps(reader, format, old_cells, new_cells);
+    }
+    reader.finish();
+  }
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "codec/changes.h"
+#include "sparsesync/delta.h"
+
+// One chunk: bits in, bits out. An unchanged chunk has no payload at all.
+namespace sparsesync {
+
+enum class Route : std::uint8_t { kSparse = 0, kSteps = 1, kPlanes = 2, kRaw = 3 };
+
+// The format to start a ChangeScan with.
+CellFormat scan_format(DType dtype, Profile profile);
+
+// Codes a chunk that has changes by its cheapest route. A payload is never more than one byte
+// larger than the cells.
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells);
+// The same, without old values.
+Buffer encode_whole_chunk(DType dtype, Bytes cells);
+
+[[nodiscard]] Route route_of(Bytes payload);
+
+// Kept from one chunk to the next for its memory.
+struct DecodedChunk {
+  bool is_sparse = false;
+  // If it is not sparse, only new_bits is set, and it holds every cell.
+  Changes changes;
+};
+
+// Safe on any payload: it throws CorruptError, or gives some cells. Only a digest shows that they
+// are the right ones.
+void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, DecodedChunk& out);
+
+}  // namespace sparsesync

@@ -1,0 +1,133 @@
+#include "kernels/cast.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "base/raw.h"
+#include "tensor/dtype.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cast.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/simd-inl.h"
+
+// Rounding is done in integers: Highway's own demotions differ between its releases and targets.
+HWY_BEFORE_NAMESPACE();
+namespace sparsesync::kernels::HWY_NAMESPACE {
+
+constexpr std::int32_t kInfinity = 0x7F800000;
+
+template <typename V>
+HWY_INLINE V shift_right_to_even(V value, V shift) {
+  const hn::DFromV<V> d;
+  const V one = hn::Set(d, 1);
+  const V almost_half = hn::Sub(hn::Shl(one, hn::Sub(shift, one)), one);
+  const V is_odd = hn::And(hn::Shr(value, shift), one);
+  return hn::Shr(hn::Add(value, hn::Add(almost_half, is_odd)), shift);
+}
+
+// Magnitudes fit a signed lane, whose comparisons are cheaper.
+template <typename V>
+HWY_INLINE auto exceeds(V magnitude, std::int32_t bound) {
+  const hn::DFromV<V> d;
+  const hn::RebindToSigned<decltype(d)> as_signed;
+  return hn::RebindMask(d, hn::Gt(hn::BitCast(as_signed, magnitude), hn::Set(as_signed, bound)));
+}
+
+template <typename V>
+HWY_INLINE V to_bf16(V bits) {
+  const hn::DFromV<V> d;
+  const V is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(d, 1));
+  const V rounded = hn::ShiftRight<16>(hn::Add(bits, hn::Add(hn::Set(d, 0x7FFF), is_odd)));
+  const auto is_nan = exceeds(hn::And(bits, hn::Set(d, 0x7FFFFFFF)), kInfinity);
+  return hn::IfThenElse(is_nan, hn::Set(d, 0xFFFF), rounded);
+}
+
+template <typename V>
+HWY_INLINE V to_f16(V bits) {
+  constexpr std::uint32_t kSmallestNormalExponent = 113;
+  const hn::DFromV<V> d;
+  const V magnitude = hn::And(bits, hn::Set(d, 0x7FFFFFFF));
+  // Below F16's normal range, the implicit one comes out and is shifted further. Below 2^-26
+  // everything rounds to zero, so the exponent can stop there.
+  const V exponent = hn::Min(hn::ShiftRight<23>(magnitude), hn::Set(d, kSmallestNormalExponent));
+  const V rebased = hn::Add(hn::Sub(magnitude, hn::ShiftLeft<23>(exponent)), hn::Set(d, 1U << 23));
+  const V shift =
+      hn::Sub(hn::Set(d, kSmallestNormalExponent + 13), hn::Max(exponent, hn::Set(d, 100)));
+  const V finite = hn::Min(shift_right_to_even(rebased, shift), hn::Set(d, 0x7C00));
+  const V nan =
+      hn::Or(hn::And(hn::ShiftRight<13>(magnitude), hn::Set(d, 0x3FF)), hn::Set(d, 0x7E00));
+  const V sign = hn::And(hn::ShiftRight<16>(bits), hn::Set(d, 0x8000));
+  return hn::Or(sign, hn::IfThenElse(exceeds(magnitude, kInfinity), nan, finite));
+}
+
+template <DType kTo, typename V>
+HWY_INLINE V narrow(V bits) {
+  return kTo == DType::kBF16 ? to_bf16(bits) : to_f16(bits);
+}
+
+template <DType kTo>
+void narrow_all(const std::uint8_t* cells, std::size_t count, std::uint8_t* out) {
+  std::size_t i = 0;
+#if SPARSESYNC_VECTORS
+  const hn::ScalableTag<std::uint32_t> wide;
+  const hn::ScalableTag<std::uint16_t> half;
+  const hn::ScalableTag<std::uint8_t> bytes;
+  for (; i + hn::Lanes(half) <= count; i += hn::Lanes(half)) {
+    const std::uint8_t* in = cells + 4 * i;
+    prefetch_ahead(in, 2 * hn::Lanes(bytes));
+    const auto low = hn::BitCast(half, narrow<kTo>(load_vector(wide, in)));
+    const auto high = hn::BitCast(half, narrow<kTo>(load_vector(wide, in + hn::Lanes(bytes))));
+    hn::StoreU(hn::BitCast(bytes, hn::ConcatEven(half, high, low)), bytes, out + 2 * i);
+  }
+#endif
+  const hn::CappedTag<std::uint32_t, 1> one;
+  for (; i < count; ++i) {
+    const auto narrowed = narrow<kTo>(hn::Set(one, load<std::uint32_t>(cells, i)));
+    store(out, i, static_cast<std::uint16_t>(hn::GetLane(narrowed)));
+  }
+}
+
+void narrow_f32(const std::uint8_t* cells, std::size_t count, DType to, std::uint8_t* out) {
+  (to == DType::kBF16 ? narrow_all<DType::kBF16> : narrow_all<DType::kF16>)(cells, count, out);
+}
+
+}  // namespace sparsesync::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sparsesync::kernels {
+namespace {
+
+HWY_EXPORT(narrow_f32);
+
+std::uint32_t f32_bits(DType from, const std::uint8_t* cells, std::size_t index) {
+  if (from == DType::kF64) {
+    return std::bit_cast<std::uint32_t>(static_cast<float>(load<double>(cells, index)));
+  }
+  const std::uint32_t bits = load<std::uint16_t>(cells, index);
+  if (from == DType::kBF16) return bits << 16;
+  const std::uint32_t sign = (bits & 0x8000) << 16;
+  const std::uint32_t magnitude = bits & 0x7FFF;
+  if (magnitude >= 0x7C00) return sign | 0x7F800000 | magnitude << 13;
+  if (magnitude >= 0x400) return sign | ((magnitude << 13) + (112U << 23));
+  return sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+}
+
+}  // namespace
+
+void cast_cells(DType from, const std::uint8_t* cells, std::size_t count, DType to,
+                std::uint8_t* out) {
+  if (from == DType::kF32) return HWY_DYNAMIC_DISPATCH(narrow_f32)(cells, count, to, out);
+  std::array<std::uint8_t, 4096> wide;
+  for (std::size_t first = 0; first < count; first += wide.size() / 4) {
+    const std::size_t strip = std::min(wide.size() / 4, count - first);
+    for (std::size_t i = 0; i < strip; ++i) store(wide.data(), i, f32_bits(from, cells, first + i));
+    HWY_DYNAMIC_DISPATCH(narrow_f32)(wide.data(), strip, to, out + 2 * first);
+  }
+}
+
+}  // namespace sparsesync::kernels
+#endif

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "sparsesync/weights.h"
+
+namespace sparsesync {
+
+// Strided views of host memory.
+class Arrays : public Target {
+ public:
+  explicit Arrays(std::vector<Shard> shards = {});
+
+  // Adds a shard that shares memory with no other.
+  void add(ShardInfo info, void* row_major_data);
+
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
+  Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
+  std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override;
+  [[nodiscard]] bool allows_concurrent_writes() const override { return true; }
+
+  // Writes a box, whatever it held.
+  void overwrite(std::size_t shard, const Box& box, Bytes cells);
+
+ private:
+  std::vector<ShardInfo> shards_;
+  std::vector<TensorView> views_;
+};
+
+}  // namespace sparsesync

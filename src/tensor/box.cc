@@ -1,0 +1,142 @@
+#include "tensor/box.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "base/fail.h"
+#include "tensor/dtype.h"
+
+namespace sparsesync {
+namespace {
+
+// A transposed view has runs of one cell, and a call to memcpy for each would be slow.
+void copy_run(std::uint8_t* to, const std::uint8_t* from, std::size_t bytes) {
+  if (bytes == 2) {
+    std::memcpy(to, from, 2);
+  } else if (bytes == 4) {
+    std::memcpy(to, from, 4);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+// Sweeps along the dimension with the most distinct offsets, so that a row or column split among
+// thousands of ranks takes a sort rather than a test of every pair.
+void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
+  std::size_t axis = 0;
+  std::ptrdiff_t most_offsets = 0;
+  for (std::size_t d = 0; d < boxes.front()->offset.size(); ++d) {
+    Shape offsets;
+    for (const Box* box : boxes) offsets.push_back(box->offset[d]);
+    std::sort(offsets.begin(), offsets.end());
+    const auto distinct = std::unique(offsets.begin(), offsets.end()) - offsets.begin();
+    if (distinct > most_offsets) axis = d;
+    most_offsets = std::max(most_offsets, distinct);
+  }
+  std::sort(boxes.begin(), boxes.end(),
+            [axis](const Box* a, const Box* b) { return a->offset[axis] < b->offset[axis]; });
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    const std::int64_t end = boxes[i]->offset[axis] + boxes[i]->extent[axis];
+    for (std::size_t j = i + 1; j < boxes.size() && boxes[j]->offset[axis] < end; ++j) {
+      if (!intersect(*boxes[i], *boxes[j])) continue;
+      fail<MismatchError>("the shards {} and {} of tensor {} overlap. Check their offsets.",
+                          describe(*boxes[i]), describe(*boxes[j]), quote(name));
+    }
+  }
+}
+
+}  // namespace
+
+Box whole_box(const Shape& cells) {
+  return {Shape(cells.size()), cells};
+}
+
+bool contains(const Box& outer, const Box& inner) {
+  const std::size_t rank = outer.extent.size();
+  if (inner.offset.size() != rank || inner.extent.size() != rank) return false;
+  for (std::size_t d = 0; d < rank; ++d) {
+    if (inner.offset[d] < outer.offset[d] || inner.extent[d] < 0) return false;
+    if (inner.extent[d] > outer.extent[d] - (inner.offset[d] - outer.offset[d])) return false;
+  }
+  return true;
+}
+
+std::optional<Box> intersect(const Box& a, const Box& b) {
+  Box shared = a;
+  for (std::size_t d = 0; d < a.extent.size(); ++d) {
+    shared.offset[d] = std::max(a.offset[d], b.offset[d]);
+    shared.extent[d] =
+        std::min(a.offset[d] + a.extent[d], b.offset[d] + b.extent[d]) - shared.offset[d];
+    if (shared.extent[d] <= 0) return std::nullopt;
+  }
+  return shared;
+}
+
+std::string describe(const Box& box) {
+  return describe(box.extent) + " at " + describe(box.offset);
+}
+
+void require_tiling(std::string_view name, const Shape& cells, std::span<const Box* const> boxes) {
+  if (boxes.size() > 1 && !cells.empty()) require_disjoint(name, {boxes.begin(), boxes.end()});
+  std::uint64_t covered = 0;
+  for (const Box* box : boxes) covered += volume(box->extent);
+  if (covered != volume(cells)) {
+    fail<MismatchError>("the shards of tensor {} cover {} of its {} elements. Pass every shard.",
+                        quote(name), covered, volume(cells));
+  }
+}
+
+Shape row_major_strides(const Shape& extent, std::size_t cell_bytes) {
+  Shape strides(extent.size());
+  auto stride = static_cast<std::int64_t>(cell_bytes);
+  for (std::size_t d = extent.size(); d-- > 0;) {
+    strides[d] = stride;
+    stride *= extent[d];
+  }
+  return strides;
+}
+
+StridedBox::StridedBox(const Box& box, const Box& outer, const Shape& strides,
+                       std::size_t cell_bytes)
+    : cell_bytes_(cell_bytes), run_bytes_(cell_bytes) {
+  for (std::size_t d = box.extent.size(); d-- > 0;) {
+    start_ += (box.offset[d] - outer.offset[d]) * strides[d];
+    if (box.extent[d] == 1) continue;
+    if (extent_.empty() && strides[d] == static_cast<std::int64_t>(run_bytes_)) {
+      run_bytes_ *= static_cast<std::size_t>(box.extent[d]);
+    } else {
+      runs_ *= static_cast<std::size_t>(box.extent[d]);
+      extent_.push_back(box.extent[d]);
+      strides_.push_back(strides[d]);
+    }
+  }
+}
+
+StridedBox::StridedBox(const Box& box, const Box& outer, std::size_t cell_bytes)
+    : StridedBox(box, outer, row_major_strides(outer.extent, cell_bytes), cell_bytes) {}
+
+std::int64_t StridedBox::offset_of(std::size_t position) const {
+  const std::size_t packed = position * cell_bytes_;
+  std::int64_t offset = start_ + static_cast<std::int64_t>(packed % run_bytes_);
+  auto run = static_cast<std::int64_t>(packed / run_bytes_);
+  for (std::size_t d = 0; d < extent_.size(); ++d) {
+    offset += run % extent_[d] * strides_[d];
+    run /= extent_[d];
+  }
+  return offset;
+}
+
+void StridedBox::gather(const std::uint8_t* memory, std::uint8_t* packed) const {
+  for_each_run([=](std::int64_t offset, std::size_t packed_offset, std::size_t bytes) {
+    copy_run(packed + packed_offset, memory + offset, bytes);
+  });
+}
+
+void StridedBox::spread(const std::uint8_t* packed, std::uint8_t* memory) const {
+  for_each_run([=](std::int64_t offset, std::size_t packed_offset, std::size_t bytes) {
+    copy_run(memory + offset, packed + packed_offset, bytes);
+  });
+}
+
+}  // namespace sparsesync

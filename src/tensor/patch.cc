@@ -1,0 +1,131 @@
+#include "tensor/patch.h"
+
+#include <cstring>
+
+#include "base/bounds.h"
+#include "tensor/dtype.h"
+#include "tensor/tiles.h"
+
+namespace sparsesync {
+namespace {
+
+// Nearly every write misses the cache, so the pause depends on how many misses are in flight.
+constexpr std::size_t kPrefetchDistance = 48;
+
+template <typename Cell>
+std::uint64_t replace_cell(std::uint8_t* cell, Cell from, Cell to) {
+  const auto found = load<Cell>(cell);
+  if (found != from) return found != to ? 1 : 0;
+  store(cell, 0, to);
+  return 0;
+}
+
+template <typename Cell, typename Locate>
+std::uint64_t replace_cells(std::size_t count, const std::uint8_t* from, const std::uint8_t* to,
+                            Locate locate) {
+  std::uint64_t foreign = 0;
+  for (std::size_t i = 0; i < std::min(count, kPrefetchDistance); ++i) {
+    __builtin_prefetch(locate(i), 1);
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    if (i + kPrefetchDistance < count) __builtin_prefetch(locate(i + kPrefetchDistance), 1);
+    foreign += replace_cell(locate(i), load<Cell>(from, i), load<Cell>(to, i));
+  }
+  return foreign;
+}
+
+template <typename Cell>
+std::uint64_t replace_all(const StridedBox& where, std::uint8_t* memory, const std::uint8_t* from,
+                          const std::uint8_t* to) {
+  std::uint64_t foreign = 0;
+  where.for_each_run([&](std::int64_t offset, std::size_t packed, std::size_t bytes) {
+    std::uint8_t* run = memory + offset;
+    if (bytes > sizeof(Cell) && std::memcmp(run, from + packed, bytes) == 0) {
+      std::memcpy(run, to + packed, bytes);
+      return;
+    }
+    for (std::size_t at = 0; at < bytes; at += sizeof(Cell)) {
+      foreign +=
+          replace_cell(run + at, load<Cell>(from + packed + at), load<Cell>(to + packed + at));
+    }
+  });
+  return foreign;
+}
+
+}  // namespace
+
+std::uint64_t write_patch(const BlockPatch& patch, Direction direction, std::size_t cell_bytes,
+                          const StridedBox& where, std::uint8_t* memory) {
+  const bool forward = direction == Direction::kForward;
+  const std::uint8_t* from = (forward ? patch.old_bits : patch.new_bits).data();
+  const std::uint8_t* to = (forward ? patch.new_bits : patch.old_bits).data();
+  const std::uint32_t* positions = patch.positions.data();
+  const std::size_t count = patch.positions.size();
+  return with_cell_type(cell_bytes, [&]<typename Cell>(Cell) {
+    if (count == 0) return replace_all<Cell>(where, memory, from, to);
+    if (!where.is_contiguous()) {
+      return replace_cells<Cell>(
+          count, from, to, [&](std::size_t i) { return memory + where.offset_of(positions[i]); });
+    }
+    std::uint8_t* first = memory + where.start();
+    return replace_cells<Cell>(count, from, to,
+                               [=](std::size_t i) { return first + positions[i] * sizeof(Cell); });
+  });
+}
+
+std::uint64_t memory_bytes(const BlockPatch& patch) {
+  return sizeof(patch) + 2 * patch.box.extent.size() * sizeof(std::int64_t) +
+         patch.positions.capacity() * sizeof(std::uint32_t) + patch.old_bits.capacity() +
+         patch.new_bits.capacity();
+}
+
+void put_patch(Buffer& out, const BlockPatch& patch) {
+  put_varint(out, patch.shard);
+  put_box(out, patch.box);
+  put_varint(out, patch.positions.size());
+  put_bytes(out, {reinterpret_cast<const std::uint8_t*>(patch.positions.data()),
+                  patch.positions.size() * sizeof(std::uint32_t)});
+  put_bytes(out, patch.old_bits);
+  put_bytes(out, patch.new_bits);
+}
+
+BlockPatch take_patch(WireReader& reader, const std::vector<ShardInfo>& shards) {
+  BlockPatch patch;
+  patch.shard = reader.varint();
+  if (patch.shard >= shards.size()) reader.reject("a patch names an unknown tensor");
+  const ShardInfo& shard = shards[patch.shard];
+  patch.box = take_box(reader, shard.box);
+  const std::uint64_t cells = volume(patch.box.extent);
+  const TileGrid grid(cell_shape(shard.dtype, shard.shape));
+  if (cells == 0 || !contains(grid.tile(grid.tile_at(patch.box.offset)), patch.box)) {
+    reader.reject("a patch is not within one tile");
+  }
+  patch.positions.resize(reader.count(sizeof(std::uint32_t)));
+  for (std::uint32_t& position : patch.positions) {
+    position = reader.fixed<std::uint32_t>();
+    if (position >= cells) reader.reject("a position is out of range");
+  }
+  const std::uint64_t count = patch.positions.empty() ? cells : patch.positions.size();
+  put_bytes(patch.old_bits, reader.bytes(count * cell_bytes(shard.dtype)));
+  put_bytes(patch.new_bits, reader.bytes(count * cell_bytes(shard.dtype)));
+  return patch;
+}
+
+void put_box(Buffer& out, const Box& box) {
+  for (std::size_t d = 0; d < box.extent.size(); ++d) {
+    put_varint(out, static_cast<std::uint64_t>(box.offset[d]));
+    put_varint(out, static_cast<std::uint64_t>(box.extent[d]));
+  }
+}
+
+Box take_box(WireReader& reader, const Box& outer) {
+  Box box = outer;
+  for (std::size_t d = 0; d < box.extent.size(); ++d) {
+    box.offset[d] = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
+    box.extent[d] = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
+  }
+  if (!contains(outer, box)) reader.reject("a block lies outside its tensor");
+  return box;
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sparsesync/weights.h"
+
+namespace sparsesync {
+
+// The name without what DDP, FSDP, torch.compile and activation checkpointing add to it.
+std::string checkpoint_name(std::string_view name);
+
+struct TensorSpec {
+  std::string name;
+  DType dtype = DType::kBF16;
+  Shape shape;
+
+  friend bool operator==(const TensorSpec&, const TensorSpec&) = default;
+};
+
+// Names, dtypes and shapes, sorted by name. Elsewhere a tensor is its index here.
+class Schema {
+ public:
+  Schema() = default;
+  // The tensors are valid, and strictly ascending by name.
+  explicit Schema(std::vector<TensorSpec> tensors);
+  // Throws MismatchError if two names map to one, or shards of a tensor disagree.
+  static Schema of(const std::vector<ShardInfo>& shards);
+
+  [[nodiscard]] std::size_t size() const { return tensors_.size(); }
+  [[nodiscard]] const TensorSpec& operator[](std::size_t tensor) const { return tensors_[tensor]; }
+  [[nodiscard]] const std::vector<TensorSpec>& tensors() const { return tensors_; }
+  [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;
+  [[nodiscard]] Shape cells(std::size_t tensor) const;
+  [[nodiscard]] std::vector<std::string> names(const std::vector<std::size_t>& tensors) const;
+  // One whole shard for each tensor.
+  [[nodiscard]] std::vector<ShardInfo> whole_shards() const;
+
+  [[nodiscard]] std::uint64_t dense_bytes() const { return dense_bytes_; }
+  [[nodiscard]] std::uint64_t total_cells() const { return total_cells_; }
+
+  friend bool operator==(const Schema&, const Schema&) = default;
+
+ private:
+  std::vector<TensorSpec> tensors_;
+  std::uint64_t dense_bytes_ = 0;
+  std::uint64_t total_cells_ = 0;
+};
+
+void require_tensor_count(std::uint64_t count);
+[[noreturn]] void fail_name_clash(std::string_view first, std::string_view second);
+
+}  // namespace sparsesync

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "sparsesync/tensor.h"
+
+namespace sparsesync {
+
+// Part of the format. A BF16 tile is 256 KiB, which stays in L2.
+inline constexpr std::int64_t kTileCells = std::int64_t{1} << 17;
+
+// The fixed grid of a tensor. Each tile is both a box and a row-major range of the whole tensor.
+class TileGrid {
+ public:
+  explicit TileGrid(Shape cells);
+
+  [[nodiscard]] std::uint64_t count() const { return count_; }
+  [[nodiscard]] Box tile(std::uint64_t index) const;
+  // The tile that holds the cell at `offset`.
+  [[nodiscard]] std::uint64_t tile_at(const Shape& offset) const;
+
+  // Calls visit(tile, chunk) for each tile that `shard` touches, in order.
+  void for_each_chunk(const Box& shard, const std::function<void(std::uint64_t, Box)>& visit) const;
+
+ private:
+  Shape cells_;
+  Shape step_;    // A full tile's extent.
+  Shape counts_;  // Tiles along each dimension.
+  std::uint64_t count_;
+};
+
+}  // namespace sparsesync
