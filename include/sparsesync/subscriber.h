@@ -21,7 +21,7 @@ struct SubscriberOptions {
   // Where large downloads are spooled. The default is TMPDIR.
   std::optional<std::filesystem::path> cache_dir;
   // An update whose patch is larger stays encoded, and has no undo. The default is 256 MiB, or a
-  // sixteenth of the weights if that is more.
+  // tenth of the weights if that is more.
   std::optional<std::uint64_t> patch_bytes;
   int threads = 1;
   std::shared_ptr<Runtime> runtime = system_runtime();

@@ -20,10 +20,12 @@ struct ShardInfo {
   Shape shape;  // Of the whole tensor, in elements.
   Box box;      // The cells that this shard holds.
   bool writable = false;
-  // An earlier shard that is the very same memory. Only for whole tensors.
+  // An earlier shard that is the very same memory. Only for tensors of one shard.
   std::optional<std::size_t> tied_to;
   // Whether it may share memory with another shard in any other way.
   bool overlaps = false;
+
+  friend bool operator==(const ShardInfo&, const ShardInfo&) = default;
 };
 
 // Weights that can be read.

@@ -141,6 +141,14 @@ SharedBytes File::map(std::uint64_t length) const {
   return {Bytes(static_cast<const std::uint8_t*>(address), length), owner};
 }
 
+std::shared_ptr<std::uint8_t> File::map_for_writing(std::uint64_t length) const {
+  const int error = ::posix_fallocate(descriptor_, 0, static_cast<off_t>(length));
+  if (error != 0) fail_io("reserve space for", path_, error);
+  void* address = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
+  if (address == MAP_FAILED) fail_io("map", path_, errno);  // NOLINT(performance-no-int-to-ptr)
+  return {static_cast<std::uint8_t*>(address), [length](void* start) { ::munmap(start, length); }};
+}
+
 void File::write_at(std::uint64_t offset, Bytes bytes) const {
   while (!bytes.empty()) {
     const ssize_t count =

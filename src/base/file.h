@@ -54,6 +54,9 @@ class File {
   [[nodiscard]] Buffer read_all(std::uint64_t most_bytes) const;
   [[nodiscard]] SharedBytes map(std::uint64_t length) const;
 
+  // Reserves the disk space first, so that a full disk is an error here and not a crash later.
+  [[nodiscard]] std::shared_ptr<std::uint8_t> map_for_writing(std::uint64_t length) const;
+
   void write_at(std::uint64_t offset, Bytes bytes) const;
   void copy_from(const File& other) const;
   void resize(std::uint64_t length) const;

@@ -59,4 +59,22 @@ void ChangeScan::run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells) {
   while (scanned_ < cells()) add_strip(new_cells.data() + scanned_ * cell_bytes);
 }
 
+bool is_dense(const ChangeScan& scan) {
+  return scan.changes().count * (2 + scan.format().bytes) > scan.old_cells().size();
+}
+
+BlockPatch make_sparse_patch(const Changes& changes, std::size_t cell_bytes) {
+  const std::size_t bytes = changes.count * cell_bytes;
+  return {.positions = std::vector(changes.position_room.data(),
+                                   changes.position_room.data() + changes.count),
+          .old_bits = Buffer(changes.old_bits.data(), changes.old_bits.data() + bytes),
+          .new_bits = Buffer(changes.new_bits.data(), changes.new_bits.data() + bytes)};
+}
+
+BlockPatch make_patch(const ChangeScan& scan, Bytes new_cells) {
+  if (!is_dense(scan)) return make_sparse_patch(scan.changes(), scan.format().bytes);
+  return {.old_bits = Buffer(scan.old_cells().begin(), scan.old_cells().end()),
+          .new_bits = Buffer(new_cells.begin(), new_cells.end())};
+}
+
 }  // namespace sparsesync

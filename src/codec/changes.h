@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/raw.h"
+#include "sparsesync/weights.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {
@@ -50,5 +51,12 @@ class ChangeScan {
   Changes changes_;
   Buffer exponents_;
 };
+
+// Whether listing the changed cells would take more room than all the cells do.
+[[nodiscard]] bool is_dense(const ChangeScan& scan);
+
+// Both leave the shard and the box unset. There is at least one change.
+BlockPatch make_sparse_patch(const Changes& changes, std::size_t cell_bytes);
+BlockPatch make_patch(const ChangeScan& scan, Bytes new_cells);
 
 }  // namespace sparsesync

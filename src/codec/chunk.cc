@@ -31,13 +31,13 @@ Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells) {
   thread_local Buffer scratch;
   const CellFormat& format = scan.format();
   // Once nearly every cell changes, saying which ones did saves nothing and takes longer.
-  const bool is_dense = scan.changes().count > scan.cells() - scan.cells() / 8;
+  const bool codes_all = scan.changes().count > scan.cells() - scan.cells() / 8;
   std::uint8_t* out =
-      room_for(scratch, is_dense ? 2 * new_cells.size() + 64 : sparse_bound_bytes(scan));
+      room_for(scratch, codes_all ? 2 * new_cells.size() + 64 : sparse_bound_bytes(scan));
   BitWriter writer(out);
-  writer.put(static_cast<std::uint8_t>(is_dense ? Route::kSteps : Route::kSparse), kRouteBits);
+  writer.put(static_cast<std::uint8_t>(codes_all ? Route::kSteps : Route::kSparse), kRouteBits);
   writer.put(format.exponent_mask != 0 ? 1 : 0, 1);
-  if (is_dense) {
+  if (codes_all) {
     put_all_steps(writer, format, scan.old_cells(), new_cells);
   } else {
     put_sparse(writer, scan);

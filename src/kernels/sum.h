@@ -17,6 +17,10 @@ struct Sum {
     return *this;
   }
   friend Sum operator+(Sum a, const Sum& b) { return a += b; }
+  friend Sum operator-(Sum a, const Sum& b) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) a.lanes[lane] -= b.lanes[lane];
+    return a;
+  }
   friend bool operator==(const Sum&, const Sum&) = default;
 };
 

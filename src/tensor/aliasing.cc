@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "tensor/dtype.h"
@@ -60,7 +61,9 @@ bool same_view(const TensorView& a, const TensorView& b) {
 
 void find_shared_memory(std::span<const TensorView> views, std::span<ShardInfo> shards) {
   std::vector<Footprint> footprints;
+  std::unordered_map<std::string_view, std::size_t> shards_named;
   for (std::size_t i = 0; i < views.size(); ++i) {
+    ++shards_named[shards[i].name];
     if (volume(views[i].shape) == 0) continue;
     footprints.push_back(footprint_of(i, views[i]));
     if (footprints.back().repeats_cells) shards[i].writable = false;
@@ -68,6 +71,9 @@ void find_shared_memory(std::span<const TensorView> views, std::span<ShardInfo> 
   std::sort(footprints.begin(), footprints.end(), [](const Footprint& a, const Footprint& b) {
     return std::tie(a.begin, a.shard) < std::tie(b.begin, b.shard);
   });
+  const auto is_alone = [&](const ShardInfo& shard) {
+    return is_whole(shard) && shards_named[shard.name] == 1;
+  };
   for (auto a = footprints.begin(); a != footprints.end(); ++a) {
     ShardInfo& first = shards[a->shard];
     if (first.tied_to) {
@@ -76,7 +82,7 @@ void find_shared_memory(std::span<const TensorView> views, std::span<ShardInfo> 
     }
     for (auto b = a + 1; b != footprints.end() && b->begin < a->end; ++b) {
       ShardInfo& second = shards[b->shard];
-      if (same_view(views[a->shard], views[b->shard]) && is_whole(first) && is_whole(second)) {
+      if (same_view(views[a->shard], views[b->shard]) && is_alone(first) && is_alone(second)) {
         second.tied_to = a->shard;
       } else if (!interleave(*a, *b)) {
         first.overlaps = second.overlaps = true;

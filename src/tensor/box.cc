@@ -21,31 +21,6 @@ void copy_run(std::uint8_t* to, const std::uint8_t* from, std::size_t bytes) {
   }
 }
 
-// Sweeps along the dimension with the most distinct offsets, so that a row or column split among
-// thousands of ranks takes a sort rather than a test of every pair.
-void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
-  std::size_t axis = 0;
-  std::ptrdiff_t most_offsets = 0;
-  for (std::size_t d = 0; d < boxes.front()->offset.size(); ++d) {
-    Shape offsets;
-    for (const Box* box : boxes) offsets.push_back(box->offset[d]);
-    std::sort(offsets.begin(), offsets.end());
-    const auto distinct = std::unique(offsets.begin(), offsets.end()) - offsets.begin();
-    if (distinct > most_offsets) axis = d;
-    most_offsets = std::max(most_offsets, distinct);
-  }
-  std::sort(boxes.begin(), boxes.end(),
-            [axis](const Box* a, const Box* b) { return a->offset[axis] < b->offset[axis]; });
-  for (std::size_t i = 0; i < boxes.size(); ++i) {
-    const std::int64_t end = boxes[i]->offset[axis] + boxes[i]->extent[axis];
-    for (std::size_t j = i + 1; j < boxes.size() && boxes[j]->offset[axis] < end; ++j) {
-      if (!intersect(*boxes[i], *boxes[j])) continue;
-      fail<MismatchError>("the shards {} and {} of tensor {} overlap. Check their offsets.",
-                          describe(*boxes[i]), describe(*boxes[j]), quote(name));
-    }
-  }
-}
-
 }  // namespace
 
 Box whole_box(const Shape& cells) {
@@ -77,8 +52,34 @@ std::string describe(const Box& box) {
   return describe(box.extent) + " at " + describe(box.offset);
 }
 
+// Sweeps along the dimension with the most distinct offsets, so that a row or column split among
+// thousands of ranks takes a sort rather than a test of every pair.
+void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
+  if (boxes.size() < 2 || boxes.front()->offset.empty()) return;
+  std::size_t axis = 0;
+  std::ptrdiff_t most_offsets = 0;
+  for (std::size_t d = 0; d < boxes.front()->offset.size(); ++d) {
+    Shape offsets;
+    for (const Box* box : boxes) offsets.push_back(box->offset[d]);
+    std::sort(offsets.begin(), offsets.end());
+    const auto distinct = std::unique(offsets.begin(), offsets.end()) - offsets.begin();
+    if (distinct > most_offsets) axis = d;
+    most_offsets = std::max(most_offsets, distinct);
+  }
+  std::sort(boxes.begin(), boxes.end(),
+            [axis](const Box* a, const Box* b) { return a->offset[axis] < b->offset[axis]; });
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    const std::int64_t end = boxes[i]->offset[axis] + boxes[i]->extent[axis];
+    for (std::size_t j = i + 1; j < boxes.size() && boxes[j]->offset[axis] < end; ++j) {
+      if (!intersect(*boxes[i], *boxes[j])) continue;
+      fail<MismatchError>("the shards {} and {} of tensor {} overlap. Check their offsets.",
+                          describe(*boxes[i]), describe(*boxes[j]), quote(name));
+    }
+  }
+}
+
 void require_tiling(std::string_view name, const Shape& cells, std::span<const Box* const> boxes) {
-  if (boxes.size() > 1 && !cells.empty()) require_disjoint(name, {boxes.begin(), boxes.end()});
+  require_disjoint(name, {boxes.begin(), boxes.end()});
   std::uint64_t covered = 0;
   for (const Box* box : boxes) covered += volume(box->extent);
   if (covered != volume(cells)) {

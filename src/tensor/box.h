@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "sparsesync/tensor.h"
 
@@ -16,7 +17,8 @@ Box whole_box(const Shape& cells);
 std::optional<Box> intersect(const Box& a, const Box& b);
 std::string describe(const Box& box);
 
-// Throws MismatchError, naming the tensor, unless the boxes cover each cell exactly once.
+// Both throw MismatchError, naming the tensor. A tiling covers each cell exactly once.
+void require_disjoint(std::string_view name, std::vector<const Box*> boxes);
 void require_tiling(std::string_view name, const Shape& cells, std::span<const Box* const> boxes);
 
 Shape row_major_strides(const Shape& extent, std::size_t cell_bytes);

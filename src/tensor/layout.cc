@@ -63,23 +63,28 @@ std::vector<std::optional<std::size_t>> match_shards(const std::vector<ShardInfo
   return tensors;
 }
 
-Layout::Layout(const Source& source, const Schema& schema)
+Layout::Layout(const Source& source, const Schema& schema, const Schema* only)
     : source_(source),
       schema_(schema),
       shards_(schema.size()),
       is_replica_(source.shards().size()) {
-  const auto tensors = match_shards(source.shards(), schema, Casting::kNone, differences_);
+  const Schema& wanted = only != nullptr ? *only : schema;
+  const auto place = [&](std::size_t tensor) {
+    return only != nullptr ? schema.find(wanted[tensor].name).value() : tensor;
+  };
+  const auto tensors = match_shards(source.shards(), wanted, Casting::kNone, differences_);
+  if (only != nullptr) differences_.unknown.clear();
   for (std::size_t shard = 0; shard < tensors.size(); ++shard) {
-    if (tensors[shard]) shards_[*tensors[shard]].push_back(shard);
+    if (tensors[shard]) shards_[place(*tensors[shard])].push_back(shard);
   }
   std::optional<Schema> given;
-  for (std::size_t tensor = 0; tensor < schema.size(); ++tensor) {
-    if (holds(tensor)) {
-      check_tiling(tensor);
+  for (std::size_t tensor = 0; tensor < wanted.size(); ++tensor) {
+    if (holds(place(tensor))) {
+      check_tiling(place(tensor));
       continue;
     }
     if (!given) given = Schema::of(source.shards());
-    if (!given->find(schema[tensor].name)) differences_.missing.push_back(schema[tensor].name);
+    if (!given->find(wanted[tensor].name)) differences_.missing.push_back(wanted[tensor].name);
   }
 }
 

@@ -42,7 +42,8 @@ std::vector<std::optional<std::size_t>> match_shards(const std::vector<ShardInfo
 class Layout {
  public:
   // Throws MismatchError if the shards of a tensor that it holds leave a gap or overlap.
-  Layout(const Source& source, const Schema& schema);
+  // Given `only`, a part of the schema, it ignores every other tensor on either side.
+  Layout(const Source& source, const Schema& schema, const Schema* only = nullptr);
 
   [[nodiscard]] const Source& source() const { return source_; }
   [[nodiscard]] const Schema& schema() const { return schema_; }

@@ -36,13 +36,7 @@ Schema Schema::of(const std::vector<ShardInfo>& shards) {
   std::map<std::string, const ShardInfo*> by_name;
   for (const ShardInfo& shard : shards) {
     require_valid_tensor(shard.name, shard.dtype, shard.shape);
-    const ShardInfo& first = *by_name.emplace(checkpoint_name(shard.name), &shard).first->second;
-    if (first.name != shard.name) fail_name_clash(first.name, shard.name);
-    if (first.dtype != shard.dtype || first.shape != shard.shape) {
-      fail<MismatchError>("tensor {} is given as both {} and {}. Its shards must agree.",
-                          quote(shard.name), describe(first.dtype, first.shape),
-                          describe(shard.dtype, shard.shape));
-    }
+    require_same_tensor(*by_name.emplace(checkpoint_name(shard.name), &shard).first->second, shard);
   }
   std::vector<TensorSpec> tensors;
   tensors.reserve(by_name.size());
@@ -76,6 +70,46 @@ std::vector<ShardInfo> Schema::whole_shards() const {
         {spec.name, spec.dtype, spec.shape, whole_box(cell_shape(spec.dtype, spec.shape))});
   }
   return shards;
+}
+
+void put_schema(Buffer& out, const Schema& schema) {
+  put_varint(out, schema.size());
+  for (const TensorSpec& tensor : schema.tensors()) {
+    put_sized(out, bytes_of(tensor.name));
+    put_varint(out, static_cast<std::uint64_t>(tensor.dtype));
+    put_varint(out, tensor.shape.size());
+    for (const std::int64_t size : tensor.shape) put_varint(out, static_cast<std::uint64_t>(size));
+  }
+}
+
+Schema take_schema(WireReader& reader) {
+  const std::uint64_t count = reader.count(3);
+  require_tensor_count(count);
+  std::vector<TensorSpec> tensors;
+  while (tensors.size() < count) {
+    TensorSpec tensor{std::string(text_of(reader.sized())),
+                      static_cast<DType>(reader.varint(kDTypeCount - 1))};
+    tensor.shape.resize(reader.varint(limits::kRank));
+    for (std::int64_t& size : tensor.shape) {
+      size = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
+    }
+    require_valid_tensor(tensor.name, tensor.dtype, tensor.shape);
+    if ((!tensors.empty() && tensor.name <= tensors.back().name) ||
+        checkpoint_name(tensor.name) != tensor.name) {
+      reader.reject("its tensor names are not plain and sorted");
+    }
+    tensors.push_back(std::move(tensor));
+  }
+  return Schema(std::move(tensors));
+}
+
+void require_same_tensor(const ShardInfo& first, const ShardInfo& second) {
+  if (first.name != second.name) fail_name_clash(first.name, second.name);
+  if (first.dtype != second.dtype || first.shape != second.shape) {
+    fail<MismatchError>("tensor {} is given as both {} and {}. Its shards must agree.",
+                        quote(first.name), describe(first.dtype, first.shape),
+                        describe(second.dtype, second.shape));
+  }
 }
 
 void require_tensor_count(std::uint64_t count) {

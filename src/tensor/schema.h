@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/wire.h"
 #include "sparsesync/weights.h"
 
 namespace sparsesync {
@@ -19,6 +20,10 @@ struct TensorSpec {
 
   friend bool operator==(const TensorSpec&, const TensorSpec&) = default;
 };
+
+[[nodiscard]] inline bool are_alike(const TensorSpec& a, const TensorSpec& b) {
+  return a.dtype == b.dtype && a.shape == b.shape;
+}
 
 // Names, dtypes and shapes, sorted by name. Elsewhere a tensor is its index here.
 class Schema {
@@ -49,6 +54,11 @@ class Schema {
   std::uint64_t total_cells_ = 0;
 };
 
+void put_schema(Buffer& out, const Schema& schema);
+Schema take_schema(WireReader& reader);
+
+// Throws MismatchError unless two shards agree on their tensor.
+void require_same_tensor(const ShardInfo& first, const ShardInfo& second);
 void require_tensor_count(std::uint64_t count);
 [[noreturn]] void fail_name_clash(std::string_view first, std::string_view second);
 

@@ -1,0 +1,16 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+namespace sparsesync {
+
+std::shared_ptr<std::uint8_t> allocate_pages(std::uint64_t bytes) {
+  void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();  // NOLINT(performance-no-int-to-ptr)
+  ::madvise(pages, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::uint8_t*>(pages), [bytes](void* start) { ::munmap(start, bytes); }};
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "delta/chunks.h"
+#include "delta/table.h"
+
+// A bucket is a directory frame, and then a frame of the runs that it lists.
+namespace sparsesync {
+
+// Chunks of one shard.
+struct Run {
+  std::size_t tensor = 0;
+  std::optional<Box> box;    // Absent for the whole tensor.
+  std::uint64_t offset = 0;  // In the bucket.
+  std::uint64_t bytes = 0;
+  std::uint64_t changed = 0;
+};
+
+struct Directory {
+  std::uint64_t runs_checksum = 0;
+  std::vector<Run> runs;
+};
+
+Directory parse_directory(Bytes frame, const BucketRef& bucket, const Schema& schema,
+                          std::string_view what);
+// Verifies both frames of a whole bucket.
+Directory parse_bucket(Bytes bytes, const BucketRef& bucket, const Schema& schema,
+                       std::string_view what);
+
+using BucketSink = std::function<void(Buffer bucket)>;
+
+// Packs chunks into buckets. A bucket passes `bucket_bytes` only if it has a single chunk.
+class BucketBuilder {
+ public:
+  BucketBuilder(const Schema& schema, std::uint64_t writer, std::uint64_t bucket_bytes,
+                BucketSink sink);
+
+  // The chunks of a part come together, and in order.
+  void add(const Part& part, std::uint64_t tile, Bytes payload, std::uint64_t changed);
+  std::vector<BucketRef> finish();
+
+ private:
+  void flush();
+
+  const Schema& schema_;
+  std::uint64_t writer_;
+  std::uint64_t bucket_bytes_;
+  BucketSink sink_;
+  std::vector<BucketRef> buckets_;
+  std::vector<Run> runs_;
+  Buffer chunks_;
+  std::uint64_t directory_bound_ = 0;
+  Box run_box_;
+  std::uint64_t next_tile_ = 0;
+};
+
+}  // namespace sparsesync

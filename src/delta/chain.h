@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "delta/payloads.h"
+#include "tensor/layout.h"
+
+namespace sparsesync {
+
+enum class Origin : std::uint8_t { kLive, kBase, kAnchor };
+
+// Where a tensor's replay starts.
+struct Start {
+  Origin origin = Origin::kLive;
+  std::size_t first_delta = 0;
+};
+
+// Weights that are only read, as a schema's tensors.
+struct Base {
+  Base(std::shared_ptr<const Source> weights, std::shared_ptr<const Schema> tensors)
+      : source(std::move(weights)), schema(std::move(tensors)), layout(*source, *schema) {}
+
+  std::shared_ptr<const Source> source;
+  std::shared_ptr<const Schema> schema;
+  Layout layout;
+};
+
+// All that leads some tensors to one set of weights.
+struct Chain {
+  std::shared_ptr<const Schema> schema;
+  TensorDigests digests;      // Of the result.
+  std::vector<Start> starts;  // For each tensor of the schema.
+  std::shared_ptr<const Base> base;
+  std::shared_ptr<const Payloads> anchor;
+  std::vector<std::shared_ptr<const Payloads>> deltas;  // Oldest first.
+
+  // The result for one whole tile, in `scratch` or in place. `live` is the tile's live cells, if
+  // the tensor starts from them.
+  Bytes replay(const Chunk& tile, Bytes live, Buffer& scratch) const;
+};
+
+// Every tensor through every delta, from `base`, or from the live weights if that is null.
+Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
+               std::shared_ptr<const Base> base);
+
+// Decodes what a delta has for one whole tile, over the tile's cells.
+void apply_payloads(const Payloads& delta, const Chunk& tile, std::span<std::uint8_t> cells);
+
+// The result of a chain that needs no live weights. It decodes as it is read, and checks no digest.
+class ChainSource final : public Source {
+ public:
+  explicit ChainSource(Chain chain);
+
+  [[nodiscard]] const Chain& chain() const { return chain_; }
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
+  Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
+
+  // Throws CorruptError, naming the tensors, unless these are the digests that the chain promises.
+  void require_digests(const TensorDigests& digests) const;
+
+ private:
+  Chain chain_;
+  std::vector<ShardInfo> shards_;
+};
+
+[[noreturn]] void fail_wrong_result(const Schema& schema, const std::vector<std::size_t>& tensors);
+
+}  // namespace sparsesync

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/bounds.h"
+#include "base/work.h"
+#include "tensor/box.h"
+#include "tensor/dtype.h"
+#include "tensor/schema.h"
+#include "tensor/tiles.h"
+
+namespace sparsesync {
+
+// A block of a tensor that is to be worked on.
+struct Part {
+  std::size_t tensor = 0;
+  Box box;
+  std::size_t shard = 0;
+};
+
+struct Chunk {
+  std::size_t part = 0;
+  std::size_t tensor = 0;
+  std::uint64_t tile = 0;
+  Box box;
+};
+
+inline std::vector<Part> whole_parts(const Schema& schema, std::span<const std::size_t> tensors) {
+  std::vector<Part> parts;
+  parts.reserve(tensors.size());
+  for (const std::size_t tensor : tensors)
+    parts.push_back({tensor, whole_box(schema.cells(tensor))});
+  return parts;
+}
+
+// Calls compute(chunk) for every chunk of the parts, on any thread, and then collect(chunk, result)
+// on the calling thread and in order. It goes in waves, so that few results exist at once.
+template <typename Compute, typename Collect>
+void map_chunks(const Schema& schema, std::span<const Part> parts, Work& work,
+                std::string_view doing, Compute compute, Collect collect) {
+  constexpr std::size_t kWaveChunks = 4096;
+  const std::uint64_t wave_bytes = std::max<std::uint64_t>(4, work.pool.size()) * 4 * limits::kMiB;
+  const auto bytes_in = [&](std::size_t tensor, const Box& box) {
+    return volume(box.extent) * cell_bytes(schema[tensor].dtype);
+  };
+  std::uint64_t total_bytes = 1;
+  for (const Part& part : parts) total_bytes += bytes_in(part.tensor, part.box);
+
+  std::vector<Chunk> wave;
+  std::uint64_t queued_bytes = 0;
+  std::uint64_t done_bytes = 0;
+  const auto run_wave = [&] {
+    work.deadline.report(doing, static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
+    std::vector<std::invoke_result_t<Compute&, const Chunk&>> results(wave.size());
+    work.pool.run(wave.size(), [&](std::size_t i) { results[i] = compute(wave[i]); });
+    for (std::size_t i = 0; i < wave.size(); ++i) collect(wave[i], results[i]);
+    wave.clear();
+    done_bytes = queued_bytes;
+  };
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    const std::size_t tensor = parts[part].tensor;
+    TileGrid(schema.cells(tensor))
+        .for_each_chunk(parts[part].box, [&](std::uint64_t tile, Box box) {
+          queued_bytes += bytes_in(tensor, box);
+          wave.push_back({part, tensor, tile, std::move(box)});
+          if (wave.size() == kWaveChunks || queued_bytes - done_bytes >= wave_bytes) run_wave();
+        });
+  }
+  if (!wave.empty()) run_wave();
+}
+
+}  // namespace sparsesync

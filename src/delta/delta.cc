@@ -1,0 +1,37 @@
+#include "sparsesync/delta.h"
+
+#include "delta/delta_file.h"
+#include "delta/intake.h"
+#include "delta/staged.h"
+
+namespace sparsesync {
+
+std::string digest(Source& weights, const DigestOptions& options) {
+  Work work(options.threads, Deadline(options.call));
+  return to_hex(survey(weights, work).digest());
+}
+
+Buffer diff(Source& old_weights, Source& new_weights, const DiffOptions& options) {
+  Buffer delta;
+  write_delta(old_weights, new_weights, options, [&](Bytes bytes) { put_bytes(delta, bytes); });
+  return delta;
+}
+
+void apply(Target& weights, Bytes delta, const ApplyOptions& options) {
+  Work work(options.threads, Deadline(options.call));
+  const std::shared_ptr<const Payloads> payloads = read_delta({delta}, "the delta");
+  const Table& table = payloads->table();
+  const std::shared_ptr<const Schema>& schema = payloads->schema();
+  weights.refresh();
+  Staged staged(weights, schema, nullptr,
+                {"the delta", "the weights", "Apply it to the model that it was made from."},
+                std::nullopt);
+  staged.require_ties_hold(table.digests);
+  const std::vector<std::size_t> failed =
+      staged.add(chain_of({payloads}, nullptr), staged.tensors(), work);
+  require_base(table, model_digest(*schema, staged.live_digests()), "the weights", "the delta");
+  if (!failed.empty()) fail_wrong_result(*schema, failed);
+  staged.commit(options.threads);
+}
+
+}  // namespace sparsesync

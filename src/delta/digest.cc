@@ -1,0 +1,80 @@
+#include "delta/digest.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/fail.h"
+#include "base/wire.h"
+#include "tensor/dtype.h"
+
+namespace sparsesync {
+
+std::uint64_t tensor_digest(const Sum& sum) {
+  return hash64({reinterpret_cast<const std::uint8_t*>(sum.lanes.data()), sizeof(sum.lanes)});
+}
+
+Hash128 model_digest(const Schema& schema, std::span<const std::uint64_t> digests) {
+  Buffer text;
+  put_schema(text, schema);
+  for (const std::uint64_t digest : digests) put_fixed(text, digest);
+  return hash128(text);
+}
+
+BoxSums::BoxSums(const TensorSpec& tensor, const Box& box)
+    : cell_bytes_(cell_bytes(tensor.dtype)),
+      where_(box, whole_box(cell_shape(tensor.dtype, tensor.shape)), 1) {}
+
+Sum BoxSums::of_cells(Bytes cells) const {
+  Sum sum;
+  where_.for_each_run([&](std::int64_t first, std::size_t packed, std::size_t count) {
+    sum += kernels::sum_cells(cell_bytes_, cells.data() + packed * cell_bytes_, count,
+                              static_cast<std::uint64_t>(first));
+  });
+  return sum;
+}
+
+Sum BoxSums::of_changes(const Changes& changes) const {
+  if (changes.count == 0) return {};
+  std::span<const std::uint32_t> positions = changes.positions();
+  std::vector<std::uint32_t> spread;
+  if (!is_range()) {
+    for (const std::uint32_t position : positions) {
+      spread.push_back(static_cast<std::uint32_t>(where_.offset_of(position) - where_.start()));
+    }
+    positions = spread;
+  }
+  return kernels::sum_changes(cell_bytes_, positions, changes.old_bits.data(),
+                              changes.new_bits.data(), static_cast<std::uint64_t>(where_.start()));
+}
+
+Sum BoxSums::of_strip(const std::uint8_t* cells, std::size_t first, std::size_t count) const {
+  return kernels::sum_cells(cell_bytes_, cells, count,
+                            static_cast<std::uint64_t>(where_.start()) + first);
+}
+
+TensorDigests add_up(const Schema& schema, std::vector<PartSum> parts) {
+  std::sort(parts.begin(), parts.end(), [](const PartSum& a, const PartSum& b) {
+    return std::tie(a.tensor, a.box.offset, a.box.extent) <
+           std::tie(b.tensor, b.box.offset, b.box.extent);
+  });
+  TensorDigests digests;
+  auto part = parts.begin();
+  for (std::size_t tensor = 0; tensor < schema.size(); ++tensor) {
+    Sum total;
+    std::vector<const Box*> boxes;
+    for (; part != parts.end() && part->tensor == tensor; ++part) {
+      if (boxes.empty() || *boxes.back() != part->box) {
+        boxes.push_back(&part->box);
+        total += part->sum;
+      } else if (part->sum != std::prev(part)->sum) {
+        fail<MismatchError>("two copies of {} of tensor {} differ. Pass one, or make them equal.",
+                            describe(part->box), quote(schema[tensor].name));
+      }
+    }
+    require_tiling(schema[tensor].name, schema.cells(tensor), boxes);
+    digests.push_back(tensor_digest(total));
+  }
+  return digests;
+}
+
+}  // namespace sparsesync

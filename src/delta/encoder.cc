@@ -1,0 +1,183 @@
+#include "delta/encoder.h"
+
+#include <set>
+#include <tuple>
+
+#include "codec/chunk.h"
+#include "delta/twins.h"
+#include "kernels/cast.h"
+
+namespace sparsesync {
+namespace {
+
+enum class Role : std::uint8_t {
+  kCoded,
+  kTwin,     // Scanned, but another tensor's chunks serve it.
+  kReplica,  // Only summed.
+};
+
+struct CodedChunk {
+  Sum old_sum;
+  Sum new_sum;
+  std::uint64_t changed = 0;
+  Buffer payload;
+  Buffer undo_record;
+};
+
+struct Scratch {
+  Buffer given;
+  Buffer cast;
+  Buffer old;
+  ChangeScan scan;
+};
+
+class Encoder {
+ public:
+  Encoder(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work)
+      : weights_(weights),
+        options_(options),
+        schema_(*options.expected.schema),
+        work_(work),
+        buckets_(schema_, static_cast<std::uint64_t>(options.group->rank()), options.bucket_bytes,
+                 sink),
+        is_twin_(schema_.size()),
+        is_started_(schema_.size()) {}
+
+  Contribution run() {
+    Intake intake(weights_, options_.expected, options_.group->size() > 1);
+    add_twins(options_.twins);
+    do {
+      encode_batch(intake.take_batch());
+    } while (weights_.advance());
+    intake.finish();
+    result_.buckets = buckets_.finish();
+    return std::move(result_);
+  }
+
+ private:
+  void add_twins(const std::vector<Twin>& twins) {
+    for (const Twin& twin : twins) {
+      // Tied tensors may be cast to different dtypes, or have come in an earlier batch.
+      if (!are_alike(schema_[twin.tensor], schema_[twin.original]) || is_started_[twin.tensor] ||
+          is_started_[twin.original]) {
+        continue;
+      }
+      is_twin_[twin.tensor] = true;
+      result_.twins.push_back(twin);
+    }
+  }
+
+  Role role_of(std::span<const Part> parts, std::size_t index) {
+    const Part& part = parts[index];
+    is_started_[part.tensor] = true;
+    const bool is_replica =
+        weights_.is_one_pass()
+            ? !seen_.emplace(part.tensor, part.box.offset, part.box.extent).second
+            : repeats_previous(parts, index);
+    if (is_replica) return Role::kReplica;
+    return is_twin_[part.tensor] ? Role::kTwin : Role::kCoded;
+  }
+
+  void encode_batch(const std::vector<Part>& parts) {
+    if (options_.twins.empty()) {
+      add_twins(find_tied_twins(weights_.shards(), parts, options_.old, options_.old_digests));
+    }
+    std::vector<Role> roles;
+    for (std::size_t i = 0; i < parts.size(); ++i) roles.push_back(role_of(parts, i));
+    std::vector<Sum> old_sums(parts.size());
+    std::vector<Sum> new_sums(parts.size());
+    map_chunks(
+        schema_, parts, work_, "encoding the weights",
+        [&](const Chunk& chunk) { return code(chunk, parts[chunk.part].shard, roles[chunk.part]); },
+        [&](const Chunk& chunk, CodedChunk& coded) {
+          old_sums[chunk.part] += coded.old_sum;
+          new_sums[chunk.part] += coded.new_sum;
+          result_.changed += coded.changed;
+          if (!coded.undo_record.empty()) {
+            options_.undo->records.push_back(
+                options_.undo->spool.keep(std::move(coded.undo_record)));
+          }
+          if (coded.payload.empty()) return;
+          buckets_.add(parts[chunk.part], chunk.tile, coded.payload, coded.changed);
+        });
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      result_.new_sums.push_back({parts[i].tensor, parts[i].box, new_sums[i]});
+      if (roles[i] == Role::kReplica) continue;
+      result_.old_sums.push_back({parts[i].tensor, parts[i].box, old_sums[i]});
+    }
+  }
+
+  [[nodiscard]] CodedChunk code(const Chunk& chunk, std::size_t shard, Role role) const {
+    thread_local Scratch scratch;
+    const TensorSpec& tensor = schema_[chunk.tensor];
+    const bool is_relative = options_.old != nullptr && role != Role::kReplica;
+    if (is_relative) {
+      scratch.scan.start(scan_format(tensor.dtype, options_.profile),
+                         options_.old->read(chunk.tensor, chunk.box, scratch.old));
+    }
+    const BoxSums sums(tensor, chunk.box);
+    CodedChunk coded;
+    const Bytes cells = read_strips(chunk, shard, sums, is_relative, scratch, coded.new_sum);
+    if (role == Role::kReplica) return coded;
+    if (!is_relative) {
+      coded.changed = volume(chunk.box.extent);
+      if (role == Role::kCoded) coded.payload = encode_whole_chunk(tensor.dtype, cells);
+      return coded;
+    }
+    const Changes& changes = scratch.scan.changes();
+    coded.changed = changes.count;
+    coded.old_sum = is_dense(scratch.scan) ? sums.of_cells(scratch.scan.old_cells())
+                                           : coded.new_sum - sums.of_changes(changes);
+    if (changes.count == 0) return coded;
+    if (role == Role::kCoded) coded.payload = encode_chunk(scratch.scan, cells);
+    if (options_.snapshot != nullptr) {
+      coded.undo_record = options_.snapshot->patch(chunk, scratch.scan, cells);
+    }
+    return coded;
+  }
+
+  // Casts, compares and sums each strip while it is in L1. Returns the chunk's new cells.
+  Bytes read_strips(const Chunk& chunk, std::size_t shard, const BoxSums& sums, bool compares,
+                    Scratch& scratch, Sum& sum) const {
+    const DType from = weights_.shards()[shard].dtype;
+    const DType to = schema_[chunk.tensor].dtype;
+    const std::size_t width = cell_bytes(to);
+    const std::size_t count = volume(chunk.box.extent);
+    const Bytes given = weights_.read(shard, chunk.box, scratch.given);
+    std::uint8_t* cast = from == to ? nullptr : room_for(scratch.cast, count * width);
+    const Bytes cells = cast == nullptr ? given : Bytes(cast, count * width);
+    for (std::size_t first = 0; first < count; first += ChangeScan::kStripCells) {
+      const std::size_t strip = std::min(ChangeScan::kStripCells, count - first);
+      if (cast != nullptr) {
+        kernels::cast_cells(from, &given[first * cell_bytes(from)], strip, to,
+                            cast + first * width);
+      }
+      if (compares) scratch.scan.add_strip(&cells[first * width]);
+      if (sums.is_range()) sum += sums.of_strip(&cells[first * width], first, strip);
+    }
+    if (!sums.is_range()) sum = sums.of_cells(cells);
+    return cells;
+  }
+
+  Source& weights_;
+  const EncodeOptions& options_;
+  const Schema& schema_;
+  Work& work_;
+  BucketBuilder buckets_;
+  std::vector<bool> is_twin_;
+  std::vector<bool> is_started_;
+  std::set<std::tuple<std::size_t, Shape, Shape>> seen_;
+  Contribution result_;
+};
+
+}  // namespace
+
+Encoded encode(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work) {
+  Encoded encoded =
+      merge_contributions(Encoder(weights, options, sink, work).run(), *options.expected.schema,
+                          options.old == nullptr, *options.group, work.deadline);
+  encoded.table.profile = options.profile;
+  return encoded;
+}
+
+}  // namespace sparsesync

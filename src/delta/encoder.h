@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "delta/bucket.h"
+#include "delta/contribution.h"
+#include "delta/intake.h"
+#include "delta/snapshot.h"
+
+namespace sparsesync {
+
+struct EncodeOptions {
+  Expectation expected;
+  const Layout* old = nullptr;                 // Null for an anchor.
+  const TensorDigests* old_digests = nullptr;  // If they are known.
+  std::vector<Twin> twins;  // Known ones. If there are none, tied tensors are looked for.
+  Profile profile = Profile::kSmallest;
+  std::uint64_t bucket_bytes = 8 * limits::kMiB;
+  std::shared_ptr<Group> group = single_process();
+  // Holds the old values, and is moved on to the new ones. After a failure, `undo` takes it back.
+  Snapshot* snapshot = nullptr;
+  UndoLog* undo = nullptr;
+};
+
+// Reads the weights once, and gives this rank's buckets to `sink` on the calling thread.
+Encoded encode(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work);
+
+}  // namespace sparsesync

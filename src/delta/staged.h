@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "delta/chain.h"
+
+namespace sparsesync {
+
+// An update that is verified against the live weights before anything is written.
+class Staged {
+ public:
+  // Given `only`, other tensors are left alone. Throws MismatchError, worded by `sides`, unless the
+  // target has the schema's tensors, and UnsupportedError if it is read-only.
+  Staged(Target& target, std::shared_ptr<const Schema> schema, const Schema* only,
+         const Sides& sides, std::optional<std::uint64_t> patch_bytes);
+  Staged(const Staged&) = delete;
+  Staged& operator=(const Staged&) = delete;
+
+  // The tensors to reach: those that are followed, with one name for each piece of memory.
+  [[nodiscard]] const std::vector<std::size_t>& tensors() const { return tensors_; }
+  // Throws MismatchError if tensors that are tied here are to get different values.
+  void require_ties_hold(const TensorDigests& wanted) const;
+
+  // Replays some of tensors() without writing. Returns those that did not reach the chain's digest,
+  // which may be added again.
+  std::vector<std::size_t> add(Chain chain, const std::vector<std::size_t>& tensors, Work& work);
+  // As add() last found them, and zero for the others.
+  [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
+
+  [[nodiscard]] std::vector<std::size_t> changed_tensors() const;
+  [[nodiscard]] bool is_undoable() const { return undoable_; }
+  [[nodiscard]] const std::vector<BlockPatch>& patches() const { return patches_; }
+
+  // Neither stops for a deadline. If an undoable write fails, it is taken back.
+  void commit(int threads);
+  void undo(int threads);
+
+ private:
+  struct Leg {
+    Chain chain;
+    std::vector<std::size_t> tensors;
+  };
+
+  [[nodiscard]] bool overlaps(std::size_t tensor) const;
+  [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, std::size_t tensor) const;
+  template <typename Predicate>
+  void drop_patches_of(Predicate is_dropped);
+  void give_up_patches();
+
+  void transact(Direction direction, int threads);
+  std::uint64_t write(std::span<const BlockPatch> patches, Direction direction, Work& work);
+  void write_leg(const Leg& leg, Work& work);
+  void verify_overlaps(Work& work) const;
+
+  Target& target_;
+  std::shared_ptr<const Schema> schema_;
+  std::vector<ShardInfo> shards_;
+  Layout layout_;
+  std::uint64_t budget_bytes_;
+  std::vector<std::size_t> tensors_;
+  std::vector<Twin> ties_;
+  std::vector<std::size_t> tensor_of_shard_;
+  TensorDigests live_digests_;
+  TensorDigests wanted_digests_;
+  std::vector<bool> is_changed_;
+  std::vector<BlockPatch> patches_;
+  std::uint64_t patch_bytes_ = 0;
+  std::vector<Leg> legs_;
+  bool undoable_ = true;
+  bool has_overlaps_ = false;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,87 @@
+#include "delta/tile_patch.h"
+
+#include "codec/chunk.h"
+#include "sparsesync/error.h"
+
+namespace sparsesync {
+namespace {
+
+struct Scratch {
+  Buffer live;
+  Buffer replayed;
+  Buffer shard;
+  Buffer piece;
+  DecodedChunk decoded;
+  ChangeScan scan;
+};
+
+// The payload, if one sparse chunk is all that the chain has for the tile.
+const Payload* single_sparse_payload(const Chain& chain, const Chunk& tile) {
+  const Start start = chain.starts[tile.tensor];
+  if (start.origin != Origin::kLive || start.first_delta + 1 != chain.deltas.size()) return nullptr;
+  const std::span<const Payload> payloads = chain.deltas.back()->at(tile.tensor, tile.tile);
+  const bool is_single = payloads.size() == 1 && payloads[0].shard == nullptr &&
+                         route_of(payloads[0].bytes) == Route::kSparse;
+  return is_single ? payloads.data() : nullptr;
+}
+
+void add_patch(TilePatch& result, BlockPatch patch, std::size_t shard, Box box) {
+  patch.shard = shard;
+  patch.box = std::move(box);
+  result.patches.push_back(std::move(patch));
+}
+
+void compare_shards(const Layout& layout, const Chunk& tile, Bytes live, Bytes wanted,
+                    Scratch& scratch, TilePatch& result) {
+  const std::size_t width = cell_bytes(layout.schema()[tile.tensor].dtype);
+  const std::vector<std::size_t>& shards = layout.shards(tile.tensor);
+  for (const std::size_t shard : shards) {
+    std::optional<Box> box = intersect(layout.source().shards()[shard].box, tile.box);
+    if (!box) continue;
+    const Bytes old_cells =
+        shards.size() == 1 ? live : layout.source().read(shard, *box, scratch.shard);
+    Bytes new_cells = wanted;
+    if (*box != tile.box) {
+      StridedBox(*box, tile.box, width)
+          .gather(wanted.data(), room_for(scratch.piece, old_cells.size()));
+      new_cells = {scratch.piece.data(), old_cells.size()};
+    }
+    if (old_cells.data() == new_cells.data()) continue;
+    scratch.scan.run(width, old_cells, new_cells);
+    if (scratch.scan.changes().count == 0) continue;
+    add_patch(result, make_patch(scratch.scan, new_cells), shard, std::move(*box));
+  }
+}
+
+}  // namespace
+
+TilePatch make_tile_patch(const Chain& chain, const Layout& live, const Chunk& tile) {
+  thread_local Scratch scratch;
+  const TensorSpec& tensor = live.schema()[tile.tensor];
+  const std::vector<std::size_t>& shards = live.shards(tile.tensor);
+  const BoxSums sums(tensor, tile.box);
+  const Bytes cells = live.read(tile.tensor, tile.box, scratch.live);
+  TilePatch result{sums.of_cells(cells)};
+  Bytes wanted;
+  try {
+    const Payload* payload = shards.size() == 1 ? single_sparse_payload(chain, tile) : nullptr;
+    if (payload != nullptr) {
+      decode_chunk(tensor.dtype, payload->bytes, cells, scratch.decoded);
+      const Changes& changes = scratch.decoded.changes;
+      result.new_sum = result.live_sum + sums.of_changes(changes);
+      if (changes.count == 0) return result;
+      add_patch(result, make_sparse_patch(changes, cell_bytes(tensor.dtype)), shards[0], tile.box);
+      return result;
+    }
+    wanted = chain.replay(tile, cells, scratch.replayed);
+  } catch (const CorruptError&) {
+    // A sound payload does not decode against the wrong old values either.
+    result.decodes = false;
+    return result;
+  }
+  result.new_sum = wanted.data() == cells.data() ? result.live_sum : sums.of_cells(wanted);
+  compare_shards(live, tile, cells, wanted, scratch, result);
+  return result;
+}
+
+}  // namespace sparsesync
