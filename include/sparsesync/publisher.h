@@ -35,7 +35,8 @@ struct PublisherOptions {
 struct PublishOptions {
   std::string metadata = "{}";  // A JSON object.
   bool full = false;            // Send an anchor. Names, dtypes and shapes may then change.
-  // A checkpoint folder whose config and tokenizer files replace the stream's.
+  // A checkpoint folder. Its config and tokenizer files replace the stream's of the same names, or
+  // all of the stream's in a full version.
   std::optional<std::filesystem::path> side_files;
   CallOptions call;
 };
@@ -49,8 +50,8 @@ struct Report {
   std::uint64_t bytes = 0;  // What a worker that is in step downloads.
   std::uint64_t dense_bytes = 0;
   std::uint64_t anchor_bytes = 0;  // Of an anchor that was written beside the delta.
-  double encode_seconds = 0;
-  double upload_seconds = 0;
+  double encode_seconds = 0;       // For which the weights had to stay still.
+  double upload_seconds = 0;  // From then, or from the end of the upload before, to the commit.
   // Why the anchor or the retention that followed the commit failed. Both are tried again.
   std::string warning;
 };

@@ -47,6 +47,8 @@ class Deadline {
 
   // This deadline, or ten minutes from now if it has no timeout.
   [[nodiscard]] Deadline for_waiting() const;
+  // A new deadline on the same clock, for tidying up after this one has ended.
+  [[nodiscard]] Deadline afterwards(Seconds timeout) const;
   [[nodiscard]] Seconds remaining() const;
   [[nodiscard]] Runtime& runtime() const { return *runtime_; }
 

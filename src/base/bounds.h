@@ -18,8 +18,9 @@ inline constexpr std::uint64_t kBucketBytes = 1024 * kMiB;
 inline constexpr std::uint64_t kSchemaBytes = 128 * kMiB;  // Decompressed.
 inline constexpr std::uint64_t kTableBytes = 256 * kMiB;
 inline constexpr std::uint64_t kMetadataBytes = 64 * kKiB;
-inline constexpr std::uint64_t kRecordBytes = 16 * kMiB;  // A manifest, an index or a file list.
-inline constexpr std::uint64_t kSideFileBytes = 128 * kMiB;
+inline constexpr std::uint64_t kRecordBytes = 16 * kMiB;     // A manifest, an index or a file list.
+inline constexpr std::uint64_t kSideFileBytes = 128 * kMiB;  // All of them together.
+inline constexpr std::uint64_t kSideFiles = 1024;
 inline constexpr std::uint64_t kJsonDepth = 64;
 inline constexpr int kThreads = 1024;
 

@@ -1,13 +1,16 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <system_error>
 #include <utility>
@@ -17,6 +20,9 @@
 
 namespace sparsesync {
 namespace {
+
+constexpr std::int64_t kCifsMagic = 0xFF534D42;
+constexpr std::int64_t kSmb2Magic = 0xFE534D42;
 
 int open_flags(File::Mode mode) {
   // Without O_NONBLOCK, opening a named pipe would hang.
@@ -52,6 +58,11 @@ void fail_io(std::string_view verb, const fs::path& path, int error) {
   throw StoreError(full ? message + " Free some space and try again." : message);
 }
 
+fs::path default_temporary_folder() {
+  const char* from_environment = ::secure_getenv("TMPDIR");
+  return from_environment != nullptr && *from_environment != '\0' ? from_environment : "/tmp";
+}
+
 SharedBytes share(Buffer buffer) {
   auto owner = std::make_shared<const Buffer>(std::move(buffer));
   return {*owner, owner};
@@ -73,9 +84,7 @@ std::optional<File> File::open_if_present(const fs::path& path, Mode mode) {
 }
 
 File File::temporary(const std::optional<fs::path>& folder) {
-  const char* from_environment = ::secure_getenv("TMPDIR");
-  const bool is_set = from_environment != nullptr && *from_environment != '\0';
-  const fs::path parent = folder.value_or(is_set ? from_environment : "/tmp");
+  const fs::path parent = folder.value_or(default_temporary_folder());
   std::string name = parent / "sparsesync-XXXXXX";
   const int descriptor = ::mkostemp(name.data(), O_CLOEXEC);
   if (descriptor < 0) fail_io("create a temporary file in", parent, errno);
@@ -100,8 +109,29 @@ std::uint64_t File::size() const {
   return static_cast<std::uint64_t>(status_of(descriptor_, path_).st_size);
 }
 
+File::Stamp File::stamp() const {
+  const struct stat status = status_of(descriptor_, path_);
+  return {static_cast<std::int64_t>(status.st_ino), status.st_size, status.st_mtim.tv_sec,
+          status.st_mtim.tv_nsec};
+}
+
+bool File::is_open_for_writing_elsewhere() const {
+  // NFS refuses every lease that its server has not delegated, which would read as a writer.
+  struct statfs system {};
+  if (::fstatfs(descriptor_, &system) != 0 || system.f_type == NFS_SUPER_MAGIC ||
+      system.f_type == kCifsMagic || system.f_type == kSmb2Magic) {
+    return false;
+  }
+  // A writer that comes during the lease raises a signal. This one is ignored by default.
+  ::fcntl(descriptor_, F_SETSIG, SIGURG);
+  if (::fcntl(descriptor_, F_SETLEASE, F_RDLCK) != 0) return errno == EAGAIN;
+  ::fcntl(descriptor_, F_SETLEASE, F_UNLCK);
+  return false;
+}
+
 bool File::has_other_links() const {
-  return status_of(descriptor_, path_).st_nlink > 1;
+  std::error_code ignored;
+  return fs::is_symlink(path_, ignored) || status_of(descriptor_, path_).st_nlink > 1;
 }
 
 void File::read_at(std::uint64_t offset, std::span<std::uint8_t> out) const {

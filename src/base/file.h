@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -18,6 +19,8 @@ namespace fs = std::filesystem;
 std::string quote_path(const fs::path& path);
 // Throws NotFoundError or StoreError for `error`, an errno value. `verb` completes "cannot ...".
 [[noreturn]] void fail_io(std::string_view verb, const fs::path& path, int error);
+
+fs::path default_temporary_folder();  // TMPDIR
 
 // Bytes, and whatever keeps them alive.
 struct SharedBytes {
@@ -45,6 +48,11 @@ class File {
 
   [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t size() const;
+  // Changes whenever the file is written or replaced.
+  using Stamp = std::array<std::int64_t, 4>;
+  [[nodiscard]] Stamp stamp() const;
+  // False also where the kernel will not tell: for another user's file, or on NFS.
+  [[nodiscard]] bool is_open_for_writing_elsewhere() const;
   // Whether a write would also change a file of another name.
   [[nodiscard]] bool has_other_links() const;
 

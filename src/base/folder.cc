@@ -24,19 +24,25 @@ bool is_missing_call(int error) {
 }
 
 File create_draft(const fs::path& folder) {
-  std::optional<File> file = File::open_if_present(draft_path(folder), File::Mode::kCreateNew);
+  const std::string name = std::string(kDraftPrefix) + to_hex(system_runtime()->random());
+  std::optional<File> file = File::open_if_present(folder / name, File::Mode::kCreateNew);
   if (!file) fail_io("write in", folder, ENOENT);
   return std::move(*file);
 }
 
-// A live writer holds a lock on its draft. Where there are no locks, age has to tell.
+bool is_older_than(const File& file, std::chrono::minutes age) {
+  std::error_code error;
+  const auto written = fs::last_write_time(file.path(), error);
+  return !error && fs::file_time_type::clock::now() - written > age;
+}
+
+// A live writer locks its draft before the first write. Where there are no locks, age has to tell.
 bool is_abandoned(const File& draft) {
+  if (draft.size() == 0 && !is_older_than(draft, std::chrono::minutes(1))) return false;
   try {
     return draft.try_lock(File::Lock::kShared);
   } catch (const UnsupportedError&) {
-    std::error_code error;
-    const auto written = fs::last_write_time(draft.path(), error);
-    return !error && fs::file_time_type::clock::now() - written > std::chrono::hours(1);
+    return is_older_than(draft, std::chrono::hours(1));
   }
 }
 
@@ -106,11 +112,6 @@ void remove_file(const fs::path& path) {
   if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_io("remove", path, errno);
 }
 
-void remove_tree(const fs::path& path) noexcept {
-  std::error_code ignored;
-  fs::remove_all(path, ignored);
-}
-
 DraftFile::DraftFile(const fs::path& folder) : file_(create_draft(folder)) {
   try {
     std::ignore = file_.try_lock(File::Lock::kExclusive);
@@ -147,8 +148,10 @@ bool DraftFile::create(const fs::path& path) {
   return true;
 }
 
-fs::path draft_path(const fs::path& folder) {
-  return folder / (std::string(kDraftPrefix) + to_hex(system_runtime()->random()));
+void replace_file(const fs::path& path, Bytes content, const fs::path& drafts) {
+  DraftFile draft(drafts);
+  draft.file().write_at(0, content);
+  draft.replace(path);
 }
 
 void sweep_drafts(const fs::path& folder) {

@@ -22,7 +22,6 @@ void revalidate_folder(const fs::path& folder);
 
 void rename_path(const fs::path& from, const fs::path& to);
 void remove_file(const fs::path& path);  // It may be absent.
-void remove_tree(const fs::path& path) noexcept;
 
 // A file that gets its real name only when it is whole and on disk. Otherwise it is removed.
 class DraftFile {
@@ -43,8 +42,8 @@ class DraftFile {
   File file_;
 };
 
-// A new name in `folder`, of the kind that drafts have.
-fs::path draft_path(const fs::path& folder);
+// Writes a whole file through a draft in `drafts`.
+void replace_file(const fs::path& path, Bytes content, const fs::path& drafts);
 // Removes the drafts of writers that were killed.
 void sweep_drafts(const fs::path& folder);
 // The folder that holds `path`, which is "." for a bare name.

@@ -69,6 +69,10 @@ Deadline Deadline::for_waiting() const {
   return bounded;
 }
 
+Deadline Deadline::afterwards(Seconds timeout) const {
+  return Deadline({.timeout = timeout}, runtime_);
+}
+
 Seconds Deadline::remaining() const {
   if (!options_.timeout) return Seconds(std::numeric_limits<double>::infinity());
   return std::max(Seconds(0), start_ + *options_.timeout - runtime_->now());

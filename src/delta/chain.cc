@@ -68,33 +68,43 @@ Bytes Chain::replay(const Chunk& tile, Bytes live, Buffer& scratch) const {
   return current;
 }
 
-ChainSource::ChainSource(Chain chain)
-    : chain_(std::move(chain)), shards_(chain_.schema->whole_shards()) {}
+ChainSource::ChainSource(Chain chain, const Layout* live)
+    : chain_(std::move(chain)), live_(live), shards_(chain_.schema->whole_shards()) {}
+
+Bytes ChainSource::read_tile(const Chunk& tile, Buffer& scratch) const {
+  const bool starts_live = chain_.starts[tile.tensor].origin == Origin::kLive;
+  return chain_.replay(tile, starts_live ? live_->read(tile.tensor, tile.box, scratch) : Bytes(),
+                       scratch);
+}
 
 Bytes ChainSource::read(std::size_t shard, const Box& box, Buffer& scratch) const {
   const TileGrid grid(shards_[shard].box.extent);
   Chunk tile{.tensor = shard, .tile = grid.tile_at(box.offset)};
   tile.box = grid.tile(tile.tile);
-  if (tile.box == box) return chain_.replay(tile, {}, scratch);
+  if (tile.box == box) return read_tile(tile, scratch);
   Buffer whole;
   const StridedBox where(box, tile.box, cell_bytes(shards_[shard].dtype));
-  where.gather(chain_.replay(tile, {}, whole).data(), room_for(scratch, where.bytes()));
+  where.gather(read_tile(tile, whole).data(), room_for(scratch, where.bytes()));
   return {scratch.data(), where.bytes()};
 }
 
 void ChainSource::require_digests(const TensorDigests& digests) const {
+  sparsesync::require_digests(*chain_.schema, chain_.digests, digests);
+}
+
+void require_digests(const Schema& schema, const TensorDigests& wanted,
+                     const TensorDigests& found) {
   std::vector<std::size_t> wrong;
-  for (std::size_t tensor = 0; tensor < digests.size(); ++tensor) {
-    if (digests[tensor] != chain_.digests[tensor]) wrong.push_back(tensor);
+  for (std::size_t tensor = 0; tensor < found.size(); ++tensor) {
+    if (found[tensor] != wanted[tensor]) wrong.push_back(tensor);
   }
-  if (!wrong.empty()) fail_wrong_result(*chain_.schema, wrong);
+  if (!wrong.empty()) fail_wrong_result(schema, wrong);
 }
 
 void fail_wrong_result(const Schema& schema, const std::vector<std::size_t>& tensors) {
   fail<CorruptError>(
       "decoding gave the wrong digest for {}: a delta is damaged, or the weights changed while "
-      "they "
-      "were read.",
+      "they were read.",
       quote_some(schema.names(tensors)));
 }
 

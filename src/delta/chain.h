@@ -47,12 +47,12 @@ Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
 // Decodes what a delta has for one whole tile, over the tile's cells.
 void apply_payloads(const Payloads& delta, const Chunk& tile, std::span<std::uint8_t> cells);
 
-// The result of a chain that needs no live weights. It decodes as it is read, and checks no digest.
+// The result of a chain. It decodes as it is read, and checks no digest.
 class ChainSource final : public Source {
  public:
-  explicit ChainSource(Chain chain);
+  // `live` is needed if a tensor starts from the live weights, and must outlive this.
+  explicit ChainSource(Chain chain, const Layout* live = nullptr);
 
-  [[nodiscard]] const Chain& chain() const { return chain_; }
   [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
 
@@ -60,10 +60,14 @@ class ChainSource final : public Source {
   void require_digests(const TensorDigests& digests) const;
 
  private:
+  Bytes read_tile(const Chunk& tile, Buffer& scratch) const;
+
   Chain chain_;
+  const Layout* live_;
   std::vector<ShardInfo> shards_;
 };
 
+void require_digests(const Schema& schema, const TensorDigests& wanted, const TensorDigests& found);
 [[noreturn]] void fail_wrong_result(const Schema& schema, const std::vector<std::size_t>& tensors);
 
 }  // namespace sparsesync

@@ -28,7 +28,7 @@ DeltaSummary write_delta(Source& old_weights, Source& new_weights, const DiffOpt
   Work work(options.threads, Deadline(options.call));
   std::optional<Snapshot> copy;
   if (old_weights.is_one_pass()) copy.emplace(old_weights, SurveyOptions{}, std::nullopt, work);
-  const Source& old_source = copy ? copy->source() : old_weights;
+  const Source& old_source = copy ? copy->weights() : old_weights;
   const Schema schema = Schema::of(old_source.shards());
   const Layout old(old_source, schema);
 

@@ -18,10 +18,21 @@ void require_no_overlap(const Schema& schema, std::span<const Part> parts) {
   }
 }
 
-Schema cast_schema(std::vector<ShardInfo> shards, std::optional<DType> dtype) {
-  for (ShardInfo& shard : shards) {
-    if (dtype && can_cast(shard.dtype, *dtype, Casting::kFromAnyFloat)) shard.dtype = *dtype;
+DType cast_dtype(const ShardInfo& shard, const SurveyOptions& options) {
+  if (options.preferred != nullptr) {
+    const std::optional<std::size_t> tensor = options.preferred->find(checkpoint_name(shard.name));
+    if (tensor &&
+        can_cast(shard.dtype, (*options.preferred)[*tensor].dtype, options.expected.casting)) {
+      return (*options.preferred)[*tensor].dtype;
+    }
   }
+  const bool is_cast =
+      options.dtype && can_cast(shard.dtype, *options.dtype, Casting::kFromAnyFloat);
+  return is_cast ? *options.dtype : shard.dtype;
+}
+
+Schema cast_schema(std::vector<ShardInfo> shards, const SurveyOptions& options) {
+  for (ShardInfo& shard : shards) shard.dtype = cast_dtype(shard, options);
   return Schema::of(shards);
 }
 
@@ -74,12 +85,12 @@ Survey survey_unknown(Source& source, Work& work, const SurveyOptions& options) 
   std::vector<PartSum> sums;
   std::vector<ShardInfo> shards;
   do {
-    const Schema batch = cast_schema(source.shards(), options.dtype);
+    const Schema batch = cast_schema(source.shards(), options);
     const std::vector<Part> parts = Intake(source, {&batch, Casting::kFromAnyFloat}).take_batch();
     read_batch(source, batch, parts, options.copy_to, work, sums);
     for (const Part& part : parts) shards.push_back(source.shards()[part.shard]);
   } while (source.advance());
-  Schema schema = cast_schema(shards, options.dtype);
+  Schema schema = cast_schema(shards, options);
   for (std::size_t i = 0; i < sums.size(); ++i) {
     sums[i].tensor = schema.find(checkpoint_name(shards[i].name)).value();
   }

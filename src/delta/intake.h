@@ -54,8 +54,10 @@ class Sink {
 };
 
 struct SurveyOptions {
-  // Without a schema, the weights make their own, with floats cast to `dtype`.
+  // Without a schema, the weights make their own. A tensor then takes the dtype that `preferred`
+  // has for it, if the casting allows that, and any other float takes `dtype`.
   Expectation expected;
+  const Schema* preferred = nullptr;
   std::optional<DType> dtype;
   Sink* copy_to = nullptr;
 };

@@ -19,7 +19,7 @@ Snapshot::Snapshot(Source& source, SurveyOptions options, std::optional<fs::path
 std::size_t Snapshot::admit(const TensorSpec& tensor) {
   const auto [entry, is_new] = slots_.emplace(tensor.name, slots_.size());
   const ShardInfo info{tensor.name, tensor.dtype, tensor.shape,
-                       whole_box(cell_shape(tensor.dtype, tensor.shape))};
+                       whole_box(cell_shape(tensor.dtype, tensor.shape)), true};
   if (is_new) {
     arrays_.add(info, allocate(tensor_bytes(tensor.dtype, tensor.shape)));
   } else {

@@ -28,10 +28,11 @@ class Snapshot final : public Sink {
   // Reads `source` once. The files go in `folder`, if one is given.
   Snapshot(Source& source, SurveyOptions options, std::optional<fs::path> folder, Work& work);
 
-  [[nodiscard]] Source& source() { return arrays_; }
+  [[nodiscard]] Target& weights() { return arrays_; }
   [[nodiscard]] const Layout& layout() const { return *layout_; }
   [[nodiscard]] const Schema& schema() const { return survey_.schema; }
   [[nodiscard]] const TensorDigests& digests() const { return survey_.digests; }
+  [[nodiscard]] Hash128 digest() const { return survey_.digest(); }
   void set_digests(TensorDigests digests) { survey_.digests = std::move(digests); }
 
   // Writes a chunk's changes and returns the record that undoes them. Any thread may call.

@@ -61,6 +61,12 @@ void Staged::require_ties_hold(const TensorDigests& wanted) const {
   }
 }
 
+TensorDigests Staged::measure(Work& work) const {
+  TensorDigests digests = digest_tensors(layout_, tensors_, work);
+  for (const Twin& tie : ties_) digests[tie.tensor] = digests[tie.original];
+  return digests;
+}
+
 // Such a tensor keeps its patch whatever the budget: writing its neighbour spoils its old values.
 bool Staged::overlaps(std::size_t tensor) const {
   const std::vector<std::size_t>& mine = layout_.shards(tensor);

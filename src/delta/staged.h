@@ -24,6 +24,9 @@ class Staged {
   // Throws MismatchError if tensors that are tied here are to get different values.
   void require_ties_hold(const TensorDigests& wanted) const;
 
+  // The digests of the followed tensors, and zero for the others.
+  [[nodiscard]] TensorDigests measure(Work& work) const;
+
   // Replays some of tensors() without writing. Returns those that did not reach the chain's digest,
   // which may be added again.
   std::vector<std::size_t> add(Chain chain, const std::vector<std::size_t>& tensors, Work& work);

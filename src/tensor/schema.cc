@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "base/bounds.h"
 #include "base/fail.h"
@@ -60,6 +61,12 @@ std::vector<std::string> Schema::names(const std::vector<std::size_t>& tensors) 
   names.reserve(tensors.size());
   for (const std::size_t tensor : tensors) names.push_back(tensors_[tensor].name);
   return names;
+}
+
+std::vector<std::size_t> Schema::all() const {
+  std::vector<std::size_t> tensors(size());
+  std::iota(tensors.begin(), tensors.end(), 0);
+  return tensors;
 }
 
 std::vector<ShardInfo> Schema::whole_shards() const {

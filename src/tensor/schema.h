@@ -40,6 +40,7 @@ class Schema {
   [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;
   [[nodiscard]] Shape cells(std::size_t tensor) const;
   [[nodiscard]] std::vector<std::string> names(const std::vector<std::size_t>& tensors) const;
+  [[nodiscard]] std::vector<std::size_t> all() const;
   // One whole shard for each tensor.
   [[nodiscard]] std::vector<ShardInfo> whole_shards() const;
 

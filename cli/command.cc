@@ -1,0 +1,228 @@
+#include "command.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "base/bounds.h"
+#include "base/fail.h"
+#include "verbs.h"
+
+namespace sparsesync::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kUsage = 2;
+
+// CLI11 alone would read "010" as octal, and let "-1" wrap around.
+CLI::Validator whole_number(std::uint64_t least, std::uint64_t most) {
+  const auto check = [=](std::string& text) {
+    std::uint64_t value = 0;
+    const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (parsed.ec != std::errc() || parsed.ptr != text.data() + text.size() || value < least ||
+        value > most) {
+      return fmt::format("{} is not a whole number from {} to {}", quote(text), least, most);
+    }
+    text = std::to_string(value);
+    return std::string();
+  };
+  return {check, ""};
+}
+
+// An unset shell variable must not come to mean the current folder.
+CLI::Validator not_empty() {
+  return {[](const std::string& text) { return text.empty() ? "it is empty" : ""; }, ""};
+}
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", SPARSESYNC_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.footer(
+        "A CHECKPOINT is a safetensors file, or a folder of them. A STORE is a directory.\n"
+        "'sparsesync VERB --help' lists a verb's options.");
+    add_file_verbs();
+    add_publish();
+    add_pull();
+    add_upkeep_verbs();
+  }
+
+  int run(std::vector<std::string> words) {
+    std::reverse(words.begin(), words.end());
+    try {
+      app_.parse(words);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      const auto chosen = app_.get_subcommands();
+      print_error(fmt::format("{}. See 'sparsesync {}--help'.", printable(error.what()),
+                              chosen.empty() ? "" : chosen[0]->get_name() + " "));
+      return kUsage;
+    }
+    if (app_.get_subcommands().empty()) {
+      std::fputs(app_.help().c_str(), stderr);
+      return kUsage;
+    }
+    Console console(arguments_.json, arguments_.timeout);
+    verbs_.at(app_.get_subcommands()[0])(arguments_, console);
+    return 0;
+  }
+
+ private:
+  using Verb = void (*)(const Arguments&, Console&);
+
+  CLI::App& add_verb(const char* name, const char* purpose, Verb run_verb, bool computes = true) {
+    CLI::App* verb = app_.add_subcommand(name, purpose);
+    verbs_[verb] = run_verb;
+    verb->footer("");
+    verb->add_flag("--json", arguments_.json, "Print one JSON object for each result");
+    verb->add_option("--timeout", arguments_.timeout, "Give up on a step after this long")
+        ->check(CLI::Range(0.0, 1e9).description(""))
+        ->type_name("SECONDS");
+    if (computes) {
+      verb->add_option("--threads", arguments_.threads, "Threads to compute with (default: 1)")
+          ->transform(whole_number(1, limits::kThreads))
+          ->type_name("N");
+    }
+    return *verb;
+  }
+
+  template <typename Value>
+  static CLI::Option* add_path(CLI::App& verb, const char* name, Value& value, const char* help) {
+    return verb.add_option(name, value, help)->check(not_empty())->type_name("PATH");
+  }
+
+  CLI::App& add_store_verb(const char* name, const char* purpose, Verb run_verb,
+                           bool rebuilds = true) {
+    CLI::App& verb = add_verb(name, purpose, run_verb, rebuilds);
+    add_path(verb, "STORE", arguments_.store, "The stream's location")->required();
+    if (rebuilds) add_path(verb, "--base", arguments_.base, "The checkpoint that is version 0");
+    return verb;
+  }
+
+  void add_profile(CLI::App& verb) {
+    verb.add_option("--profile", arguments_.profile_name,
+                    "sliceable is larger, and decodes without a tensor's other values")
+        ->check(CLI::IsMember({"smallest", "sliceable"}))
+        ->capture_default_str();
+  }
+
+  void add_cache_dir(CLI::App& verb) {
+    add_path(verb, "--cache-dir", arguments_.cache_dir,
+             "Where temporary files of the model's size go (default: TMPDIR)");
+  }
+
+  CLI::Option* add_version(CLI::App& verb, const char* help) {
+    return verb.add_option("--version", arguments_.version, help)
+        ->transform(whole_number(0, UINT64_MAX))
+        ->type_name("N");
+  }
+
+  CLI::Option* add_keep(CLI::App& verb, const char* help) {
+    return verb.add_option("--keep", arguments_.keep, help)
+        ->transform(whole_number(1, UINT64_MAX))
+        ->type_name("N");
+  }
+
+  void add_file_verbs() {
+    CLI::App& diff = add_verb("diff", "Write the delta between two checkpoints", run_diff);
+    add_path(diff, "OLD", arguments_.path, "The checkpoint that the receiver has")->required();
+    add_path(diff, "NEW", arguments_.paths, "The checkpoint that it is to get")
+        ->required()
+        ->expected(1);
+    add_path(diff, "-o,--output", arguments_.output, "The delta to write")->required();
+    add_profile(diff);
+
+    CLI::App& apply = add_verb("apply", "Rebuild a checkpoint from a base and deltas", run_apply);
+    add_path(apply, "BASE", arguments_.path, "The checkpoint to start from")->required();
+    add_path(apply, "DELTA", arguments_.paths, "Deltas, oldest first")->required();
+    add_path(apply, "-o,--output", arguments_.output,
+             "The checkpoint to write, laid out like BASE. It may be BASE")
+        ->required();
+
+    CLI::App& digest = add_verb("digest", "Print the digest of a checkpoint's tensors", run_digest);
+    add_path(digest, "CHECKPOINT", arguments_.path, "A safetensors file or folder")->required();
+
+    CLI::App& inspect = add_verb("inspect", "Check a delta and describe it", run_inspect, false);
+    add_path(inspect, "DELTA", arguments_.path, "A file that diff wrote")->required();
+  }
+
+  void add_publish() {
+    CLI::App& verb = add_store_verb(
+        "publish", "Append checkpoints to a stream or start one, replacing any other publisher",
+        run_publish);
+    add_path(verb, "CHECKPOINT", arguments_.paths,
+             "Oldest first. With --watch, the one folder that they are saved into")
+        ->required();
+    CLI::Option* watch =
+        verb.add_flag("--watch", arguments_.watch, "Publish each checkpoint as it is finished");
+    verb.add_option("--settle", arguments_.settle_seconds,
+                    "How long a checkpoint must rest before it is taken (default: 2)")
+        ->check(CLI::Range(0.0, 1e9).description(""))
+        ->type_name("SECONDS")
+        ->needs(watch);
+    verb.add_flag("--no-upload-base", arguments_.skips_base_upload, "Every worker has the base")
+        ->needs("--base");
+    verb.add_flag("--full", arguments_.full,
+                  "Send the first checkpoint whole, so that names and shapes may change");
+    verb.add_option("--dtype", arguments_.dtype, "Cast float tensors to this")
+        ->transform(CLI::IsMember({"BF16", "F16"}, CLI::ignore_case));
+    verb.add_option("--metadata", arguments_.metadata, "An object to store with each version")
+        ->type_name("JSON");
+    verb.add_option("--bucket-bytes", arguments_.bucket_bytes, "The size of a transfer")
+        ->transform(whole_number(limits::kSmallestBucketBytes, limits::kBucketBytes))
+        ->type_name("N");
+    add_keep(verb, "Retain at least this many versions, and remove what they do not need");
+    add_profile(verb);
+    add_cache_dir(verb);
+  }
+
+  void add_pull() {
+    CLI::App& verb = add_store_verb("pull", "Keep a checkpoint folder at a version", run_pull);
+    add_path(verb, "DIR", arguments_.path, "The mirror, which is patched in place")->required();
+    CLI::Option* version = add_version(verb, "Wait for this version, or go back to it");
+    verb.add_flag("--follow", arguments_.follow, "Keep pulling until stopped")->excludes(version);
+    verb.add_option("--exec", arguments_.exec,
+                    "Run this in the shell after each verified version, holding DIR still. It gets "
+                    "SPARSESYNC_DIR, SPARSESYNC_VERSION, SPARSESYNC_DIGEST and SPARSESYNC_METADATA")
+        ->type_name("CMD");
+  }
+
+  void add_upkeep_verbs() {
+    add_store_verb("log", "List a stream's versions", run_log, false);
+    add_cache_dir(add_store_verb("verify", "Rebuild and check every retained version", run_verify));
+
+    CLI::App& anchor =
+        add_store_verb("anchor", "Add a full copy of a version, for late joiners", run_anchor);
+    add_version(anchor, "The default is the newest");
+    add_cache_dir(anchor);
+
+    CLI::App& gc = add_store_verb("gc", "Remove all but the newest versions", run_gc);
+    add_keep(gc, "How many versions to keep")->required();
+    add_cache_dir(gc);
+  }
+
+  CLI::App app_{"Sends only the weights that changed, bit for bit.", "sparsesync"};
+  Arguments arguments_;
+  std::map<const CLI::App*, Verb> verbs_;
+};
+
+}  // namespace
+
+int run_command(std::vector<std::string> words) {
+  try {
+    return Parser().run(std::move(words));
+  } catch (const std::invalid_argument& error) {
+    print_error(error.what());
+    return kUsage;
+  } catch (const std::bad_alloc&) {
+    print_error("out of memory");
+  } catch (const std::exception& error) {
+    print_error(error.what());
+  }
+  return kFailure;
+}
+
+}  // namespace sparsesync::cli

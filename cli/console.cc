@@ -1,0 +1,128 @@
+#include "console.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+
+#include "base/fail.h"
+#include "base/file.h"
+#include "sync/follower.h"
+
+namespace sparsesync::cli {
+namespace {
+
+constexpr std::array<int, 2> kSignals = {SIGINT, SIGTERM};
+constexpr Seconds kProgressInterval{0.5};
+
+std::atomic<bool> has_signal = false;
+
+void note_signal(int /*signal*/) {
+  has_signal = true;
+}
+
+void stop_if_interrupted(double /*share*/) {
+  if (has_signal) throw Interrupted();
+}
+
+bool write_to(std::FILE* stream, const std::string& text) {
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
+         std::fflush(stream) == 0;
+}
+
+}  // namespace
+
+Console::Console(bool prints_json, std::optional<double> timeout_seconds)
+    : prints_json_(prints_json),
+      timeout_(timeout_seconds),
+      is_terminal_(::isatty(STDERR_FILENO) == 1),
+      next_progress_(system_runtime()->now() + kProgressInterval) {
+  has_signal = false;
+  struct sigaction action {};
+  action.sa_handler = note_signal;
+  // A second signal ends the process at once, which every verb survives too.
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    ::sigaction(kSignals[i], &action, &earlier_handlers_[i]);
+  }
+}
+
+Console::~Console() {
+  clear_progress();
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    ::sigaction(kSignals[i], &earlier_handlers_[i], nullptr);
+  }
+}
+
+CallOptions Console::call() {
+  return {.timeout = timeout_, .on_progress = [this](double share) {
+            stop_if_interrupted(share);
+            if (is_terminal_) show_progress(share);
+          }};
+}
+
+void Console::follow(const std::function<void()>& step) {
+  try {
+    sparsesync::follow(
+        step, [&](std::string_view message) { warn(message); },
+        Deadline({.on_progress = stop_if_interrupted}));
+  } catch (const Interrupted&) {
+    // That is how following ends.
+  }
+}
+
+void Console::show_progress(double share) {
+  const Seconds now = system_runtime()->now();
+  if (now < next_progress_ || share == shown_share_) return;
+  next_progress_ = now + kProgressInterval;
+  shown_share_ = share;
+  shows_progress_ = write_to(stderr, fmt::format("\r{:3.0f}%", 100 * share));
+}
+
+void Console::clear_progress() {
+  if (shows_progress_) write_to(stderr, "\r    \r");
+  shows_progress_ = false;
+  shown_share_ = 0;
+}
+
+void Console::print(const Json& result, const std::string& text) {
+  clear_progress();
+  const std::string line =
+      prints_json_ ? result.dump(-1, ' ', true, Json::error_handler_t::replace) : text;
+  if (!write_to(stdout, line + "\n")) fail_io("write", "standard output", errno);
+}
+
+void Console::warn(std::string_view message) {
+  clear_progress();
+  write_to(stderr, fmt::format("sparsesync: warning: {}\n", message));
+}
+
+void print_error(std::string_view message) {
+  write_to(stderr, fmt::format("sparsesync: {}\n", message));
+}
+
+bool was_interrupted() {
+  return has_signal;
+}
+
+std::string format_bytes(std::uint64_t bytes) {
+  if (bytes < 1000) return fmt::format("{} B", bytes);
+  auto value = static_cast<double>(bytes) / 1000;
+  const char* prefix = "kMGTPE";
+  for (; value >= 999.5; ++prefix) value /= 1000;
+  return fmt::format("{:.3g} {}B", value, *prefix);
+}
+
+std::string format_change(std::uint64_t changed, std::uint64_t elements, std::uint64_t bytes,
+                          std::uint64_t dense_bytes) {
+  const double share =
+      static_cast<double>(changed) / static_cast<double>(std::max<std::uint64_t>(elements, 1));
+  const double ratio = static_cast<double>(dense_bytes) / static_cast<double>(bytes);
+  return fmt::format("{:.3g}% changed, {}, {}", 100 * share, format_bytes(bytes),
+                     ratio > 1
+                         ? fmt::format("{:.{}f}x smaller than dense", ratio, ratio < 10 ? 1 : 0)
+                         : "no smaller than dense");
+}
+
+}  // namespace sparsesync::cli

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "console.h"
+#include "sparsesync/delta.h"
+
+namespace sparsesync::cli {
+
+struct Arguments {
+  std::string store;
+  std::string path;  // The one checkpoint, delta or folder that a verb names first.
+  std::vector<std::string> paths;
+  std::string output;
+  std::optional<std::string> base;
+  std::optional<std::string> cache_dir;
+  std::optional<std::string> dtype;
+  std::optional<std::string> exec;
+  std::optional<std::uint64_t> version;
+  std::optional<std::uint64_t> keep;
+  std::optional<std::uint64_t> bucket_bytes;
+  std::optional<double> timeout;
+  std::string profile_name = "smallest";
+  std::string metadata = "{}";
+  double settle_seconds = 2;
+  int threads = 1;
+  bool json = false;
+  bool full = false;
+  bool skips_base_upload = false;
+  bool watch = false;
+  bool follow = false;
+
+  [[nodiscard]] Profile profile() const {
+    return profile_name == "sliceable" ? Profile::kSliceable : Profile::kSmallest;
+  }
+};
+
+void run_diff(const Arguments& arguments, Console& console);
+void run_apply(const Arguments& arguments, Console& console);
+void run_digest(const Arguments& arguments, Console& console);
+void run_inspect(const Arguments& arguments, Console& console);
+void run_publish(const Arguments& arguments, Console& console);
+void run_pull(const Arguments& arguments, Console& console);
+void run_log(const Arguments& arguments, Console& console);
+void run_verify(const Arguments& arguments, Console& console);
+void run_anchor(const Arguments& arguments, Console& console);
+void run_gc(const Arguments& arguments, Console& console);
+
+}  // namespace sparsesync::cli

@@ -1,0 +1,109 @@
+#include "checkpoint/checkpoint.h"
+
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "tensor/box.h"
+#include "tensor/dtype.h"
+#include "tensor/patch.h"
+
+namespace sparsesync {
+namespace {
+
+// The bytes of a file from the first cell of a box to its last. A tile bounds them.
+struct Span {
+  Span(const ShardInfo& shard, std::uint64_t tensor_offset, const Box& box)
+      : cells(box, box, row_major_strides(shard.box.extent, cell_bytes(shard.dtype)),
+              cell_bytes(shard.dtype)),
+        offset(tensor_offset + static_cast<std::uint64_t>(
+                                   StridedBox(box, shard.box, cell_bytes(shard.dtype)).start())),
+        bytes(static_cast<std::size_t>(cells.offset_of(volume(box.extent) - 1)) +
+              cell_bytes(shard.dtype)) {}
+
+  StridedBox cells;  // Relative to `offset`.
+  std::uint64_t offset;
+  std::size_t bytes;
+};
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& path, File::Mode mode)
+    : listing_(list_checkpoint(path)), mode_(mode) {
+  for (const std::string& name : listing_.files) {
+    File file(listing_.folder / name, mode);
+    const File::Stamp stamp = file.stamp();
+    FileLayout layout = read_layout(file);
+    for (const StoredTensor& tensor : layout.tensors) {
+      const TensorSpec& spec = tensor.spec;
+      shards_.push_back(
+          {spec.name, spec.dtype, spec.shape, whole_box(cell_shape(spec.dtype, spec.shape)), true});
+      places_.push_back({members_.size(), tensor.offset});
+    }
+    require_tensor_count(shards_.size());
+    members_.push_back({std::move(file), std::move(layout), stamp});
+  }
+  require_each_tensor_once();
+}
+
+void Checkpoint::require_each_tensor_once() const {
+  std::unordered_map<std::string_view, std::size_t> member_of;
+  for (std::size_t shard = 0; shard < shards_.size(); ++shard) {
+    const auto [earlier, is_new] = member_of.emplace(shards_[shard].name, places_[shard].member);
+    if (is_new) continue;
+    fail<CorruptError>("tensor {} is in both {} and {}. Keep one checkpoint in each folder.",
+                       quote(shards_[shard].name),
+                       quote_path(members_[earlier->second].file.path()),
+                       quote_path(members_[places_[shard].member].file.path()));
+  }
+  for (const auto& [tensor, file] : listing_.weight_map) {
+    if (member_of.contains(tensor)) continue;
+    fail<CorruptError>("{} lacks tensor {}, which its index lists. Save the checkpoint again.",
+                       quote_path(listing_.folder / file), quote(tensor));
+  }
+}
+
+Bytes Checkpoint::read(std::size_t shard, const Box& box, Buffer& scratch) const {
+  const File& file = members_[places_[shard].member].file;
+  const Span span(shards_[shard], places_[shard].offset, box);
+  const std::span<std::uint8_t> out(room_for(scratch, span.cells.bytes()), span.cells.bytes());
+  if (span.cells.is_contiguous()) {
+    file.read_at(span.offset, out);
+  } else {
+    span.cells.gather(file.read(span.offset, span.bytes).data(), out.data());
+  }
+  return out;
+}
+
+bool Checkpoint::advance() {
+  for (const Member& member : members_) {
+    if (mode_ != File::Mode::kRead || member.file.stamp() == member.stamp) continue;
+    fail<CorruptError>("{} changed while it was being read. Wait for its writer to finish.",
+                       quote_path(member.file.path()));
+  }
+  return false;
+}
+
+std::uint64_t Checkpoint::write(std::span<const BlockPatch> patches, Direction direction) {
+  thread_local Buffer scratch;
+  std::uint64_t foreign = 0;
+  for (const BlockPatch& patch : patches) {
+    const ShardInfo& shard = shards_[patch.shard];
+    const File& file = members_[places_[patch.shard].member].file;
+    const Span span(shard, places_[patch.shard].offset, patch.box);
+    const std::span<std::uint8_t> bytes(room_for(scratch, span.bytes), span.bytes);
+    file.read_at(span.offset, bytes);
+    foreign += write_patch(patch, direction, cell_bytes(shard.dtype), span.cells, bytes.data());
+    file.write_at(span.offset, bytes);
+  }
+  return foreign;
+}
+
+void Checkpoint::finish() {
+  for (const Member& member : members_) member.file.sync();
+}
+
+std::shared_ptr<Source> open_checkpoint(const std::filesystem::path& path) {
+  return std::make_shared<Checkpoint>(path);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/listing.h"
+#include "checkpoint/safetensors.h"
+
+namespace sparsesync {
+
+// Safetensors files, read and patched a tile at a time.
+class Checkpoint final : public Target {
+ public:
+  struct Member {
+    File file;
+    FileLayout layout;
+    File::Stamp stamp;
+  };
+
+  explicit Checkpoint(const fs::path& path, File::Mode mode = File::Mode::kRead);
+
+  [[nodiscard]] const Listing& listing() const { return listing_; }
+  [[nodiscard]] const std::vector<Member>& members() const { return members_; }
+
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
+  Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
+  // Ends a pass. Throws CorruptError if something wrote to a file that is open for reading only.
+  bool advance() override;
+
+  std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override;
+  // Patches of one tensor are whole tiles, so no two threads rewrite the same bytes.
+  [[nodiscard]] bool allows_concurrent_writes() const override { return true; }
+  void finish() override;
+
+ private:
+  struct Place {
+    std::size_t member = 0;
+    std::uint64_t offset = 0;
+  };
+
+  void require_each_tensor_once() const;
+
+  Listing listing_;
+  File::Mode mode_;
+  std::vector<Member> members_;
+  std::vector<ShardInfo> shards_;
+  std::vector<Place> places_;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/folder.h"
+#include "checkpoint/checkpoint.h"
+#include "delta/chain.h"
+#include "delta/intake.h"
+
+namespace sparsesync {
+
+// The files of a checkpoint that is still to be written.
+struct Split {
+  std::vector<std::pair<std::string, FileLayout>> files;
+  std::optional<std::pair<std::string, Buffer>> index;
+
+  [[nodiscard]] std::vector<std::string> names() const;
+};
+
+// The same names and headers as an existing checkpoint.
+Split split_like(const Checkpoint& checkpoint);
+// Hugging Face's names, with files of at most `file_bytes` unless one tensor is larger.
+Split split_by_size(const Schema& schema, std::uint64_t file_bytes);
+
+// A chain's result, written and verified under temporary names.
+class DraftCheckpoint final : private Sink {
+ public:
+  // `drafts` is a folder on the file system where the checkpoint is to go.
+  DraftCheckpoint(Split split, ChainSource& source, const Schema& schema, const fs::path& drafts,
+                  Work& work);
+
+  [[nodiscard]] const Split& split() const { return split_; }
+  // Replaces names, never contents, so a file that another name links to does not change.
+  void install(const fs::path& folder);
+
+ private:
+  struct Slot {
+    const File* file;
+    const StoredTensor* tensor;
+  };
+
+  std::size_t admit(const TensorSpec& tensor) override;
+  void overwrite(std::size_t slot, const Box& box, Bytes cells) override;
+
+  Split split_;
+  const Schema& schema_;
+  std::deque<DraftFile> drafts_;  // In the order of the split's names.
+  std::vector<Slot> slots_;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,168 @@
+#include "checkpoint/listing.h"
+
+#include <iconv.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <set>
+
+#include "base/bounds.h"
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/json.h"
+#include "base/wire.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr std::string_view kFileSuffix = ".safetensors";
+constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
+
+std::string from_utf16(std::string text, std::string_view what) {
+  std::string converted(2 * text.size(), '\0');
+  char* in = text.data();
+  char* out = converted.data();
+  std::size_t in_left = text.size();
+  std::size_t out_left = converted.size();
+  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    fail<UnsupportedError>("{} is in UTF-16. Save it as UTF-8.", what);
+  }
+  ::iconv(converter, &in, &in_left, &out, &out_left);
+  ::iconv_close(converter);
+  if (in_left != 0) fail_damaged(what, "its UTF-16 is invalid");
+  converted.resize(converted.size() - out_left);
+  return converted;
+}
+
+bool has(const std::vector<std::string>& names, std::string_view name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+void follow_index(Listing& listing, const std::string& name) {
+  const File file(listing.folder / name, File::Mode::kRead);
+  listing.index = name;
+  listing.weight_map =
+      parse_weight_map(file.read_all(limits::kHeaderBytes), quote_path(file.path()));
+  std::set<std::string> files;
+  for (const auto& entry : listing.weight_map) files.insert(entry.second);
+  listing.files.assign(files.begin(), files.end());
+}
+
+// Without an index, only names like "model-00001-of-00003.safetensors" show that one is missing.
+void require_whole_series(const Listing& listing) {
+  constexpr std::size_t kDigits = 5;
+  for (const std::string& name : listing.files) {
+    const std::size_t of = name.rfind("-of-");
+    if (of == std::string::npos || of < kDigits) continue;
+    std::size_t count = 0;
+    const char* end = std::from_chars(&name[of + 4], name.data() + name.size(), count).ptr;
+    const std::string_view prefix = std::string_view(name).substr(0, of - kDigits);
+    const auto found = std::count_if(listing.files.begin(), listing.files.end(), [&](auto& other) {
+      return other.starts_with(prefix) && other.ends_with(name.substr(of));
+    });
+    if (end != kFileSuffix || static_cast<std::size_t>(found) >= count) continue;
+    fail<NotFoundError>("{} holds {} of the {} files that {} belongs to. Copy the others.",
+                        quote_path(listing.folder), found, count, quote(name));
+  }
+}
+
+[[noreturn]] void fail_no_weights(const fs::path& folder) {
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with("pytorch_model") && name.ends_with(".bin")) {
+      fail<UnsupportedError>(
+          "{} holds its weights as the pickle file {}, which is never loaded. Save them as "
+          "safetensors.",
+          quote_path(folder), quote(name));
+    }
+  }
+  if (is_folder(folder / "manifests")) {
+    fail<NotFoundError>("{} is a store, not a checkpoint. Check the order of the arguments.",
+                        quote_path(folder));
+  }
+  fail<NotFoundError>("{} holds no .safetensors file. Check the path.", quote_path(folder));
+}
+
+Listing list_checkpoint_folder(const fs::path& folder) {
+  Listing listing{folder};
+  std::vector<std::string> indexes;
+  for (std::string& name : list_weights_files(folder)) {
+    (name.ends_with(kIndexSuffix) ? indexes : listing.files).push_back(std::move(name));
+  }
+  if (has(indexes, kIndexFileName)) indexes = {std::string(kIndexFileName)};
+  if (indexes.size() > 1) {
+    fail<UnsupportedError>("{} has several indexes: {}. Pass the path of one.", quote_path(folder),
+                           quote_some(indexes));
+  }
+  if (indexes.empty()) {
+    if (listing.files.empty()) fail_no_weights(folder);
+    require_whole_series(listing);
+    return listing;
+  }
+  const bool has_single_file = has(listing.files, kSingleFileName);
+  follow_index(listing, indexes[0]);
+  // Saving over a sharded checkpoint leaves its index behind, and from_pretrained ignores it.
+  if (has_single_file && !has(listing.files, kSingleFileName)) {
+    return {folder, false, {std::string(kSingleFileName)}};
+  }
+  return listing;
+}
+
+}  // namespace
+
+Listing list_checkpoint(const fs::path& path) {
+  if (is_folder(path)) return list_checkpoint_folder(path);
+  if (!is_present(path)) fail_io("open", path, ENOENT);
+  Listing listing{path.parent_path(), true, {path.filename()}};
+  if (path.native().ends_with(kIndexSuffix)) {
+    listing = {folder_of(path)};
+    follow_index(listing, path.filename());
+  }
+  return listing;
+}
+
+WeightMap parse_weight_map(Bytes index, std::string_view what) {
+  std::string text(text_of(index));
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    text = from_utf16(std::move(text), what);
+  }
+  const Json parsed = parse_json_object(text, what);
+  WeightMap weight_map;
+  for (const auto& entry : JsonFields(parsed, what).object("weight_map").items()) {
+    if (!entry.value().is_string()) fail_damaged(what, "a file name is not text");
+    std::string name = entry.value();
+    if (name.starts_with("./")) name.erase(0, 2);
+    if (!is_plain_name(name)) {
+      fail<CorruptError>("{} names the file {}, which is outside its folder. Correct the index.",
+                         what, quote(name));
+    }
+    weight_map.emplace(entry.key(), std::move(name));
+  }
+  return weight_map;
+}
+
+Buffer make_index(const WeightMap& weight_map, std::uint64_t total_bytes) {
+  const Json index = {{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}};
+  const std::string text = index.dump(2) + "\n";
+  return {text.begin(), text.end()};
+}
+
+bool is_weights_name(std::string_view name) {
+  return is_plain_name(name) && !name.starts_with('.') &&
+         (name.ends_with(kFileSuffix) || name.ends_with(kIndexSuffix));
+}
+
+std::vector<std::string> list_weights_files(const fs::path& folder) {
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    return !is_weights_name(name) || is_folder(folder / name);
+  });
+  return names;
+}
+
+std::string shard_file_name(std::size_t number, std::size_t count) {
+  return fmt::format("model-{:05}-of-{:05}{}", number, count, kFileSuffix);
+}
+
+}  // namespace sparsesync

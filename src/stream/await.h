@@ -1,0 +1,22 @@
+#pragma once
+
+#include "sparsesync/error.h"
+#include "sparsesync/store.h"
+#include "stream/keys.h"
+
+namespace sparsesync {
+
+// Returns once the version may exist, and within a second, so that the caller can notice a location
+// that was reused.
+inline void await_version(Store& store, std::uint64_t version, Seconds longest,
+                          const Deadline& deadline) {
+  const Seconds slice = std::min(longest, Seconds(1));
+  try {
+    deadline.check("waiting for a new version");
+    store.wait_for(keys::numbered(keys::kManifests, version), slice, deadline.for_waiting());
+  } catch (const StoreError&) {
+    // The caller's next look reports it, if it lasts.
+  }
+}
+
+}  // namespace sparsesync

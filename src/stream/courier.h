@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "delta/chain.h"
+#include "stream/fetcher.h"
+#include "stream/reader.h"
+
+namespace sparsesync {
+
+struct Request {
+  ManifestPtr target;
+  std::vector<std::size_t> tensors;
+  const TensorDigests* live = nullptr;  // Null if nothing may start from the live weights.
+  bool may_use_base = true;
+  bool whole_buckets = false;  // Slower, but it pins damage on an object.
+};
+
+struct Delivery {
+  Chain chain;
+  // A version at which every requested tensor equals the live one, if the plan came upon one.
+  std::optional<std::uint64_t> live_version;
+};
+
+// Carries out plans: it fetches what leads to a version, around objects that are lost or damaged.
+class Courier {
+ public:
+  Courier(std::shared_ptr<Store> store, const std::optional<fs::path>& base,
+          std::optional<fs::path> spool_folder);
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+
+  [[nodiscard]] StreamReader& reader() { return reader_; }
+  [[nodiscard]] Fetcher& fetcher() { return fetcher_; }
+  [[nodiscard]] bool has_base() const { return base_ != nullptr; }
+
+  // Where there is no way, it throws why: NotFoundError, CorruptError, or MismatchError if the
+  // stream starts from a base that is not at hand.
+  Delivery fetch(const Request& request, Work& work);
+  // The whole of a version, from the base or an anchor.
+  Chain fetch_all(ManifestPtr target, Work& work);
+
+  // Drops the downloads, and the records of every other version.
+  void finish(std::uint64_t version);
+
+ private:
+  StreamReader reader_;
+  Fetcher fetcher_;
+  std::shared_ptr<const Source> base_;
+};
+
+}  // namespace sparsesync

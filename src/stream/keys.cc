@@ -1,0 +1,78 @@
+#include "stream/keys.h"
+
+#include <charconv>
+
+#include "base/fail.h"
+
+namespace sparsesync::keys {
+namespace {
+
+constexpr std::size_t kDigits = 12;
+
+std::optional<std::uint64_t> parse_number(std::string_view text) {
+  std::uint64_t number = 0;
+  const char* end = text.data() + text.size();
+  if (text.size() != kDigits || std::from_chars(text.data(), end, number).ptr != end) {
+    return std::nullopt;
+  }
+  return number;
+}
+
+std::string prefix_of(const Attempt& attempt) {
+  return fmt::format("{}-{}{}-", numbered(kData, attempt.version),
+                     attempt.is_side_anchor ? 'a' : 'v', to_hex(attempt.id));
+}
+
+}  // namespace
+
+std::string numbered(std::string_view folder, std::uint64_t number) {
+  return fmt::format("{}/{:0{}}", folder, number, kDigits);
+}
+
+std::vector<std::uint64_t> list_numbers(Store& store, const char* folder,
+                                        const Deadline& deadline) {
+  std::vector<std::uint64_t> numbers;
+  for (const ObjectInfo& object : store.list(folder, deadline.for_waiting())) {
+    const auto number = parse_number(std::string_view(object.key).substr(object.key.find('/') + 1));
+    if (number) numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+std::string meta(const MetaRef& ref) {
+  return "meta/" + ref.hash;
+}
+
+std::string table(const Attempt& attempt) {
+  return prefix_of(attempt) + "table";
+}
+
+std::string bucket(const Attempt& attempt, std::uint64_t writer, std::uint64_t number) {
+  return fmt::format("{}{}.{}", prefix_of(attempt), writer, number);
+}
+
+std::vector<std::string> buckets(const Attempt& attempt, const Table& table) {
+  std::map<std::uint64_t, std::uint64_t> counts;
+  std::vector<std::string> all;
+  all.reserve(table.buckets.size());
+  for (const BucketRef& ref : table.buckets) {
+    all.push_back(bucket(attempt, ref.writer, counts[ref.writer]++));
+  }
+  return all;
+}
+
+std::optional<Attempt> attempt_of(std::string_view key) {
+  const std::string_view name = key.substr(key.find('/') + 1);
+  if (name.size() < kDigits + 18) return std::nullopt;
+  const std::optional<std::uint64_t> version = parse_number(name.substr(0, kDigits));
+  const std::optional<std::uint64_t> id = parse_hex64(name.substr(kDigits + 2, 16));
+  if (!version || !id) return std::nullopt;
+  const Attempt attempt{*version, name[kDigits + 1] == 'a', *id};
+  return key.starts_with(prefix_of(attempt)) ? std::optional(attempt) : std::nullopt;
+}
+
+std::string describe(const Store& store, const std::string& key) {
+  return fmt::format("{} in {}", key, quote(store.name()));
+}
+
+}  // namespace sparsesync::keys

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "delta/table.h"
+#include "sparsesync/store.h"
+#include "stream/records.h"
+
+// Where a stream's objects lie in a store.
+namespace sparsesync::keys {
+
+inline constexpr const char* kIndex = "index";
+inline constexpr const char* kManifests = "manifests";
+inline constexpr const char* kAnchors = "anchors";
+inline constexpr const char* kEpochs = "epochs";
+inline constexpr const char* kData = "data";
+
+// A manifest, an anchor record or an epoch.
+std::string numbered(std::string_view folder, std::uint64_t number);
+// Ascending. Other objects in the folder are ignored.
+std::vector<std::uint64_t> list_numbers(Store& store, const char* folder, const Deadline& deadline);
+
+std::string meta(const MetaRef& ref);
+
+std::string table(const Attempt& attempt);
+// `number` counts one writer's buckets, so that writers need not agree on names.
+std::string bucket(const Attempt& attempt, std::uint64_t writer, std::uint64_t number);
+// In the table's order.
+std::vector<std::string> buckets(const Attempt& attempt, const Table& table);
+// Absent for a key that is neither a table's nor a bucket's.
+std::optional<Attempt> attempt_of(std::string_view key);
+
+// How an object is called in errors.
+std::string describe(const Store& store, const std::string& key);
+
+}  // namespace sparsesync::keys

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "delta/chain.h"
+
+// Chooses the cheapest way to a version, tensor by tensor. It does no I/O of its own.
+namespace sparsesync {
+
+// What replaying a delta costs, in bytes of download. Even an empty one takes requests and time.
+std::uint64_t replay_cost(std::uint64_t delta_bytes, const Schema& schema);
+
+struct Waypoint {
+  const TensorDigests* digests = nullptr;    // Null if they are unknown.
+  std::optional<std::uint64_t> delta_bytes;  // Absent if no usable delta leads to the version.
+  std::uint64_t lookup_bytes = 0;            // Paid however few tensors are wanted.
+};
+
+// The facts that a plan rests on. Each is asked for only when it can change the plan.
+class History {
+ public:
+  virtual ~History() = default;
+  virtual Waypoint at(std::uint64_t version) = 0;
+  virtual std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) = 0;
+  // The base's digests of these tensors, in the order of the schema. Empty without a base.
+  virtual TensorDigests base_digests(const std::vector<std::size_t>& tensors) = 0;
+};
+
+struct Plan {
+  std::uint64_t first_version = 0;  // The deltas after it are replayed.
+  std::optional<std::uint64_t> anchor;
+  std::vector<Start> starts;
+  std::vector<std::size_t> unreachable;
+  bool live_is_first_version = false;
+};
+
+// `live` is null if no tensor may start from the live weights.
+Plan make_plan(const Schema& schema, std::uint64_t target, const std::vector<std::size_t>& tensors,
+               const TensorDigests* live, History& history);
+
+}  // namespace sparsesync

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "checkpoint/side_files.h"
+#include "delta/table.h"
+#include "sparsesync/store.h"
+#include "stream/records.h"
+
+namespace sparsesync {
+
+// Reads and checks a stream's records, and remembers them. It needs only Store::get.
+class StreamReader {
+ public:
+  explicit StreamReader(std::shared_ptr<Store> store);
+
+  [[nodiscard]] Store& store() const { return *store_; }
+  [[nodiscard]] std::uint64_t downloaded_bytes() const { return downloaded_bytes_; }
+
+  // The newest version, or null if there is no stream. Within one stream it never goes back. If
+  // the location has been reused, the other calls answer for the new stream from here on.
+  ManifestPtr head(const Deadline& deadline);
+  // Throws NotFoundError instead.
+  ManifestPtr require_head(const Deadline& deadline);
+  // Tells of a version that the caller committed.
+  void set_head(ManifestPtr manifest);
+
+  // These come after head(), and throw NotFoundError or CorruptError.
+  ManifestPtr manifest(std::uint64_t version, const Deadline& deadline);
+  std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
+  // `payload` is the manifest's own, or an anchor of its version.
+  std::shared_ptr<const Table> table(const Manifest& manifest, const PayloadRef& payload,
+                                     const Deadline& deadline);
+  FileList file_list(const Manifest& manifest, const Deadline& deadline);
+  // A file that `read_local` has right is not downloaded.
+  using LocalFiles = std::function<std::optional<Buffer>(const std::string& name)>;
+  SideFiles side_files(const Manifest& manifest, const LocalFiles& read_local,
+                       const Deadline& deadline);
+
+  // Whether the version's own table is there. Retention removes that first.
+  bool is_retained(const Manifest& manifest, const Deadline& deadline);
+  // Absent also if the record is left over from another stream.
+  std::optional<PayloadRef> side_anchor(const Manifest& manifest, const Deadline& deadline);
+  // Empty if it is absent or damaged, since it is only a hint.
+  Index index(const Deadline& deadline);
+
+  // Forgets all but what describes this version.
+  void keep_only(std::uint64_t version);
+
+  std::optional<Buffer> get_record(const std::string& key, const Deadline& deadline);
+  // Throws unless the object has the whole range.
+  Buffer get(const std::string& key, ByteRange range, const Deadline& deadline);
+
+ private:
+  struct Found {
+    std::uint64_t version = 0;
+    Buffer frame;
+  };
+
+  std::optional<Buffer> get_if_present(const std::string& key, ByteRange range,
+                                       const Deadline& deadline);
+  std::optional<Found> probe(std::uint64_t version, const Deadline& deadline);
+  Found last_after(Found found, const Deadline& deadline);
+  Buffer get_meta(const MetaRef& ref, const Deadline& deadline);
+  [[nodiscard]] ManifestPtr parse(const Found& found) const;
+
+  std::shared_ptr<Store> store_;
+  std::uint64_t downloaded_bytes_ = 0;
+  ManifestPtr head_;
+  std::map<std::uint64_t, ManifestPtr> manifests_;
+  std::map<Attempt, std::shared_ptr<const Table>> tables_;
+  MetaRef schema_ref_;
+  std::shared_ptr<const Schema> schema_;
+};
+
+// The name of an object in meta/.
+std::string content_hash(Bytes content);
+
+}  // namespace sparsesync

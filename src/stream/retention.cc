@@ -1,0 +1,156 @@
+#include "stream/retention.h"
+
+#include "base/fail.h"
+#include "stream/anchors.h"
+#include "stream/keys.h"
+#include "stream/retry.h"
+#include "stream/upload.h"
+
+namespace sparsesync {
+namespace {
+
+std::uint64_t oldest_to_keep(const Manifest& head, std::uint64_t keep) {
+  return head.version - std::min(head.version, keep - 1);
+}
+
+class Collector {
+ public:
+  Collector(StreamReader& reader, const Manifest& head, const Deadline& deadline)
+      : reader_(reader),
+        head_(head),
+        deadline_(deadline),
+        anchors_(keys::list_numbers(reader.store(), keys::kAnchors, deadline)) {
+    for (ObjectInfo& object : reader.store().list(keys::kData, deadline.for_waiting())) {
+      const std::optional<Attempt> attempt = keys::attempt_of(object.key);
+      if (attempt) objects_[*attempt].emplace(std::move(object.key), object.bytes);
+    }
+  }
+
+  Collected run(std::uint64_t keep) {
+    result_.oldest = newest_anchor_up_to(oldest_to_keep(head_, keep));
+    remove_older();
+    remove_orphans();
+    return result_;
+  }
+
+ private:
+  std::uint64_t newest_anchor_up_to(std::uint64_t limit) {
+    const std::uint64_t root = reader_.manifest(limit, deadline_)->root;
+    for (auto version = anchors_.rbegin(); version != anchors_.rend(); ++version) {
+      if (*version >= root && *version <= limit && has_whole_anchor(*version, true))
+        return *version;
+    }
+    return has_whole_anchor(root, false) ? root : 0;
+  }
+
+  bool has_whole_anchor(std::uint64_t version, bool is_side) {
+    const ManifestPtr manifest = reader_.manifest(version, deadline_);
+    try {
+      const std::optional<PayloadRef> anchor =
+          is_side ? reader_.side_anchor(*manifest, deadline_) : manifest->payload;
+      if (!anchor || (!is_side && manifest->kind != VersionKind::kAnchor) ||
+          !is_listed(anchor->attempt, keys::table(anchor->attempt), anchor->table_bytes)) {
+        return false;
+      }
+      const std::shared_ptr<const Table> table = reader_.table(*manifest, *anchor, deadline_);
+      const std::vector<std::string> buckets = keys::buckets(anchor->attempt, *table);
+      for (std::size_t i = 0; i < buckets.size(); ++i) {
+        if (!is_listed(anchor->attempt, buckets[i], table->buckets[i].bytes)) return false;
+      }
+      return true;
+    } catch (const NotFoundError&) {
+      return false;
+    } catch (const CorruptError&) {
+      return false;
+    }
+  }
+
+  [[nodiscard]] bool is_listed(const Attempt& attempt, const std::string& key,
+                               std::uint64_t bytes) const {
+    const auto objects = objects_.find(attempt);
+    if (objects == objects_.end()) return false;
+    const auto object = objects->second.find(key);
+    return object != objects->second.end() && object->second == bytes;
+  }
+
+  // Records, then tables, then buckets: whatever a reader can find is whole, and the versions that
+  // are gone are always the oldest.
+  void remove_older() {
+    for (const std::uint64_t version : anchors_) {
+      if (version < result_.oldest) remove(keys::numbered(keys::kAnchors, version), 0);
+    }
+    const auto end = objects_.lower_bound({result_.oldest});
+    for (auto entry = objects_.begin(); entry != end; ++entry) {
+      const auto table = entry->second.extract(keys::table(entry->first));
+      if (table) remove(table.key(), table.mapped());
+    }
+    for (auto entry = objects_.begin(); entry != end; ++entry) remove_all(entry->second);
+    objects_.erase(objects_.begin(), end);
+  }
+
+  // An attempt is an orphan once a record names another. A lone one is committed or under way.
+  void remove_orphans() {
+    std::map<std::pair<std::uint64_t, bool>, int> rivals;
+    for (const auto& entry : objects_) ++rivals[{entry.first.version, entry.first.is_side_anchor}];
+    for (const auto& [attempt, objects] : objects_) {
+      if (attempt.version > head_.version) break;
+      if (rivals[{attempt.version, attempt.is_side_anchor}] == 1) continue;
+      const ManifestPtr manifest = reader_.manifest(attempt.version, deadline_);
+      const std::optional<PayloadRef> committed =
+          attempt.is_side_anchor ? reader_.side_anchor(*manifest, deadline_) : manifest->payload;
+      // An anchor that is being built again beside a damaged one is no orphan yet.
+      if (committed && committed->attempt != attempt &&
+          (!attempt.is_side_anchor || has_whole_anchor(attempt.version, true))) {
+        remove_all(objects);
+      }
+    }
+  }
+
+  void remove_all(const std::map<std::string, std::uint64_t>& objects) {
+    for (const auto& [key, bytes] : objects) remove(key, bytes);
+  }
+
+  void remove(const std::string& key, std::uint64_t bytes) {
+    deadline_.check("removing old versions");
+    reader_.store().remove(key, deadline_.for_waiting());
+    ++result_.objects;
+    result_.bytes += bytes;
+  }
+
+  StreamReader& reader_;
+  const Manifest& head_;
+  const Deadline& deadline_;
+  std::vector<std::uint64_t> anchors_;
+  std::map<Attempt, std::map<std::string, std::uint64_t>> objects_;
+  Collected result_;
+};
+
+}  // namespace
+
+void require_valid_keep(std::uint64_t keep) {
+  if (keep == 0) fail<std::invalid_argument>("keep must be 1 or more");
+}
+
+Collected collect(StreamReader& reader, const Manifest& head, std::uint64_t keep,
+                  const Deadline& deadline) {
+  return Collector(reader, head, deadline).run(keep);
+}
+
+Collected collect_exactly(Courier& courier, std::uint64_t keep, Work& work) {
+  require_valid_keep(keep);
+  StreamReader& reader = courier.reader();
+  const Deadline& deadline = work.deadline;
+  const ManifestPtr head =
+      with_retries(deadline, [&](bool) { return reader.require_head(deadline); });
+  const ManifestPtr oldest = reader.manifest(oldest_to_keep(*head, keep), deadline);
+  const bool has_older =
+      oldest->version > 0 &&
+      reader.is_retained(*reader.manifest(oldest->version - 1, deadline), deadline);
+  const std::uint64_t anchor_bytes = has_older ? ensure_anchor(courier, oldest, work) : 0;
+  Collected collected = collect(reader, *head, keep, deadline);
+  collected.anchor_bytes = anchor_bytes;
+  write_index(reader.store(), head->version, deadline);
+  return collected;
+}
+
+}  // namespace sparsesync

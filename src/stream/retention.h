@@ -1,0 +1,24 @@
+#pragma once
+
+#include "stream/courier.h"
+
+namespace sparsesync {
+
+struct Collected {
+  std::uint64_t oldest = 0;  // The payloads of the versions before this one were removed.
+  std::uint64_t objects = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t anchor_bytes = 0;  // Added.
+};
+
+// Removes what the newest `keep` versions do not need, given the anchors that there are, and what
+// failed uploads left. It is safe beside publishers, readers and other collectors.
+Collected collect(StreamReader& reader, const Manifest& head, std::uint64_t keep,
+                  const Deadline& deadline);
+
+// First makes sure of a sound anchor at the oldest version to keep, so that exactly `keep` remain.
+Collected collect_exactly(Courier& courier, std::uint64_t keep, Work& work);
+
+void require_valid_keep(std::uint64_t keep);
+
+}  // namespace sparsesync

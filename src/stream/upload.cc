@@ -1,0 +1,74 @@
+#include "stream/upload.h"
+
+#include "base/frame.h"
+#include "stream/keys.h"
+#include "stream/reader.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr Seconds kTidyingTime{1};
+
+MetaRef upload_meta(Store& store, Bytes frame, const Deadline& deadline) {
+  MetaRef ref{content_hash(frame), frame.size()};
+  deadline.check("uploading");
+  store.put(keys::meta(ref), frame, deadline.for_waiting());
+  return ref;
+}
+
+}  // namespace
+
+Upload::Upload(Store& store, std::uint64_t version, bool is_side_anchor, Deadline deadline)
+    : store_(store),
+      deadline_(std::move(deadline)),
+      attempt_{version, is_side_anchor, deadline_.runtime().random()} {}
+
+Upload::~Upload() {
+  if (is_kept_) return;
+  try {
+    const Deadline tidying = deadline_.afterwards(kTidyingTime);
+    for (const std::string& key : keys_) {
+      tidying.check("removing an unfinished upload");
+      store_.remove(key, tidying);
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): retention collects what is left.
+  }
+}
+
+void Upload::put(std::string key, Bytes content) {
+  deadline_.check("uploading");
+  store_.put(keys_.emplace_back(std::move(key)), content, deadline_.for_waiting());
+  bytes_ += content.size();
+}
+
+void Upload::add_bucket(Bytes bucket, std::uint64_t writer) {
+  put(keys::bucket(attempt_, writer, counts_[writer]++), bucket);
+}
+
+PayloadRef Upload::add_table(const Table& table) {
+  const Buffer frame = make_table_frame(table);
+  put(keys::table(attempt_), frame);
+  return {attempt_, frame.size(), checksum_of(frame), bytes_};
+}
+
+MetaRef upload_schema(Store& store, const Schema& schema, const Deadline& deadline) {
+  return upload_meta(store, make_schema_frame(schema), deadline);
+}
+
+MetaRef upload_side_files(Store& store, const SideFiles& files, FileList list,
+                          const Deadline& deadline) {
+  for (const auto& [name, content] : files) {
+    std::string hash = content_hash(content);
+    if (list[name].content_hash == hash) continue;
+    list[name] = {upload_meta(store, make_side_file_frame(content), deadline), std::move(hash)};
+  }
+  return upload_meta(store, make_record(list), deadline);
+}
+
+Index write_index(Store& store, std::uint64_t newest, const Deadline& deadline) {
+  Index index{newest, keys::list_numbers(store, keys::kAnchors, deadline)};
+  store.put(keys::kIndex, make_record(index), deadline.for_waiting());
+  return index;
+}
+
+}  // namespace sparsesync

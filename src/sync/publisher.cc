@@ -1,0 +1,168 @@
+#include "sparsesync/publisher.h"
+
+#include <unistd.h>
+
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/waiting.h"
+#include "checkpoint/checkpoint.h"
+#include "stream/retention.h"
+#include "sync/outbox.h"
+#include "sync/recorder.h"
+
+namespace sparsesync {
+namespace {
+
+PublisherOptions checked(PublisherOptions options) {
+  require_thread_count(options.threads);
+  if (options.keep) require_valid_keep(*options.keep);
+  if (options.dtype && options.dtype != DType::kBF16 && options.dtype != DType::kF16) {
+    fail<std::invalid_argument>("dtype must be BF16 or F16, not {}", dtype_name(*options.dtype));
+  }
+  if (options.bucket_bytes < limits::kSmallestBucketBytes ||
+      options.bucket_bytes > limits::kBucketBytes) {
+    fail<std::invalid_argument>("bucket_bytes must be from {} to {}, not {}",
+                                limits::kSmallestBucketBytes, limits::kBucketBytes,
+                                options.bucket_bytes);
+  }
+  if (!options.base && !options.upload_base) {
+    fail<std::invalid_argument>("without a base there is no upload of it to leave out");
+  }
+  return options;
+}
+
+}  // namespace
+
+class Publisher::Impl {
+ public:
+  Impl(std::shared_ptr<Store> store, PublisherOptions options, const CallOptions& call)
+      : options_(checked(std::move(options))), recorder_(options_), outbox_(options_.runtime) {
+    Work work(options_.threads, Deadline(call, options_.runtime));
+    // A base that cannot be used is refused before another publisher is fenced out.
+    std::optional<Checkpoint> base;
+    if (options_.base) recorder_.learn_base(base.emplace(*options_.base));
+    sender_.emplace(std::move(store), options_, work.deadline);
+    if (base && !sender_->tip(work.deadline)) publish_base(*base, work);
+  }
+
+  Report publish(Source& weights, const PublishOptions& options) {
+    Work work(options_.threads, Deadline(options.call, options_.runtime));
+    const Turnstile::Turn turn(turnstile_, work.deadline);
+    Shipment shipment = read(weights, options, 0, work);
+    shipment.snapshot = recorder_.snapshot();
+    Report report = sender_->send(shipment, work);
+    recorder_.forget_all_but(0);
+    owes_full_version_ = false;
+    return report;
+  }
+
+  std::shared_ptr<PendingPublish> publish_async(Source& weights, const PublishOptions& options) {
+    Work work(options_.threads, Deadline(options.call, options_.runtime));
+    const Turnstile::Turn turn(turnstile_, work.deadline);
+    auto shipment = std::make_shared<Shipment>(read(weights, options, Outbox::kDepth - 1, work));
+    if (!shipment->delta || sender_->wants_anchor()) shipment->snapshot = recorder_.snapshot();
+    must_drain_ = shipment->snapshot != nullptr;
+    return outbox_.add([this, shipment] {
+      Work background(options_.threads, Deadline({}, options_.runtime));
+      Report report = sender_->send(*shipment, background);
+      if (shipment->kind == VersionKind::kAnchor) owes_full_version_ = false;
+      return report;
+    });
+  }
+
+  void close(const CallOptions& call) {
+    const Deadline deadline(call, options_.runtime);
+    const Turnstile::Turn turn(turnstile_, deadline);
+    outbox_.wait(0, deadline);
+    is_closed_ = true;
+    recorder_.clear();
+    outbox_.report_failure();
+  }
+
+  [[nodiscard]] bool is_forked_copy() const { return ::getpid() != process_; }
+
+ private:
+  void publish_base(Checkpoint& base, Work& work) {
+    Shipment shipment{.kind = options_.upload_base ? VersionKind::kAnchor : VersionKind::kBase};
+    if (!base.listing().is_single_file)
+      shipment.side_files = read_side_files(base.listing().folder);
+    recorder_.copy_base(base, work);
+    shipment.snapshot = recorder_.snapshot();
+    sender_->send(shipment, work);
+  }
+
+  // `overlap` is how many uploads may go on meanwhile.
+  Shipment read(Source& weights, const PublishOptions& options, std::size_t overlap, Work& work) {
+    if (is_closed_) fail<std::invalid_argument>("the publisher is closed");
+    if (is_forked_copy()) fail<std::invalid_argument>("a publisher cannot be used after a fork");
+    require_valid_metadata(options.metadata);
+    Shipment shipment{.metadata = options.metadata};
+    if (options.side_files) {
+      if (!is_folder(*options.side_files)) fail_io("list", *options.side_files, ENOENT);
+      shipment.side_files = read_side_files(*options.side_files);
+    }
+    const bool is_idle = make_room(options.full ? 0 : overlap, work.deadline);
+    const ManifestPtr tip = is_idle ? sender_->tip(work.deadline) : nullptr;
+    const bool is_full = options.full || owes_full_version_;
+    const Seconds start = options_.runtime->now();
+    if (!is_full && (!is_idle || (tip && recorder_.return_to(tip->digest)))) {
+      shipment.delta = recorder_.record_change(weights, work);
+    } else {
+      const auto stream = tip ? sender_->schema(*tip, work.deadline) : nullptr;
+      recorder_.copy(weights, stream.get(), is_full, work);
+      if (is_full) shipment.kind = VersionKind::kAnchor;
+      owes_full_version_ = is_full;
+    }
+    shipment.encode_time = options_.runtime->now() - start;
+    return shipment;
+  }
+
+  // Returns whether no upload is under way, so that this thread may use the sender.
+  bool make_room(std::size_t overlap, const Deadline& deadline) {
+    std::size_t unfinished = outbox_.wait(must_drain_ ? 0 : overlap, deadline);
+    must_drain_ = outbox_.take_any_failed();
+    if (must_drain_) {
+      unfinished = outbox_.wait(0, deadline);
+      outbox_.take_any_failed();
+      must_drain_ = false;
+    } else if (unfinished > 0) {
+      recorder_.forget_all_but(unfinished);
+    }
+    outbox_.report_failure();
+    return unfinished == 0;
+  }
+
+  const PublisherOptions options_;
+  const pid_t process_ = ::getpid();
+  Turnstile turnstile_;
+  Recorder recorder_;
+  std::optional<Sender> sender_;
+  bool must_drain_ = false;  // An upload reads the snapshot, or one has failed.
+  std::atomic<bool> owes_full_version_ = false;
+  bool is_closed_ = false;
+  Outbox outbox_;  // Last, so that its thread ends before what it uses.
+};
+
+Publisher::Publisher(std::shared_ptr<Store> store, PublisherOptions options,
+                     const CallOptions& call)
+    : impl_(std::make_unique<Impl>(std::move(store), std::move(options), call)) {}
+
+Publisher::~Publisher() {
+  // The upload thread did not survive the fork, so waiting for it would never end.
+  if (impl_->is_forked_copy()) std::ignore = impl_.release();
+}
+
+Report Publisher::publish(Source& weights, const PublishOptions& options) {
+  return impl_->publish(weights, options);
+}
+
+std::shared_ptr<PendingPublish> Publisher::publish_async(Source& weights,
+                                                         const PublishOptions& options) {
+  return impl_->publish_async(weights, options);
+}
+
+void Publisher::close(const CallOptions& call) {
+  impl_->close(call);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,214 @@
+#include "sync/puller.h"
+
+#include "base/fail.h"
+#include "stream/await.h"
+#include "stream/retry.h"
+#include "sync/stage.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr Seconds kLockPoll{0.02};
+
+Claim claim_of(const Manifest& manifest) {
+  return {manifest.stream, manifest.version, manifest.digest};
+}
+
+class Unlocker {
+ public:
+  explicit Unlocker(Mirror& mirror) : mirror_(mirror) {}
+  ~Unlocker() { mirror_.unlock(); }
+  Unlocker(const Unlocker&) = delete;
+  Unlocker& operator=(const Unlocker&) = delete;
+
+ private:
+  Mirror& mirror_;
+};
+
+}  // namespace
+
+Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions options)
+    : folder_(std::move(folder)),
+      options_(std::move(options)),
+      // TMPDIR is often small, and the mirror's own file system has room for a model.
+      courier_(std::move(store), options_.base, Mirror::private_folder(folder_)) {
+  std::error_code ignored;
+  if (options_.base && (fs::equivalent(*options_.base, folder_, ignored) ||
+                        fs::equivalent(folder_of(*options_.base), folder_, ignored))) {
+    fail<ConflictError>(
+        "the base {} lies in the mirror, where it would be patched. Leave out the base to update "
+        "it in place, or pull into another folder.",
+        quote_path(*options_.base));
+  }
+}
+
+Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadline,
+                    const Visit& while_held) {
+  Work work(options_.threads, deadline);
+  const std::uint64_t bytes_before = courier_.reader().downloaded_bytes();
+  Pulled pulled{find(version, deadline)};
+  if (!mirror_) mirror_ = std::make_unique<Mirror>(folder_);
+  const Unlocker unlocker(*mirror_);
+  with_retries(deadline, [&](bool is_retry) {
+    if (is_retry) pulled.manifest = find(version, deadline);
+    settle(pulled, !version, is_retry, work);
+  });
+  courier_.finish(pulled.manifest->version);
+  pulled.bytes = courier_.reader().downloaded_bytes() - bytes_before;
+  if (while_held) while_held(pulled);
+  return pulled;
+}
+
+bool Puller::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
+  const ManifestPtr head = courier_.reader().head(deadline);
+  if (head && (!handled || head->stream != handled->stream || head->version > handled->version)) {
+    return true;
+  }
+  await_version(courier_.reader().store(), head ? head->version + 1 : 0, Seconds(1), deadline);
+  return false;
+}
+
+ManifestPtr Puller::find(std::optional<std::uint64_t> version, const Deadline& deadline) {
+  StreamReader& reader = courier_.reader();
+  const Deadline patience = deadline.for_waiting();
+  while (true) {
+    const ManifestPtr head =
+        with_retries(deadline, [&](bool) { return reader.require_head(deadline); });
+    if (version <= head->version) {
+      return with_retries(deadline, [&](bool) {
+        return reader.manifest(version.value_or(head->version), deadline);
+      });
+    }
+    await_version(reader.store(), head->version + 1, patience.remaining(), patience);
+  }
+}
+
+// Ends with the shared lock held. It never blocks on a lock: while it waits to write, another
+// process may write the same version, and then hold it for long.
+void Puller::settle(Pulled& pulled, bool takes_newer, bool is_retry, Work& work) {
+  const Deadline patience = work.deadline.for_waiting();
+  const auto lock = [&](File::Lock kind) {
+    if (!mirror_->try_lock(kind)) return false;
+    const std::optional<Claim>& claim = mirror_->state().claim;
+    if (takes_newer && claim && claim->stream == pulled.manifest->stream &&
+        claim->version > pulled.manifest->version) {
+      pulled.manifest = courier_.reader().manifest(claim->version, work.deadline);
+    }
+    return true;
+  };
+  std::optional<Claim> written;
+  std::optional<Claim> disproved;
+  while (true) {
+    if (lock(File::Lock::kShared)) {
+      const Claim wanted = claim_of(*pulled.manifest);
+      if (mirror_->state().claim == wanted && disproved != wanted) {
+        if (written == wanted || verify(*pulled.manifest, work)) return;
+        disproved = wanted;
+      }
+      mirror_->unlock();
+    }
+    if (lock(File::Lock::kExclusive)) {
+      if (mirror_->state().claim == disproved) mirror_->drop_claim();
+      update(pulled.manifest, is_retry, work);
+      pulled.has_written = true;
+      written = claim_of(*pulled.manifest);
+      disproved.reset();
+    } else {
+      patience.sleep(kLockPoll * (1 + work.deadline.runtime().random() % 4),
+                     "waiting for another process to release the mirror");
+    }
+  }
+}
+
+bool Puller::verify(const Manifest& manifest, Work& work) {
+  const SideFiles files = side_files(manifest, work.deadline);
+  try {
+    Checkpoint weights(folder_);
+    return mirror_->holds(files) && to_hex(survey(weights, work).digest()) == manifest.digest;
+  } catch (const TimeoutError&) {
+    throw;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void Puller::update(const ManifestPtr& target, bool is_retry, Work& work) {
+  mirror_->recover();
+  const SideFiles files = side_files(*target, work.deadline);
+  if (!mirror_->foreign_weights().empty()) adopt(work);
+  mirror_->require_room_for(files);
+  if (!patch(target, is_retry, work)) {
+    Chain chain = courier_.fetch_all(target, work);
+    const std::shared_ptr<const Schema> schema = chain.schema;
+    ChainSource source(std::move(chain));
+    mirror_->rebuild(source, *schema, work);
+  }
+  mirror_->finish(files, claim_of(*target));
+}
+
+// False if the folder does not hold the version's names and shapes.
+bool Puller::patch(const ManifestPtr& target, bool is_retry, Work& work) {
+  StreamReader& reader = courier_.reader();
+  const std::unique_ptr<Checkpoint> weights = mirror_->open_for_patching();
+  if (!weights) mirror_->drop_claim();
+  if (!weights || Layout(*weights, *reader.schema(*target, work.deadline)).differences().any()) {
+    return false;
+  }
+  StageOptions options{.patch_bytes = options_.patch_bytes,
+                       .on_disproved = [&] { mirror_->drop_claim(); },
+                       .is_retry = is_retry};
+  if (const ManifestPtr held = claimed(*target, work.deadline)) {
+    options.believed = {held, reader.table(*held, held->payload, work.deadline)->digests};
+  }
+  const StagedVersion staged = stage_version(courier_, target, *weights, options, work);
+  // A process that was killed may have left writes that are right, but not yet on disk.
+  if (!mirror_->state().claim) weights->finish();
+  mirror_->patch(*staged.staged, options_.threads);
+  return true;
+}
+
+// The version that the mirror claims, if its digests are still to be had.
+ManifestPtr Puller::claimed(const Manifest& target, const Deadline& deadline) {
+  const std::optional<Claim>& claim = mirror_->state().claim;
+  if (!claim || claim->stream != target.stream) return nullptr;
+  try {
+    ManifestPtr manifest = courier_.reader().manifest(claim->version, deadline);
+    if (manifest->schema != target.schema) return nullptr;
+    courier_.reader().table(*manifest, manifest->payload, deadline);
+    return manifest;
+  } catch (const NotFoundError&) {
+    return nullptr;
+  } catch (const CorruptError&) {
+    return nullptr;
+  }
+}
+
+// Weights that pull did not write are replaced only if the stream can give them back.
+void Puller::adopt(Work& work) {
+  StreamReader& reader = courier_.reader();
+  std::string digest;
+  try {
+    Checkpoint weights(folder_);
+    digest = to_hex(survey(weights, work).digest());
+  } catch (const CorruptError&) {
+    // Then they are no version either.
+  } catch (const NotFoundError&) {
+    // Nor are they if some are missing.
+  }
+  const std::uint64_t newest = reader.require_head(work.deadline)->version;
+  for (std::uint64_t version = 0; version <= newest && !digest.empty(); ++version) {
+    const ManifestPtr manifest = reader.manifest(version, work.deadline);
+    if (manifest->digest == digest) return mirror_->adopt(side_files(*manifest, work.deadline));
+  }
+  fail<ConflictError>(
+      "{} holds {}, which pull did not write and which is no version of the stream. Pull into "
+      "another folder, or remove it.",
+      quote_path(folder_), quote_some(mirror_->foreign_weights()));
+}
+
+SideFiles Puller::side_files(const Manifest& manifest, const Deadline& deadline) {
+  return courier_.reader().side_files(
+      manifest, [&](const std::string& name) { return mirror_->read_side_file(name); }, deadline);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "checkpoint/mirror.h"
+#include "stream/courier.h"
+
+namespace sparsesync {
+
+struct PullerOptions {
+  std::optional<fs::path> base;
+  std::optional<std::uint64_t> patch_bytes;
+  int threads = 1;
+};
+
+struct Pulled {
+  ManifestPtr manifest;
+  bool has_written = false;  // False if the mirror was right already.
+  std::uint64_t bytes = 0;   // Downloaded.
+};
+
+// Keeps a mirror at a version of a stream. Any number of processes may share the mirror.
+class Puller {
+ public:
+  using Visit = std::function<void(const Pulled&)>;
+
+  Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions options);
+
+  // Brings the mirror to the version, or to the newest, and verifies it. No process changes the
+  // folder until `while_held` returns. A version that is still to come is waited for.
+  Pulled pull(std::optional<std::uint64_t> version, const Deadline& deadline,
+              const Visit& while_held = nullptr);
+
+  // Whether the stream has moved on from `handled`, which may be null. It waits for up to a second.
+  bool await_newer(const ManifestPtr& handled, const Deadline& deadline);
+
+ private:
+  ManifestPtr find(std::optional<std::uint64_t> version, const Deadline& deadline);
+  void settle(Pulled& pulled, bool takes_newer, bool is_retry, Work& work);
+  bool verify(const Manifest& manifest, Work& work);
+  void update(const ManifestPtr& target, bool is_retry, Work& work);
+  bool patch(const ManifestPtr& target, bool is_retry, Work& work);
+  void adopt(Work& work);
+  ManifestPtr claimed(const Manifest& target, const Deadline& deadline);
+  SideFiles side_files(const Manifest& manifest, const Deadline& deadline);
+
+  fs::path folder_;
+  PullerOptions options_;
+  Courier courier_;
+  std::unique_ptr<Mirror> mirror_;  // Made once there is a stream, so that a typo leaves no folder.
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "delta/contribution.h"
+#include "delta/snapshot.h"
+#include "sparsesync/publisher.h"
+#include "stream/courier.h"
+#include "stream/writer.h"
+
+namespace sparsesync {
+
+// A delta that is encoded, and waits to be uploaded.
+struct EncodedDelta {
+  Encoded encoded;
+  std::vector<SharedBytes> buckets;
+};
+
+// One version on its way. It has the delta, the snapshot, or both.
+struct Shipment {
+  std::optional<EncodedDelta> delta;
+  // Holds the version's weights, and stays still until the shipment ends.
+  std::shared_ptr<Snapshot> snapshot;
+  VersionKind kind = VersionKind::kDelta;  // A delta that has nothing to lead from is an anchor.
+  std::string metadata = "{}";
+  SideFiles side_files;
+  Seconds encode_time{0};
+};
+
+// The half of a Publisher that talks to the store. One thread at a time may call.
+class Sender {
+ public:
+  Sender(std::shared_ptr<Store> store, const PublisherOptions& options, const Deadline& deadline);
+
+  // The newest version, after any commit that was in doubt. Null while the stream is empty.
+  ManifestPtr tip(const Deadline& deadline);
+  std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
+
+  // Commits the version, and then sees to anchors and retention.
+  Report send(const Shipment& shipment, Work& work);
+
+  // Whether the next shipment should bring its snapshot. Any thread may call.
+  [[nodiscard]] bool wants_anchor() const { return wants_anchor_; }
+
+ private:
+  std::optional<Report> try_to_commit(const Shipment& shipment, Work& work);
+  std::optional<Encoded> upload_difference(Snapshot& snapshot, Upload& upload, Work& work);
+  Encoded upload_encoded(Snapshot& snapshot, const Layout* old, const TensorDigests* old_digests,
+                         Upload& upload, Work& work) const;
+  std::optional<MetaRef> upload_owed_files(bool starts_afresh, const Deadline& deadline);
+  void look_after_stream(Snapshot* snapshot, Report& report, Work& work);
+
+  const PublisherOptions& options_;
+  Courier courier_;
+  StreamWriter writer_;
+  // Outlasts a version that fails, so that the next one brings them.
+  SideFiles owed_side_files_;
+  std::atomic<bool> wants_anchor_ = false;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "delta/staged.h"
+#include "stream/courier.h"
+
+// Takes weights, whatever they hold, to a verified update. Subscribers and mirrors share it.
+namespace sparsesync {
+
+// What some weights held when they were last verified.
+struct Holding {
+  ManifestPtr manifest;
+  TensorDigests digests;
+};
+
+struct StageOptions {
+  const std::vector<std::string>* only = nullptr;
+  std::optional<std::uint64_t> patch_bytes;
+  std::optional<Holding> believed;
+  // Called as soon as the weights are found not to hold that, even if no repair follows.
+  std::function<void()> on_disproved;
+  bool is_retry = false;
+};
+
+struct StagedVersion {
+  Holding result;
+  std::unique_ptr<Staged> staged;
+  std::vector<std::string> changed_tensors;
+  std::optional<Holding> live;  // If the weights were measured to be a version.
+};
+
+StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
+                            const StageOptions& options, Work& work);
+
+}  // namespace sparsesync
