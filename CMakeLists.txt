@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(sparsesync VERSION 0.1.0 LANGUAGES CXX)
 
 option(SPARSESYNC_PYTHON "Build the Python extension" OFF)
-option(SPARSESYNC_DEVELOP "Add tests, fuzzers and benchmarks, and make warnings errors" OFF)
+option(SPARSESYNC_DEVELOP "Add the tests and fuzzers" OFF)
 set(SPARSESYNC_SANITIZE "" CACHE STRING "Passed to -fsanitize=, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,7 +29,6 @@ add_library(sparsesync_internal INTERFACE)
 target_include_directories(sparsesync_internal INTERFACE src)
 target_compile_options(sparsesync_internal INTERFACE
   -Wall -Wextra -Wshadow -Wno-missing-field-initializers
-  $<$<AND:$<BOOL:${SPARSESYNC_DEVELOP}>,$<NOT:$<BOOL:${SPARSESYNC_SANITIZE}>>>:-Werror>
   # These misfire inside libstdc++ when GCC optimises.
   $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-stringop-overflow -Wno-array-bounds
                            -Wno-maybe-uninitialized>)

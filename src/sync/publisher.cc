@@ -71,6 +71,7 @@ class Publisher::Impl {
   }
 
   void close(const CallOptions& call) {
+    if (is_forked_copy()) return;
     const Deadline deadline(call, options_.runtime);
     const Turnstile::Turn turn(turnstile_, deadline);
     outbox_.wait(0, deadline);

@@ -1,0 +1,90 @@
+# Each target installs what it needs. docs/development.md describes them.
+
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libzstd-dev libxxhash-dev \
+	nlohmann-json3-dev libcli11-dev libfmt-dev libgtest-dev libgmock-dev librapidcheck-dev
+CLANG_PACKAGES := clang clang-format clang-tidy libclang-rt-dev
+CXX_FILES = $(shell find include src cli python tests -name '*.cc' -o -name '*.h')
+LIBRARY_FILES := CMakeLists.txt pyproject.toml \
+	$(shell find cmake include src cli python/bindings python/CMakeLists.txt)
+JOBS := $(shell nproc)
+SEEDS ?= 10000
+FUZZ_SECONDS ?= 600
+
+.PHONY: setup demo test bench lint format sanitize simulate soak fuzz clean packages clang-packages
+.NOTPARALLEL:
+
+setup: .venv/.sparsesync
+
+demo: setup .venv/.demo
+	$(BIN)/python examples/grpo/demo.py $(if $(MODEL),--model "$$MODEL")
+
+test: setup .venv/.test
+	cmake --build build/release --target sparsesync_tests
+	build/release/tests/sparsesync_tests --gtest_brief=1
+	$(BIN)/pytest --quiet
+
+bench: setup .venv/.bench
+	$(BIN)/python benchmarks/speed.py
+
+lint: setup .venv/.lint clang-packages
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/release
+
+format: .venv/.lint clang-packages
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+
+# $(1) is the build's name, $(2) its sanitizers and $(3) the target to build.
+define sanitized_build
+	cmake -S . -B build/$(1) -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS=-O1 -DSPARSESYNC_DEVELOP=ON -DSPARSESYNC_SANITIZE=$(2) --log-level=WARNING
+	cmake --build build/$(1) --target $(3)
+endef
+
+sanitize: packages clang-packages
+	$(call sanitized_build,asan,"address$(,)undefined",sparsesync_tests)
+	tools/run_sanitized build/asan/tests/sparsesync_tests --gtest_brief=1
+	$(call sanitized_build,tsan,thread,sparsesync_thread_tests)
+	tools/run_sanitized build/tsan/tests/sparsesync_thread_tests --gtest_brief=1
+
+simulate: setup
+	cmake --build build/release --target sparsesync_tests
+	SPARSESYNC_SEEDS=$(SEEDS) build/release/tests/sparsesync_tests --gtest_filter='Simulation.*'
+
+soak: setup .venv/.test
+	SPARSESYNC_SOAK=1 $(BIN)/pytest --quiet -s tests/python/test_kills.py tests/python/test_memory.py
+
+fuzz: packages clang-packages
+	$(call sanitized_build,fuzz,"address$(,)undefined$(,)fuzzer-no-link",sparsesync_fuzzer)
+	tools/fuzz build/fuzz $(FUZZ_SECONDS)
+
+clean:
+	rm -rf build .venv
+
+, := ,
+
+packages:
+	@tools/install_packages $(PACKAGES)
+
+clang-packages:
+	@tools/install_packages $(CLANG_PACKAGES)
+
+$(BIN)/uv: | packages
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.venv/.sparsesync: $(LIBRARY_FILES) .venv/.build | packages
+	@echo "Building sparsesync. The first build takes a few minutes."
+	$(INSTALL) --no-build-isolation --reinstall-package sparsesync --editable . \
+		-C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
+	@touch $@
+
+.PRECIOUS: .venv/.%
+.venv/.%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --group $*
+	@touch $@

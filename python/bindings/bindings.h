@@ -1,0 +1,20 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+namespace sparsesync::python {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_weights(nb::module_& module);
+void bind_deltas(nb::module_& module);
+void bind_streams(nb::module_& module);
+
+}  // namespace sparsesync::python

@@ -1,0 +1,124 @@
+#include "bindings.h"
+#include "gil.h"
+#include "sparsesync/publisher.h"
+#include "sparsesync/subscriber.h"
+
+namespace sparsesync::python {
+namespace {
+
+using Timeout = std::optional<double>;
+using Path = std::optional<std::filesystem::path>;
+using Count = std::optional<std::uint64_t>;
+
+nb::dict to_dict(const Report& report) {
+  nb::dict fields;
+  fields["version"] = report.version;
+  fields["digest"] = report.digest;
+  fields["full"] = report.full;
+  fields["changed"] = report.changed;
+  fields["elements"] = report.elements;
+  fields["bytes"] = report.bytes;
+  fields["dense_bytes"] = report.dense_bytes;
+  fields["anchor_bytes"] = report.anchor_bytes;
+  fields["encode_seconds"] = report.encode_seconds;
+  fields["upload_seconds"] = report.upload_seconds;
+  fields["warning"] = report.warning;
+  return fields;
+}
+
+void bind_publisher(nb::module_& module) {
+  nb::class_<PublisherOptions>(module, "PublisherOptions")
+      .def(nb::init())
+      .def_rw("base", &PublisherOptions::base)
+      .def_rw("upload_base", &PublisherOptions::upload_base)
+      .def_rw("resume", &PublisherOptions::resume)
+      .def_rw("profile", &PublisherOptions::profile)
+      .def_rw("keep", &PublisherOptions::keep)
+      .def_rw("bucket_bytes", &PublisherOptions::bucket_bytes)
+      .def_rw("threads", &PublisherOptions::threads)
+      .def_rw("snapshot_dir", &PublisherOptions::snapshot_dir)
+      .def("cast_to", [](PublisherOptions& self, const std::string& dtype) {
+        self.dtype = parse_dtype(dtype).value();
+      });
+  nb::class_<PendingPublish>(module, "PendingPublish")
+      .def("done", &PendingPublish::done)
+      .def("result", [](PendingPublish& self, Timeout timeout) {
+        const CallOptions call = interruptible(timeout);
+        return to_dict(without_gil([&] { return self.result(call); }));
+      });
+  nb::class_<Publisher>(module, "Publisher")
+      .def("__init__",
+           [](Publisher* self, const std::shared_ptr<Store>& store, const PublisherOptions& options,
+              Timeout timeout) {
+             const CallOptions call = interruptible(timeout);
+             without_gil([&] { new (self) Publisher(store, options, call); });
+           })
+      .def("publish",
+           [](Publisher& self, Source& weights, std::string metadata, bool full, Path side_files,
+              Timeout timeout) {
+             const PublishOptions options{std::move(metadata), full, std::move(side_files),
+                                          interruptible(timeout)};
+             return to_dict(without_gil([&] { return self.publish(weights, options); }));
+           })
+      .def("publish_async",
+           [](Publisher& self, Source& weights, std::string metadata, bool full, Path side_files,
+              Timeout timeout) {
+             const PublishOptions options{std::move(metadata), full, std::move(side_files),
+                                          interruptible(timeout)};
+             return without_gil([&] { return self.publish_async(weights, options); });
+           })
+      .def("close", [](Publisher& self, Timeout timeout) {
+        const CallOptions call = interruptible(timeout);
+        without_gil([&] { self.close(call); });
+      });
+}
+
+void bind_subscriber(nb::module_& module) {
+  nb::class_<UpdateInfo>(module, "UpdateInfo")
+      .def_ro("version", &UpdateInfo::version)
+      .def_ro("digest", &UpdateInfo::digest)
+      .def_ro("metadata", &UpdateInfo::metadata)
+      .def_ro("changed_tensors", &UpdateInfo::changed_tensors)
+      .def_ro("bytes", &UpdateInfo::bytes)
+      .def_ro("undoable", &UpdateInfo::undoable);
+  nb::class_<Update>(module, "Update")
+      .def("info", &Update::info, nb::rv_policy::copy)
+      .def("commit",
+           [](Update& self, Timeout timeout) {
+             const CallOptions call = interruptible(timeout);
+             without_gil([&] { self.commit(call); });
+           })
+      .def("undo", [](Update& self, Timeout timeout) {
+        const CallOptions call = interruptible(timeout);
+        without_gil([&] { self.undo(call); });
+      });
+  nb::class_<Subscriber>(module, "Subscriber")
+      .def("__init__",
+           [](Subscriber* self, std::shared_ptr<Store> store, std::shared_ptr<Target> weights,
+              Path base, std::optional<std::vector<std::string>> only, Path cache_dir,
+              Count patch_bytes, int threads) {
+             new (self) Subscriber(
+                 std::move(store), std::move(weights),
+                 {std::move(base), std::move(only), std::move(cache_dir), patch_bytes, threads});
+           })
+      .def("obtain",
+           [](Subscriber& self, Count version, double wait, bool commits, Timeout timeout) {
+             const SyncOptions options{version, Seconds(wait), interruptible(timeout)};
+             return without_gil([&] { return commits ? self.sync(options) : self.prepare(options); });
+           })
+      .def("version", &Subscriber::version);
+}
+
+}  // namespace
+
+void bind_streams(nb::module_& module) {
+  nb::class_<Store>(module, "Store", "Where a stream lies. open_store makes one.")
+      .def_prop_ro("name", &Store::name);
+  module.def("open_store", [](const nb::bytes& url, const StoreOptions& options) {
+    return open_store({url.c_str(), url.size()}, options);
+  });
+  bind_publisher(module);
+  bind_subscriber(module);
+}
+
+}  // namespace sparsesync::python

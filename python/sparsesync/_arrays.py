@@ -1,0 +1,130 @@
+"""Finds the memory of one array, without copying it or importing its library."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from sparsesync import _core
+from sparsesync._dtypes import dlpack_dtype_name, dtype_name
+from sparsesync._errors import MismatchError, UnsupportedError
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A block of a tensor of `shape`, whose first element is at `offset`.
+
+    `dtype` says what the array's bits mean, where its library has no such type: a uint16 array
+    may hold "BF16", and a uint8 array packed "F4". Nothing is converted.
+    """
+
+    array: Any
+    shape: Sequence[int] | None = None
+    offset: Sequence[int] | None = None
+    dtype: object = None
+
+
+class Block(NamedTuple):
+    name: str
+    address: int
+    dtype: str
+    extent: Sequence[int]
+    byte_strides: Sequence[int]
+    writable: bool
+    whole_shape: Sequence[int] | None
+    offset: Sequence[int]
+    owner: object
+
+
+def blocks_of(name: object, value: object) -> list[Block]:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a str, not {name!r}")
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise UnsupportedError(f"the name {name!r} is not valid Unicode. Rename it.") from None
+    if isinstance(value, list | tuple):
+        return [_block_of(name, part) for part in value]
+    return [_block_of(name, value)]
+
+
+def _block_of(name: str, value: object) -> Block:
+    if not isinstance(value, Shard):
+        return _whole_block(name, value)
+    block = _whole_block(name, value.array)
+    dtype = block.dtype if value.dtype is None else _known(name, value.dtype)
+    if _core.cell_bytes(dtype) != _core.cell_bytes(block.dtype):
+        raise MismatchError(
+            f"tensor {name!r} is held as {block.dtype}, whose bits cannot mean {dtype}. "
+            "To cast weights, give the Publisher a dtype."
+        )
+    return block._replace(
+        dtype=dtype,
+        whole_shape=None if value.shape is None else [int(size) for size in value.shape],
+        offset=() if value.offset is None else [int(start) for start in value.offset],
+    )
+
+
+def _whole_block(name: str, array: Any) -> Block:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(array, torch.Tensor):
+        return _torch_block(name, array, torch)
+    if numpy and isinstance(array, numpy.ndarray | numpy.generic):
+        return _numpy_block(name, numpy.asarray(array), isinstance(array, numpy.ndarray))
+    if hasattr(array, "__dlpack__"):
+        return _dlpack_block(name, array)
+    raise TypeError(f"tensor {name!r} is a {type(array).__name__}, not an array or a Shard")
+
+
+def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(
+            f"tensor {name!r} is a {type(tensor).__name__}, which hides its memory. "
+            "Pass a plain tensor, or its blocks as Shards."
+        )
+    if not tensor.is_cpu:
+        raise UnsupportedError(
+            f"tensor {name!r} is on {tensor.device}, and only host memory is supported. "
+            "Pass a copy on the CPU."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        raise UnsupportedError(f"tensor {name!r} is not dense, plain memory. Pass a dense copy.")
+    width = tensor.element_size()
+    strides = [stride * width for stride in tensor.stride()]
+    # The storage, because assigning to tensor.data would free the memory of the tensor itself.
+    owner = tensor.untyped_storage()
+    if tensor.numel() and not owner.nbytes():
+        raise UnsupportedError(f"the memory of tensor {name!r} has been freed. Restore it first.")
+    dtype = _known(name, tensor.dtype)
+    return Block(name, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, True, None, (), owner)
+
+
+def _numpy_block(name: str, array: Any, is_original: bool) -> Block:
+    if not array.dtype.isnative:
+        raise UnsupportedError(f"tensor {name!r} is big-endian. Pass a little-endian copy.")
+    dtype = _known(name, array.dtype)
+    writable = is_original and array.flags.writeable
+    return Block(name, array.ctypes.data, dtype, array.shape, array.strides, writable, None, (), array)
+
+
+def _dlpack_block(name: str, exporter: object) -> Block:
+    described = _core.describe_dlpack(exporter)
+    if described is None:
+        raise UnsupportedError(f"tensor {name!r} does not export host memory. Pass a CPU copy.")
+    address, code, shape, strides, writable, owner = described
+    dtype = dlpack_dtype_name(*code) or _known(name, f"DLPack {code}")
+    return Block(name, address, dtype, shape, strides, writable, None, (), owner)
+
+
+_cached_dtype_name = cache(dtype_name)
+
+
+def _known(name: str, dtype: Any) -> str:
+    known = _cached_dtype_name(dtype)
+    if known is None:
+        raise UnsupportedError(
+            f"tensor {name!r} has the dtype {dtype}, which safetensors lacks. "
+            "Pass an integer view of its bits."
+        )
+    return known

@@ -1,0 +1,33 @@
+from sparsesync import _core
+from sparsesync._options import Profile, profile_named
+from sparsesync._weights import LiveWeights, Weights, open_source, open_target
+
+
+def digest(weights: Weights, *, threads: int = 1, timeout: float | None = None) -> str:
+    """32 hex digits, the same for any sharding, file split or order."""
+    return _core.digest(open_source(weights), threads, timeout)
+
+
+def diff(
+    old: Weights,
+    new: Weights,
+    *,
+    threads: int = 1,
+    profile: Profile = "smallest",
+    timeout: float | None = None,
+) -> bytes:
+    """The delta between two sets of weights that have the same names, dtypes and shapes."""
+    return _core.diff(open_source(old), open_source(new), profile_named(profile), threads, timeout)
+
+
+def apply(
+    weights: LiveWeights,
+    delta: bytes | bytearray | memoryview,
+    *,
+    threads: int = 1,
+    timeout: float | None = None,
+) -> None:
+    """Patches the weights in place. A wrong base or a damaged delta changes nothing."""
+    target = open_target(weights)
+    # A buffer that can change is copied, so that the bytes that are verified are those applied.
+    _core.apply(target, delta if type(delta) is bytes else bytes(memoryview(delta)), threads, timeout)

@@ -1,0 +1,20 @@
+"""Checks of arguments that C++ could only refuse by their type."""
+
+import operator
+from typing import Literal, TypeAlias
+
+from sparsesync import _core
+
+Profile: TypeAlias = Literal["smallest", "sliceable"]
+
+
+def profile_named(name: Profile) -> _core.Profile:
+    if name not in _core.Profile.__members__:
+        raise ValueError(f"profile must be 'smallest' or 'sliceable', not {name!r}")
+    return _core.Profile[name]
+
+
+def count(name: str, value: int | None) -> int | None:
+    if value is not None and not 0 <= operator.index(value) < 2**64:
+        raise ValueError(f"{name} must be a whole number, zero or more, not {value}")
+    return value

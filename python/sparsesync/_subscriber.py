@@ -1,0 +1,91 @@
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from sparsesync import _core
+from sparsesync._options import count
+from sparsesync._store import as_store
+from sparsesync._weights import LiveWeights, Path, open_target
+
+
+class Update:
+    """A version that has been fetched, decoded and verified against the live weights."""
+
+    def __init__(self, update: _core.Update) -> None:
+        info = update.info()
+        self._core = update
+        self.version: int = info.version
+        self.digest: str = info.digest
+        self.metadata: dict[str, Any] = json.loads(info.metadata)
+        self.changed_tensors: list[str] = info.changed_tensors
+        self.bytes: int = info.bytes
+        self.undoable: bool = info.undoable
+
+    def commit(self, *, timeout: float | None = None) -> None:
+        """Writes the changed elements. Nothing may read the weights meanwhile."""
+        self._core.commit(timeout)
+
+    def undo(self, *, timeout: float | None = None) -> None:
+        """Takes back the commit, if it is still the newest."""
+        self._core.undo(timeout)
+
+    def __repr__(self) -> str:
+        return f"Update(version={self.version}, digest={self.digest!r}, bytes={self.bytes})"
+
+
+class Subscriber:
+    """Keeps weights at a version of a stream, whatever they hold at first.
+
+    `base` is a checkpoint of version 0, to read instead of downloading it. `only` names a subset of
+    the tensors to follow. docs/python.md has the rest.
+    """
+
+    def __init__(
+        self,
+        store: Path | _core.Store,
+        weights: LiveWeights,
+        *,
+        base: Path | None = None,
+        only: Iterable[str] | None = None,
+        cache_dir: Path | None = None,
+        patch_bytes: int | None = None,
+        threads: int = 1,
+    ) -> None:
+        if isinstance(only, str):
+            raise TypeError(f"only must be a list of names, such as [{only!r}]")
+        self._core = _core.Subscriber(
+            as_store(store),
+            open_target(weights),
+            base,
+            None if only is None else list(only),
+            cache_dir,
+            count("patch_bytes", patch_bytes),
+            threads,
+        )
+
+    @property
+    def version(self) -> int | None:
+        """None until the weights are proven to be a version, and while a commit writes."""
+        return self._core.version()
+
+    def prepare(
+        self, *, version: int | None = None, wait: float = 0, timeout: float | None = None
+    ) -> Update | None:
+        """Fetches and verifies an update without writing, so the weights may stay in use.
+
+        Returns None if they are right already and nothing newer comes within `wait` seconds.
+        `version` waits for that version, or goes back to it.
+        """
+        return self._obtain(version, wait, False, timeout)
+
+    def sync(
+        self, *, version: int | None = None, wait: float = 0, timeout: float | None = None
+    ) -> Update | None:
+        """Prepares and commits."""
+        return self._obtain(version, wait, True, timeout)
+
+    def _obtain(
+        self, version: int | None, wait: float, commits: bool, timeout: float | None
+    ) -> Update | None:
+        update = self._core.obtain(count("version", version), wait, commits, timeout)
+        return None if update is None else Update(update)
