@@ -1,0 +1,28 @@
+find_package(GTest QUIET)
+require_found(GTest_FOUND libgmock-dev)
+find_library(RAPIDCHECK_LIBRARY rapidcheck)
+require_found(RAPIDCHECK_LIBRARY librapidcheck-dev)
+
+add_library(test_options INTERFACE)
+target_include_directories(test_options INTERFACE .)
+target_link_libraries(test_options INTERFACE sparsesync sparsesync_internal)
+# Tests spend their time in the library, and compile three times as fast like this.
+target_compile_options(test_options INTERFACE -O0)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN} support/model.cc)
+  target_link_libraries(${name} PRIVATE test_options)
+endfunction()
+
+file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cc streams/*.cc simulation/*.cc)
+add_test_program(sparsesync_tests ${test_sources} support/faulty_disk.cc fuzz/targets.cc)
+target_link_libraries(sparsesync_tests PRIVATE GTest::gtest_main ${RAPIDCHECK_LIBRARY})
+foreach(call open opendir pwrite fsync rename renameat2 link unlink flock)
+  target_link_options(sparsesync_tests PRIVATE -Wl,--wrap=${call})
+endforeach()
+
+add_test_program(sparsesync_thread_tests streams/threads_test.cc streams/async_test.cc)
+target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
+
+add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc fuzz/targets.cc)
+target_link_options(sparsesync_fuzzer PRIVATE -fsanitize=fuzzer)

@@ -17,6 +17,11 @@ GROUPS_PER_WORKER = 2
 ROW = "{:>4} {:>7} {:>8} {:>12} {:>9} {:>9}  {}"
 
 
+def dense_bytes(model) -> int:
+    """In BF16, with tied tensors counted once."""
+    return 2 * model.num_parameters()
+
+
 def sync(publisher, model, workers: Workers, step: int, reward: str) -> sparsesync.Report:
     report = publisher.publish(model, metadata={"step": step})
     pauses, fingerprints = zip(*workers.ask("sync", [report.version] * WORKERS), strict=True)
@@ -27,7 +32,7 @@ def sync(publisher, model, workers: Workers, step: int, reward: str) -> sparsesy
         reward,
         "(full)" if report.full else f"{report.changed / report.elements:.2%}",
         f"{report.bytes:,}",
-        f"{report.dense_bytes / report.bytes:.1f}x",
+        f"{dense_bytes(model) / report.bytes:.1f}x",
         f"{1000 * max(pauses):.1f} ms",
         " ".join("yes" if same else "NO" for same in equal),
     )
@@ -63,7 +68,7 @@ def train(store: str, options: argparse.Namespace) -> None:
     workers.stop()
 
     sent = sum(report.bytes for report in reports)
-    dense = sum(report.dense_bytes for report in reports)
+    dense = len(reports) * dense_bytes(model)
     print(f"{len(reports)} steps took {sent / 1e6:.1f} MB, {sent / dense:.2%} of sending them whole.")
 
 

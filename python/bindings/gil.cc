@@ -9,13 +9,14 @@ CallOptions interruptible(std::optional<double> timeout_seconds) {
   // Taking the GIL more often would slow both this call and Python's other threads.
   static constexpr std::chrono::milliseconds kInterval(50);
   CallOptions options{.timeout = std::optional<Seconds>(timeout_seconds)};
-  options.on_progress = [next = std::make_shared<Clock::time_point>(Clock::now() + kInterval)](double) {
-    if (Clock::now() < *next) return;
-    with_gil([] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    });
-    *next = Clock::now() + kInterval;
-  };
+  options.on_progress =
+      [next = std::make_shared<Clock::time_point>(Clock::now() + kInterval)](double) {
+        if (Clock::now() < *next) return;
+        with_gil([] {
+          if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        });
+        *next = Clock::now() + kInterval;
+      };
   return options;
 }
 

@@ -104,7 +104,8 @@ void bind_subscriber(nb::module_& module) {
       .def("obtain",
            [](Subscriber& self, Count version, double wait, bool commits, Timeout timeout) {
              const SyncOptions options{version, Seconds(wait), interruptible(timeout)};
-             return without_gil([&] { return commits ? self.sync(options) : self.prepare(options); });
+             return without_gil(
+                 [&] { return commits ? self.sync(options) : self.prepare(options); });
            })
       .def("version", &Subscriber::version);
 }

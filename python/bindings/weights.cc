@@ -94,13 +94,14 @@ nb::object describe_dlpack(nb::handle exporter, bool is_writable) {
 
 void bind_weights(nb::module_& module) {
   using Use = PythonArrays::Use;
-  nb::class_<Source>(module, "Source");  // NOLINT(bugprone-unused-raii): that registers it.
+  nb::class_<Source>(module, "Source");          // NOLINT(bugprone-unused-raii): that registers it.
   nb::class_<Target, Source>(module, "Target");  // NOLINT(bugprone-unused-raii)
   module.def("open_checkpoint", [](const std::filesystem::path& path) {
     return without_gil([&] { return open_checkpoint(path); });
   });
   module.def("open_source", [](nb::callable collect, bool in_batches) -> std::shared_ptr<Source> {
-    return std::make_shared<PythonArrays>(std::move(collect), in_batches ? Use::kInBatches : Use::kOnce);
+    return std::make_shared<PythonArrays>(std::move(collect),
+                                          in_batches ? Use::kInBatches : Use::kOnce);
   });
   module.def("open_target", [](nb::callable collect) -> std::shared_ptr<Target> {
     return std::make_shared<PythonArrays>(std::move(collect), Use::kLive);

@@ -21,7 +21,6 @@ struct CodedChunk {
   Sum new_sum;
   std::uint64_t changed = 0;
   Buffer payload;
-  Buffer undo_record;
 };
 
 struct Scratch {
@@ -93,10 +92,6 @@ class Encoder {
           old_sums[chunk.part] += coded.old_sum;
           new_sums[chunk.part] += coded.new_sum;
           result_.changed += coded.changed;
-          if (!coded.undo_record.empty()) {
-            options_.undo->records.push_back(
-                options_.undo->spool.keep(std::move(coded.undo_record)));
-          }
           if (coded.payload.empty()) return;
           buckets_.add(parts[chunk.part], chunk.tile, coded.payload, coded.changed);
         });
@@ -131,7 +126,7 @@ class Encoder {
     if (changes.count == 0) return coded;
     if (role == Role::kCoded) coded.payload = encode_chunk(scratch.scan, cells);
     if (options_.snapshot != nullptr) {
-      coded.undo_record = options_.snapshot->patch(chunk, scratch.scan, cells);
+      options_.snapshot->patch(chunk, scratch.scan, cells, *options_.undo);
     }
     return coded;
   }

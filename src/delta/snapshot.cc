@@ -51,15 +51,18 @@ std::uint8_t* Snapshot::allocate(std::uint64_t bytes) {
   return start;
 }
 
-Buffer Snapshot::patch(const Chunk& chunk, const ChangeScan& scan, Bytes new_cells) {
+void Snapshot::patch(const Chunk& chunk, const ChangeScan& scan, Bytes new_cells, UndoLog& log) {
   BlockPatch patch = make_patch(scan, new_cells);
   patch.shard = layout_->shards(chunk.tensor)[0];
   patch.box = chunk.box;
   Buffer record;
   record.reserve(memory_bytes(patch));
   put_patch(record, patch);
+  {
+    const std::lock_guard lock(log.mutex);
+    log.records.push_back(log.spool.keep(std::move(record)));
+  }
   arrays_.write({&patch, 1}, Direction::kForward);
-  return record;
 }
 
 void Snapshot::undo(const UndoLog& log) {

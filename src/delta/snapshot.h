@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ namespace sparsesync {
 struct UndoLog {
   explicit UndoLog(std::optional<fs::path> folder) : spool(std::move(folder)) {}
 
+  std::mutex mutex;
   Spool spool;
   std::vector<SharedBytes> records;
 };
@@ -35,8 +37,8 @@ class Snapshot final : public Sink {
   [[nodiscard]] Hash128 digest() const { return survey_.digest(); }
   void set_digests(TensorDigests digests) { survey_.digests = std::move(digests); }
 
-  // Writes a chunk's changes and returns the record that undoes them. Any thread may call.
-  Buffer patch(const Chunk& chunk, const ChangeScan& scan, Bytes new_cells);
+  // Logs a chunk's changes, and then writes them. Any thread may call.
+  void patch(const Chunk& chunk, const ChangeScan& scan, Bytes new_cells, UndoLog& log);
   void undo(const UndoLog& log);
 
   std::size_t admit(const TensorSpec& tensor) override;

@@ -12,11 +12,13 @@ inline void await_version(Store& store, std::uint64_t version, Seconds longest,
                           const Deadline& deadline) {
   const Seconds slice = std::min(longest, Seconds(1));
   try {
-    deadline.check("waiting for a new version");
     store.wait_for(keys::numbered(keys::kManifests, version), slice, deadline.for_waiting());
   } catch (const StoreError&) {
     // The caller's next look reports it, if it lasts.
+  } catch (const TimeoutError&) {
+    // The check says what was waited for.
   }
+  deadline.check("waiting for version " + std::to_string(version));
 }
 
 }  // namespace sparsesync

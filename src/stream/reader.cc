@@ -41,9 +41,8 @@ ManifestPtr StreamReader::head(const Deadline& deadline) {
     if (!found) return nullptr;
   }
   ManifestPtr newest = parse(last_after(std::move(*found), deadline));
-  if (!head_ || newest->stream != head_->stream || newest->version >= head_->version) {
-    set_head(std::move(newest));
-  }
+  const bool lags = head_ && newest->stream == head_->stream && newest->version < head_->version;
+  set_head(lags ? head_ : newest);
   return head_;
 }
 

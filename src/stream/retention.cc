@@ -88,21 +88,18 @@ class Collector {
     objects_.erase(objects_.begin(), end);
   }
 
-  // An attempt is an orphan once a record names another. A lone one is committed or under way.
+  // An upload is an orphan once its version's manifest names another. A lone one is committed or
+  // under way. An unfinished anchor waits for its version to go: it may be about to replace a
+  // damaged one.
   void remove_orphans() {
-    std::map<std::pair<std::uint64_t, bool>, int> rivals;
-    for (const auto& entry : objects_) ++rivals[{entry.first.version, entry.first.is_side_anchor}];
+    std::map<std::uint64_t, int> rivals;
+    for (const auto& entry : objects_)
+      rivals[entry.first.version] += entry.first.is_side_anchor ? 0 : 1;
     for (const auto& [attempt, objects] : objects_) {
       if (attempt.version > head_.version) break;
-      if (rivals[{attempt.version, attempt.is_side_anchor}] == 1) continue;
-      const ManifestPtr manifest = reader_.manifest(attempt.version, deadline_);
-      const std::optional<PayloadRef> committed =
-          attempt.is_side_anchor ? reader_.side_anchor(*manifest, deadline_) : manifest->payload;
-      // An anchor that is being built again beside a damaged one is no orphan yet.
-      if (committed && committed->attempt != attempt &&
-          (!attempt.is_side_anchor || has_whole_anchor(attempt.version, true))) {
+      if (attempt.is_side_anchor || rivals[attempt.version] == 1) continue;
+      if (reader_.manifest(attempt.version, deadline_)->payload.attempt != attempt)
         remove_all(objects);
-      }
     }
   }
 

@@ -79,7 +79,7 @@ ManifestPtr Puller::find(std::optional<std::uint64_t> version, const Deadline& d
         return reader.manifest(version.value_or(head->version), deadline);
       });
     }
-    await_version(reader.store(), head->version + 1, patience.remaining(), patience);
+    await_version(reader.store(), version.value(), patience.remaining(), patience);
   }
 }
 

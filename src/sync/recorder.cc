@@ -65,7 +65,7 @@ void Recorder::copy(Source& weights, const Schema* stream, bool full, Work& work
 }
 
 std::optional<EncodedDelta> Recorder::record_change(Source& weights, Work& work) {
-  Step& step = steps_.emplace_back(Step{UndoLog(options_.snapshot_dir), snapshot_->digests()});
+  Step& step = steps_.emplace_back(options_.snapshot_dir, snapshot_->digests());
   EncodedDelta delta;
   Spool spool(options_.snapshot_dir);
   try {
@@ -83,8 +83,8 @@ std::optional<EncodedDelta> Recorder::record_change(Source& weights, Work& work)
     take_back_last_step();
     throw;
   }
-  // The digest of the old values is computed, not assumed: an undo that could not be logged whole,
-  // or a flipped bit, shows here.
+  // The digest of the old values is computed, not assumed. A bit that flipped in the snapshot, or
+  // weights that moved while they were read, show here.
   const bool was_sound = delta.encoded.table.from == snapshot_->digest();
   snapshot_->set_digests(delta.encoded.table.digests);
   if (was_sound) return delta;

@@ -35,6 +35,9 @@ class Recorder {
 
  private:
   struct Step {
+    Step(const std::optional<fs::path>& folder, TensorDigests digests)
+        : undo(folder), digests_before(std::move(digests)) {}
+
     UndoLog undo;
     TensorDigests digests_before;
   };

@@ -128,7 +128,7 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
                                                                          Work& work) {
   StreamReader& reader = courier_.reader();
   const ManifestPtr head = reader.head(work.deadline);
-  search.next_version = head ? head->version + 1 : 0;
+  search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
   if (!head || search.wanted > head->version) return nullptr;
   const ManifestPtr target = reader.manifest(search.wanted.value_or(head->version), work.deadline);
   const auto is_held = [&] { return held_ && held_->manifest->checksum == target->checksum; };

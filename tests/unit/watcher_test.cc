@@ -1,0 +1,99 @@
+#include "checkpoint/watcher.h"
+
+#include <gtest/gtest.h>
+
+#include <fstream>
+
+#include "support/model.h"
+
+namespace sparsesync::test {
+namespace {
+
+using Names = std::vector<std::string>;
+
+class Watcher : public ::testing::Test {
+ protected:
+  // Each save gets a later time, however coarse the file system's clock is.
+  void save(const std::string& file, const char* tensor = "w") {
+    Model().add(tensor, DType::kBF16, {64}, random).save(folder / file);
+    fs::last_write_time(folder / file,
+                        fs::file_time_type::clock::now() + std::chrono::seconds(++saves));
+  }
+
+  // What it offers in ten seconds.
+  Names watch() {
+    Names offered;
+    for (int poll = 0; poll < 10; ++poll) {
+      const std::optional<fs::path> ready = watcher.poll(now += Seconds(1));
+      if (!ready) continue;
+      offered.push_back(watcher.name_of(*ready));
+      watcher.mark_published(*ready);
+    }
+    return offered;
+  }
+
+  Random random{1};
+  int saves = 0;
+  Seconds now{0};
+  TemporaryFolder folder;
+  CheckpointWatcher watcher{folder.path(), Seconds(2)};
+};
+
+TEST_F(Watcher, OffersEachCheckpointOnceInNaturalOrder) {
+  for (const char* name : {"step-10", "step-9", "step-100", "tmp-step-101", ".step-102"}) {
+    save(std::string(name) + "/model.safetensors");
+  }
+  write_file(folder / "logs/events", "");
+  EXPECT_EQ(watch(), (Names{"step-9", "step-10", "step-100"}));
+  save("step-200.safetensors");
+  EXPECT_EQ(watch(), Names{"step-200.safetensors"});
+}
+
+TEST_F(Watcher, WaitsForAFileThatIsCutShortOrAShardThatIsMissing) {
+  save("1/model-00001-of-00002.safetensors", "a");
+  EXPECT_EQ(watch(), Names{});
+  save("1/model-00002-of-00002.safetensors", "b");
+  fs::resize_file(folder / "1/model-00002-of-00002.safetensors", 150);
+  EXPECT_EQ(watch(), Names{});
+  save("1/model-00002-of-00002.safetensors", "b");
+  EXPECT_EQ(watcher.poll(now), std::nullopt);
+  EXPECT_EQ(watch(), Names{"1"});
+}
+
+TEST_F(Watcher, WaitsForAFileOfFullSizeThatItsWriterStillHasOpen) {
+  save("1/model.safetensors");
+  save("2/model.safetensors");
+  std::fstream writer(folder / "1/model.safetensors", std::ios::in | std::ios::out);
+  EXPECT_EQ(watch(), Names{});
+  writer.close();
+  EXPECT_EQ(watch(), (Names{"1", "2"}));
+}
+
+TEST_F(Watcher, PassesOverAnAbandonedCheckpointForGood) {
+  save("1/model-00001-of-00002.safetensors", "a");
+  save("2/model.safetensors");
+  EXPECT_EQ(watch(), Names{"2"});
+  save("1/model-00002-of-00002.safetensors", "b");
+  EXPECT_EQ(watch(), Names{});
+}
+
+TEST_F(Watcher, AFolderThatIsSavedOverIsOfferedOnlyWhenEveryShardIsNew) {
+  save("model-00001-of-00002.safetensors", "a");
+  save("model-00002-of-00002.safetensors", "b");
+  EXPECT_EQ(watch(), Names{"."});
+  save("model-00001-of-00002.safetensors", "a");
+  EXPECT_EQ(watch(), Names{});
+  save("model-00002-of-00002.safetensors", "b");
+  EXPECT_EQ(watch(), Names{"."});
+}
+
+TEST_F(Watcher, GoesOnAfterARestartAndFollowsATrainerThatWentBack) {
+  for (const char* name : {"1", "2", "3"}) save(std::string(name) + "/model.safetensors");
+  watcher.start_after("2", now);
+  EXPECT_EQ(watch(), Names{"3"});
+  save("2/model.safetensors");
+  EXPECT_EQ(watch(), Names{"2"});
+}
+
+}  // namespace
+}  // namespace sparsesync::test
