@@ -93,7 +93,7 @@ HWY_INLINE std::uint32_t nth_set_bit(std::uint64_t bits, std::int32_t n) {
 #else
   for (; n > 0; --n) bits &= bits - 1;
 #endif
-  return static_cast<std::uint32_t>(std::countr_zero(bits));
+  return lowest_bit(bits);
 }
 
 void ranks_to_positions(const ClassIndex& index, std::size_t cls, std::span<std::uint32_t> cells) {

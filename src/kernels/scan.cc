@@ -70,8 +70,8 @@ void compare(CellFormat format, const std::uint8_t* old_cells, const std::uint8_
 #if SPARSESYNC_VECTORS
   for (; i + 64 <= count; i += 64) {
     const std::size_t at = i * sizeof(Cell);
+    // The new cells are prefetched by the sum or the cast, so that memory stays busy in all three.
     prefetch_ahead(old_cells + at, 64 * sizeof(Cell));
-    prefetch_ahead(new_cells + at, 64 * sizeof(Cell));
     changed[i / 64] = compare_64<Cell>(old_cells + at, new_cells + at);
     if (exponents != nullptr) extract_64<Cell>(format, old_cells + at, exponents + i);
   }
@@ -114,10 +114,10 @@ std::size_t list_set_bits(const std::uint64_t* words, std::size_t word_count, st
     std::uint32_t* const end = out + hwy::PopCount(bits);
     // Most words have 0 to 2 bits set, and a branch on which would be mispredicted.
     for (std::size_t i = 0; i < kListSlack; ++i, bits &= bits - 1) {
-      out[i] = first + static_cast<std::uint32_t>(std::countr_zero(bits));
+      out[i] = first + lowest_bit(bits | std::uint64_t{1} << 63);
     }
     for (out += kListSlack; bits != 0; bits &= bits - 1) {
-      *out++ = first + static_cast<std::uint32_t>(std::countr_zero(bits));
+      *out++ = first + lowest_bit(bits);
     }
     out = end;
   }

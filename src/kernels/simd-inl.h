@@ -19,6 +19,12 @@ namespace sparsesync::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Of bits that are not all zero. std::countr_zero would branch on that, even where the CPU need
+// not.
+HWY_INLINE std::uint32_t lowest_bit(std::uint64_t bits) {
+  return static_cast<std::uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(bits));
+}
+
 #if SPARSESYNC_VECTORS
 // Through bytes, because tensors need not be aligned even to their own cells.
 template <typename D>
@@ -35,11 +41,11 @@ HWY_INLINE std::uint64_t mask_bits(D d, hn::Mask<D> mask) {
 
 // The hardware prefetcher stops at each page, and while a kernel works on cached data.
 HWY_INLINE void prefetch_ahead(const std::uint8_t* data, std::size_t bytes) {
-  constexpr std::uintptr_t kDistanceBytes = 4096;
+  constexpr std::uintptr_t kDistanceBytes = 8192;
   for (std::size_t line = 0; line < bytes; line += 64) {
     const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(data) + kDistanceBytes + line;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end.
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
   }
 }
 #endif

@@ -75,7 +75,8 @@ TEST_F(Subscribing, WaitsForAVersionOrGoesBackToOneForThatCallOnly) {
   const Seconds start = runtime->now();
   EXPECT_EQ(worker.subscriber.sync({.wait = Seconds(30)}), nullptr);
   EXPECT_NEAR((runtime->now() - start).count(), 30, 0.1);
-  EXPECT_FAILS(TimeoutError, "waiting for version 5", worker.subscriber.sync({5, {}, {Seconds(2)}}));
+  EXPECT_FAILS(TimeoutError, "waiting for version 5",
+               worker.subscriber.sync({5, {}, {Seconds(2)}}));
   EXPECT_FAILS(TimeoutError, "600 s", worker.subscriber.sync({5}));
   worker.link->before = HookedStore::once(
       "get", "manifests/000000000005", [&] { train_and_publish(3); }, 20);
