@@ -27,6 +27,7 @@ test: setup .venv/.test
 
 bench: setup .venv/.bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/many_tensors.py
 
 lint: setup .venv/.lint clang-packages
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -55,6 +56,7 @@ sanitize: packages clang-packages
 simulate: setup
 	cmake --build build/release --target sparsesync_tests
 	SPARSESYNC_SEEDS=$(SEEDS) build/release/tests/sparsesync_tests --gtest_filter='Simulation.*'
+	$(BIN)/python tools/plant_faults.py build/release
 
 soak: setup .venv/.test
 	SPARSESYNC_SOAK=1 $(BIN)/pytest --quiet -s tests/python/test_kills.py tests/python/test_memory.py

@@ -26,3 +26,5 @@ target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
 
 add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc fuzz/targets.cc)
 target_link_options(sparsesync_fuzzer PRIVATE -fsanitize=fuzzer)
+
+add_test_program(make_golden golden/make_golden.cc)

@@ -69,7 +69,9 @@ def train(store: str, options: argparse.Namespace) -> None:
 
     sent = sum(report.bytes for report in reports)
     dense = len(reports) * dense_bytes(model)
-    print(f"{len(reports)} steps took {sent / 1e6:.1f} MB, {sent / dense:.2%} of sending them whole.")
+    print(
+        f"{len(reports)} steps took {sent / 1e6:.1f} MB, {sent / dense:.2%} of sending them whole."
+    )
 
 
 def main() -> None:

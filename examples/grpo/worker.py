@@ -49,7 +49,9 @@ class Workers:
         self._pipes, self._processes = [], []
         for seed in range(1, count + 1):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(theirs, store, model_name, seed), daemon=True)
+            process = context.Process(
+                target=serve, args=(theirs, store, model_name, seed), daemon=True
+            )
             process.start()
             theirs.close()
             self._pipes.append(ours)

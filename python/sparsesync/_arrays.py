@@ -45,6 +45,8 @@ def blocks_of(name: object, value: object) -> list[Block]:
     except UnicodeEncodeError:
         raise UnsupportedError(f"the name {name!r} is not valid Unicode. Rename it.") from None
     if isinstance(value, list | tuple):
+        if not value:
+            raise MismatchError(f"tensor {name!r} has no shards. Pass at least one.")
         return [_block_of(name, part) for part in value]
     return [_block_of(name, value)]
 
@@ -97,7 +99,9 @@ def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
     if tensor.numel() and not owner.nbytes():
         raise UnsupportedError(f"the memory of tensor {name!r} has been freed. Restore it first.")
     dtype = _known(name, tensor.dtype)
-    return Block(name, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, True, None, (), owner)
+    return Block(
+        name, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, True, None, (), owner
+    )
 
 
 def _numpy_block(name: str, array: Any, is_original: bool) -> Block:
@@ -105,7 +109,9 @@ def _numpy_block(name: str, array: Any, is_original: bool) -> Block:
         raise UnsupportedError(f"tensor {name!r} is big-endian. Pass a little-endian copy.")
     dtype = _known(name, array.dtype)
     writable = is_original and array.flags.writeable
-    return Block(name, array.ctypes.data, dtype, array.shape, array.strides, writable, None, (), array)
+    return Block(
+        name, array.ctypes.data, dtype, array.shape, array.strides, writable, None, (), array
+    )
 
 
 def _dlpack_block(name: str, exporter: object) -> Block:

@@ -30,4 +30,6 @@ def apply(
     """Patches the weights in place. A wrong base or a damaged delta changes nothing."""
     target = open_target(weights)
     # A buffer that can change is copied, so that the bytes that are verified are those applied.
-    _core.apply(target, delta if type(delta) is bytes else bytes(memoryview(delta)), threads, timeout)
+    _core.apply(
+        target, delta if type(delta) is bytes else bytes(memoryview(delta)), threads, timeout
+    )

@@ -66,7 +66,9 @@ class SparseEncoder {
     }
     const bool is_classed = boundaries.classes > 1;
     kernels::ClassIndex& index = *scratch_.index;
-    if (is_classed) kernels::index_classes(scan_.exponents(), scan_.cells(), boundaries, index);
+    if (is_classed)
+      kernels::index_classes(scan_.exponents(), scan_.cells(), boundaries, scan_.old_cells(),
+                             index);
     sort_by_class(changed, boundaries);
     const int pivot = find_large_steps(boundaries.classes);
     writer.put(static_cast<std::uint64_t>(pivot), kPivotBits);
@@ -225,7 +227,7 @@ void take_sparse(BitReader& reader, const CellFormat& format, Bytes old_cells, C
   if (is_classed) {
     std::uint8_t* exponents = room_for(scratch.exponents, count + 64);
     kernels::extract_exponents(format, old_cells.data(), count, exponents);
-    kernels::index_classes(exponents, count, boundaries, *scratch.index);
+    kernels::index_classes(exponents, count, boundaries, old_cells, *scratch.index);
   }
   for (std::size_t cls = 0; cls < boundaries.classes; ++cls) {
     const std::span<std::uint32_t> cells =

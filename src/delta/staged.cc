@@ -180,7 +180,8 @@ void Staged::transact(Direction direction, int threads) {
       if (has_written && undoable_) {
         write(patches_, is_forward ? Direction::kBackward : Direction::kForward, work);
       }
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report.
+    } catch (...) {
+      // The first failure is the one to report.
     }
     target_.abort();
     throw;

@@ -27,18 +27,27 @@ HWY_INLINE std::uint64_t below_64(const std::uint8_t* exponents, std::uint8_t bo
   return below;
 }
 
+// Memory would be idle while a chunk is coded, and the next chunk mostly follows this one.
+HWY_INLINE void prefetch_past(Bytes cells, std::size_t offset) {
+  const auto address = reinterpret_cast<std::uintptr_t>(cells.data()) + cells.size() + offset;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end.
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // The class count is a constant so that the boundaries and the counts stay in registers.
 template <std::size_t kClasses>
 void index_fixed(const std::uint8_t* HWY_RESTRICT exponents, std::size_t count,
-                 const ClassBoundaries boundaries, ClassIndex* HWY_RESTRICT index) {
+                 const ClassBoundaries boundaries, Bytes cells, ClassIndex* HWY_RESTRICT index) {
   if constexpr (kClasses > 2) {
     if (boundaries.classes < kClasses) {
-      return index_fixed<kClasses - 1>(exponents, count, boundaries, index);
+      return index_fixed<kClasses - 1>(exponents, count, boundaries, cells, index);
     }
   }
   const std::size_t words = divide_up<std::size_t>(count, 64);
   std::array<std::int32_t, kClasses> seen{};
   for (std::size_t w = 0; w < words; ++w) {
+    prefetch_past(cells, 128 * w);
+    prefetch_past(cells, 128 * w + 64);
     std::uint64_t taken = 0;
 #pragma GCC unroll 8
     for (std::size_t c = 0; c < kClasses; ++c) {
@@ -61,8 +70,8 @@ void index_fixed(const std::uint8_t* HWY_RESTRICT exponents, std::size_t count,
 }
 
 void index_classes(const std::uint8_t* exponents, std::size_t count,
-                   const ClassBoundaries& boundaries, ClassIndex& index) {
-  index_fixed<kMostClasses>(exponents, count, boundaries, &index);
+                   const ClassBoundaries& boundaries, Bytes cells, ClassIndex& index) {
+  index_fixed<kMostClasses>(exponents, count, boundaries, cells, &index);
 }
 
 void positions_to_ranks(const ClassIndex& index, std::size_t cls, std::span<std::uint32_t> cells) {
@@ -122,8 +131,8 @@ HWY_EXPORT(positions_to_ranks);
 HWY_EXPORT(ranks_to_positions);
 
 void index_classes(const std::uint8_t* exponents, std::size_t count,
-                   const ClassBoundaries& boundaries, ClassIndex& index) {
-  HWY_DYNAMIC_DISPATCH(index_classes)(exponents, count, boundaries, index);
+                   const ClassBoundaries& boundaries, Bytes cells, ClassIndex& index) {
+  HWY_DYNAMIC_DISPATCH(index_classes)(exponents, count, boundaries, cells, index);
 }
 
 void positions_to_ranks(const ClassIndex& index, std::size_t cls, std::span<std::uint32_t> cells) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "sparsesync/bytes.h"
 #include "tensor/tiles.h"
 
 namespace sparsesync::kernels {
@@ -32,9 +33,10 @@ struct ClassIndex {
   }
 };
 
-// `exponents` must be readable up to the next multiple of 64. Needs two classes or more.
+// `exponents` must be readable up to the next multiple of 64. Needs two classes or more. What
+// lies after `cells` is prefetched meanwhile.
 void index_classes(const std::uint8_t* exponents, std::size_t count,
-                   const ClassBoundaries& boundaries, ClassIndex& index);
+                   const ClassBoundaries& boundaries, Bytes cells, ClassIndex& index);
 
 // Both work in place. Ranks must ascend, and be below the size of the class.
 void positions_to_ranks(const ClassIndex& index, std::size_t cls, std::span<std::uint32_t> cells);

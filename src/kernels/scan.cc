@@ -70,10 +70,11 @@ void compare(CellFormat format, const std::uint8_t* old_cells, const std::uint8_
 #if SPARSESYNC_VECTORS
   for (; i + 64 <= count; i += 64) {
     const std::size_t at = i * sizeof(Cell);
-    // The new cells are prefetched by the sum or the cast, so that memory stays busy in all three.
     prefetch_ahead(old_cells + at, 64 * sizeof(Cell));
-    changed[i / 64] = compare_64<Cell>(old_cells + at, new_cells + at);
+    prefetch_ahead(new_cells + at, 64 * sizeof(Cell));
+    const std::uint64_t differing = compare_64<Cell>(old_cells + at, new_cells + at);
     if (exponents != nullptr) extract_64<Cell>(format, old_cells + at, exponents + i);
+    changed[i / 64] = differing;  // Last, or the old cells would have to be loaded again.
   }
 #endif
   if (exponents != nullptr) {

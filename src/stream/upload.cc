@@ -31,7 +31,8 @@ Upload::~Upload() {
       tidying.check("removing an unfinished upload");
       store_.remove(key, tidying);
     }
-  } catch (...) {  // NOLINT(bugprone-empty-catch): retention collects what is left.
+  } catch (...) {
+    // Retention collects what is left.
   }
 }
 

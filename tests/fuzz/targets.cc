@@ -41,12 +41,21 @@ Model new_model(double share) {
   return model;
 }
 
-// A dtype, a number of cells, and a payload.
-Buffer old_cells_for(DType dtype, std::size_t cells) {
-  Random random(3);
-  return Model().add("w", dtype, {static_cast<std::int64_t>(4 * cells)}, random)["w"].bytes;
+const Schema& model_schema() {
+  static const Schema schema = Schema::of(old_model().open()->shards());
+  return schema;
 }
 
+Buffer old_cells_for(DType dtype, std::size_t cells) {
+  static std::map<DType, Buffer> most;
+  if (!most.contains(dtype)) {
+    Random random(3);
+    most[dtype] = Model().add("w", dtype, {2048}, random)["w"].bytes;
+  }
+  return {most[dtype].data(), most[dtype].data() + 4 * cells * cell_bytes(dtype)};
+}
+
+// A dtype, a number of cells in fours, and a payload.
 void parse_chunk(Bytes input) {
   WireReader reader(input, kWhat);
   const auto dtype = static_cast<DType>(reader.fixed<std::uint8_t>() % kDTypeCount);
@@ -84,7 +93,6 @@ std::vector<Buffer> valid_chunks() {
 void parse_delta(Bytes input) {
   WireReader reader(input, kWhat);
   Model model = old_model();
-  const Schema schema = Schema::of(model.open()->shards());
   const Buffer runs = make_frame(FrameKind::kRuns, reader.sized());
   Buffer directory;
   put_fixed(directory, checksum_of(runs));
@@ -102,7 +110,7 @@ void parse_delta(Bytes input) {
   put_bucket_ref(
       table, {0, directory.size() + runs.size(), directory.size(), checksum_of(directory), 0, 4});
 
-  static const Buffer schema_frame = make_schema_frame(schema);
+  static const Buffer schema_frame = make_schema_frame(model_schema());
   Buffer file = schema_frame;
   put_bytes(file, directory);
   put_bytes(file, runs);
@@ -195,16 +203,15 @@ class Echo final : public Group {
 
 void parse_contribution(Bytes input) {
   Echo group(input);
-  merge_contributions({}, Schema::of(old_model().open()->shards()), false, group, Deadline());
+  merge_contributions({}, model_schema(), false, group, Deadline());
 }
 
 std::vector<Buffer> valid_contributions() {
   Model model = old_model();
-  const Schema schema = Schema::of(model.open()->shards());
   const auto group = std::make_shared<Echo>(Bytes());
   Work work(1, Deadline());
   encode(
-      *model.open(), {.expected = {&schema}, .group = group}, [](const Buffer&) {}, work);
+      *model.open(), {.expected = {&model_schema()}, .group = group}, [](const Buffer&) {}, work);
   return {group->message()};
 }
 
@@ -226,7 +233,7 @@ void parse_safetensors(Bytes input) {
 }
 
 std::vector<Buffer> valid_safetensors() {
-  const FileLayout layout = make_layout(Schema::of(old_model().open()->shards()).tensors());
+  const FileLayout layout = make_layout(model_schema().tensors());
   std::vector<Buffer> inputs(2);
   for (std::size_t is_whole = 0; is_whole < 2; ++is_whole) {
     put_fixed<std::uint16_t>(inputs[is_whole],

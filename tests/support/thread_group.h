@@ -6,8 +6,31 @@
 #include <vector>
 
 #include "sparsesync/group.h"
+#include "support/model.h"
+#include "tensor/dtype.h"
 
 namespace sparsesync::test {
+
+// Each rank takes some columns of each unpacked matrix, and the last takes the other tensors.
+inline std::vector<Shard> columns_of(Model& model, const Group& group) {
+  std::vector<Shard> shards;
+  for (Shard& shard : model.shards()) {
+    TensorView& view = shard.view;
+    const bool is_split =
+        view.shape.size() == 2 && view.shape[0] > 0 && element_bits(view.dtype) >= 8;
+    if (is_split) {
+      const auto width = static_cast<std::int64_t>(cell_bytes(view.dtype));
+      const std::int64_t columns = view.shape[1];
+      const std::int64_t first = columns * group.rank() / group.size();
+      shard.offset = {0, first};
+      view.shape[1] = columns * (group.rank() + 1) / group.size() - first;
+      view.byte_strides = {columns * width, width};
+      view.data = static_cast<std::uint8_t*>(view.data) + first * width;
+    }
+    if (is_split || group.rank() + 1 == group.size()) shards.push_back(std::move(shard));
+  }
+  return shards;
+}
 
 // Runs `act` once for each rank, each on a thread.
 inline void run_ranks(int size, const std::function<void(const std::shared_ptr<Group>&)>& act) {

@@ -92,23 +92,6 @@ TEST_F(Delta, ATimeoutOrAStopEndsTheCallAndChangesNothing) {
   EXPECT_EQ(worker, old);
 }
 
-// Each rank takes some columns of each matrix, and the last takes the other tensors.
-std::vector<Shard> columns_of(Model& model, const Group& group) {
-  std::vector<Shard> shards = model.shards();
-  std::erase_if(shards, [&](const Shard& shard) {
-    return shard.view.shape.size() != 2 && group.rank() + 1 != group.size();
-  });
-  for (Shard& shard : shards) {
-    if (shard.view.shape.size() != 2) continue;
-    const std::int64_t first = 256 * group.rank() / group.size();
-    shard.offset = {0, first};
-    shard.view.shape[1] = 256 * (group.rank() + 1) / group.size() - first;
-    shard.view.byte_strides = {512, 2};
-    shard.view.data = static_cast<std::uint8_t*>(shard.view.data) + 2 * first;
-  }
-  return shards;
-}
-
 TEST_F(Delta, ManyWritersMakeOneDeltaAndTheirNumberMayChange) {
   worker = old = Model::typical(0, 600);
   const Schema schema = Schema::of(old.open()->shards());

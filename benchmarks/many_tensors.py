@@ -1,0 +1,40 @@
+"""Shows that time grows linearly with the number of small tensors."""
+
+import statistics
+import time
+
+import numpy as np
+
+import sparsesync
+
+COUNTS = (2_000, 20_000, 200_000)
+ROUNDS = 5
+
+
+def seconds_per_version(count: int) -> float:
+    trainer = np.random.default_rng(0).integers(1 << 16, size=(count, 256), dtype=np.uint16)
+    worker = trainer.copy()
+    weights, live = ({f"w{i}": row for i, row in enumerate(rows)} for rows in (trainer, worker))
+    store = sparsesync.open_store("memory://many")
+    publisher, subscriber = sparsesync.Publisher(store), sparsesync.Subscriber(store, live)
+    times = []
+    for step in range(ROUNDS + 1):
+        trainer[:, step::100] += 1
+        start = time.perf_counter()
+        publisher.publish(weights)
+        subscriber.sync()
+        times.append(time.perf_counter() - start)
+    if not np.array_equal(trainer, worker):
+        raise SystemExit("the worker's bits differ")
+    return statistics.median(times[1:])
+
+
+def main() -> None:
+    print(f"{'tensors':>8} {'ms from publish to commit':>26} {'us per tensor':>14}")
+    for count in COUNTS:
+        seconds = seconds_per_version(count)
+        print(f"{count:>8} {1e3 * seconds:>26.0f} {1e6 * seconds / count:>14.1f}")
+
+
+if __name__ == "__main__":
+    main()

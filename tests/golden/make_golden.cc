@@ -1,0 +1,136 @@
+// Writes the golden files into an empty folder. Those of a released format are never written again.
+
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/json.h"
+#include "checkpoint/journal.h"
+#include "delta/delta_file.h"
+#include "delta/encoder.h"
+#include "sparsesync/publisher.h"
+#include "stream/anchors.h"
+#include "stream/writer.h"
+#include "support/model.h"
+#include "support/thread_group.h"
+#include "sync/puller.h"
+
+namespace sparsesync::test {
+namespace {
+
+Model first_model(Random& random) {
+  Model model;
+  for (std::size_t code = 0; code < kDTypeCount; ++code) {
+    const auto dtype = static_cast<DType>(code);
+    model.add(fmt::format("dtype.{}", dtype_name(dtype)), dtype, {4, 24}, random);
+  }
+  model.add("embed", DType::kBF16, {48, 64}, random).add("head", DType::kBF16, {48, 64}, random);
+  model.add("adapter", DType::kF32, {300}, random).add("noise", DType::kU8, {40}, random);
+  model.add("scalar", DType::kI64, {}, random).add("empty", DType::kF16, {0, 3}, random);
+  model.add("flattened", DType::kF4, {2, 3}, random).add("重み", DType::kF16, {2, 2, 2}, random);
+  model.add("two_tiles", DType::kU8, {3, 44'000}, random)["two_tiles"].bytes.assign(132'000, 0);
+  model["head"] = model["embed"];
+  return model;
+}
+
+Model next_model(Model model, Random& random) {
+  const Tensor tiles = model["two_tiles"];
+  model.train(random, 0.04);
+  model["head"] = model["embed"];
+  model["two_tiles"] = tiles;
+  for (int i = 0; i < 20; ++i) ++model["two_tiles"].bytes[random() % tiles.bytes.size()];
+  for (std::size_t i = 0; i < 300; ++i) model["adapter"].bytes[4 * i] += 1 + random() % 100;
+  model["noise"].bytes = random_bytes(40, random);
+  // Mostly small weights change, so that the encoder sorts them into classes.
+  for (std::size_t i = 0; i < model["embed"].bytes.size(); i += 2) {
+    const int exponent = load<std::uint16_t>(&model["embed"].bytes[i]) >> 7 & 0xFF;
+    if (random() % (1 << std::clamp(2 * (exponent - 117), 0, 9)) != 0) continue;
+    model["head"].bytes[i] = model["embed"].bytes[i] += 1 + random() % 2;
+  }
+  return model;
+}
+
+// As ranks would write it: each a part of the columns of every matrix.
+void publish_from_ranks(const std::shared_ptr<Store>& store, Model old, Model next, int ranks,
+                        Profile profile) {
+  const Deadline deadline;
+  StreamReader reader(store);
+  StreamWriter writer(reader, true, deadline);
+  const std::shared_ptr<const Schema> schema = reader.schema(*writer.tip(), deadline);
+  Upload upload(*store, writer.next_version(), false, deadline);
+  std::mutex mutex;
+  Encoded encoded;
+  run_ranks(ranks, [&](const std::shared_ptr<Group>& group) {
+    Work work(1, Deadline());
+    const std::shared_ptr<Target> old_shards = old.open();
+    const Layout layout(*old_shards, *schema);
+    const auto sink = [&](const Buffer& bucket) {
+      const std::lock_guard lock(mutex);
+      upload.add_bucket(bucket, static_cast<std::uint64_t>(group->rank()));
+    };
+    const Encoded mine = encode(*open_arrays(columns_of(next, *group)),
+                                {.expected = {schema.get()},
+                                 .old = &layout,
+                                 .profile = profile,
+                                 .bucket_bytes = 1024,
+                                 .group = group},
+                                sink, work);
+    if (group->rank() == 0) encoded = mine;
+  });
+  Manifest manifest = *writer.tip();
+  manifest.kind = VersionKind::kDelta;
+  manifest.digest = to_hex(encoded.table.to);
+  manifest.changed = encoded.changed;
+  manifest.payload = upload.add_table(encoded.table);
+  writer.commit(manifest, manifest.payload.bytes, upload, deadline);
+}
+
+// A mirror that was killed halfway from version 0 to version 1.
+void leave_mirror_in_mid_patch(const std::shared_ptr<Store>& store, const fs::path& folder,
+                               const Buffer& delta) {
+  Puller(store, folder, {}).pull(0, Deadline());
+  Mirror mirror(folder);
+  if (mirror.try_lock(File::Lock::kExclusive)) mirror.drop_claim();
+  Checkpoint weights(folder, File::Mode::kUpdate);
+  const std::shared_ptr<const Payloads> payloads = read_delta({delta}, "the delta");
+  Staged staged(weights, payloads->schema(), nullptr, {}, std::nullopt);
+  Work work(1, Deadline());
+  staged.add(chain_of({payloads}, nullptr), staged.tensors(), work);
+  const std::span<const BlockPatch> patches = staged.patches();
+  write_journal(File(Mirror::private_folder(folder) / "journal", File::Mode::kCreateNew), patches);
+  weights.write(patches.first(patches.size() / 2), Direction::kForward);
+}
+
+void write_golden(const fs::path& folder) {
+  Random random(1);
+  std::vector<Model> versions = {first_model(random)};
+  while (versions.size() < 4) versions.push_back(next_model(versions.back(), random));
+  Json digests = Json::array();
+  for (Model& version : versions) digests.push_back(digest(*version.open()));
+  write_file(folder / "digests.json", digests.dump(2) + "\n");
+
+  const TemporaryFolder side;
+  write_file(side / "config.json", "{\"golden\": true}\n");
+  const std::shared_ptr<Store> store = open_store(folder / "stream");
+  Publisher publisher(store);
+  publisher.publish(*versions[0].open(), {.side_files = side.path()});
+  publisher.publish(*versions[1].open(), {.metadata = R"({"step":1})"});
+  publish_from_ranks(store, versions[1], versions[2], 3, Profile::kSmallest);
+  publish_from_ranks(store, versions[2], versions[3], 2, Profile::kSliceable);
+  Courier courier(store, std::nullopt, std::nullopt);
+  Work work(1, Deadline());
+  courier.reader().require_head(work.deadline);
+  ensure_anchor(courier, courier.reader().manifest(2, work.deadline), work);
+
+  const Buffer delta = diff(*versions[0].open(), *versions[1].open());
+  write_file(folder / "smallest.delta", text_of(delta));
+  write_file(folder / "sliceable.delta",
+             text_of(diff(*versions[0].open(), *versions[1].open(), {Profile::kSliceable})));
+  leave_mirror_in_mid_patch(store, folder / "mirror", delta);
+}
+
+}  // namespace
+}  // namespace sparsesync::test
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
+  if (argc != 2 || sparsesync::is_present(std::filesystem::path(argv[1]) / "stream")) return 2;
+  sparsesync::test::write_golden(argv[1]);
+}

@@ -1,0 +1,15 @@
+import subprocess
+import sys
+
+from helpers import ROOT
+
+
+def test_two_worker_processes_stay_equal_to_a_real_trainer():
+    demo = [sys.executable, ROOT / "examples/grpo/demo.py", "--steps", "4"]
+    done = subprocess.run(demo, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    steps = [line.split() for line in done.stdout.splitlines() if line.endswith("yes yes")]
+    assert [step[0] for step in steps] == list("01234")
+    for _, _, changed, _, ratio, *_ in steps[1:]:
+        assert 0.2 < float(changed.rstrip("%")) < 5
+        assert float(ratio.rstrip("x")) > 50

@@ -1,0 +1,154 @@
+"""The Python layer: its arguments, threads, signals and exit."""
+
+import ast
+import json
+import re
+import threading
+
+import numpy as np
+import pytest
+
+import sparsesync
+from helpers import ROOT, bits_of, copy_of, make_weights, run_python, trained
+from sparsesync import _core
+
+
+def test_importing_it_imports_neither_torch_nor_numpy():
+    run_python("import sys, sparsesync; assert not {'torch', 'numpy'} & set(sys.modules)")
+
+
+def test_the_stub_has_the_names_of_the_extension():
+    def names(body):
+        found = {
+            getattr(node, "name", None) or getattr(getattr(node, "target", None), "id", "_")
+            for node in body
+        }
+        return {name for name in found if not name.startswith("_")}
+
+    def public(value):
+        return {name for name in vars(value) if not name.startswith("_")}
+
+    stub = ast.parse((ROOT / "python/sparsesync/_core.pyi").read_text()).body
+    assert names(stub) == public(_core)
+    for node in stub:
+        if isinstance(node, ast.ClassDef) and node.name != "Profile":
+            assert names(node.body) == public(getattr(_core, node.name))
+
+
+def test_the_readme_example_runs(tmp_path):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "True" in run_python(f"import os; os.chdir({str(tmp_path)!r})\n{code}").stdout
+
+
+def test_reports_and_updates_describe_the_version(store):
+    old, new = make_weights(), trained(make_weights())
+    worker = copy_of(old)
+    with sparsesync.Publisher(store) as publisher:
+        publisher.publish(old)
+        report = publisher.publish_async(new, metadata={"step": np.int64(7), "é": [1.5]}).result()
+    assert json.loads(json.dumps(report.as_dict()))["ratio_to_dense"] > 10
+    subscriber = sparsesync.Subscriber(store, worker)
+    update = subscriber.prepare()
+    assert (update.version, update.digest) == (1, report.digest)
+    assert update.metadata == {"step": 7, "é": [1.5]}
+    update.commit()
+    assert (subscriber.version, bits_of(worker)) == (1, bits_of(new))
+    assert subscriber.sync() is None
+    update.undo()
+    assert (subscriber.version, bits_of(worker)) == (0, bits_of(old))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "words"),
+    [
+        (lambda: sparsesync.digest(np.ones(3)), TypeError, "not a ndarray"),
+        (lambda: sparsesync.digest([np.ones(2)]), TypeError, r"\(name, array\)"),
+        (lambda: sparsesync.digest({"w": [1.0]}), TypeError, "'w' is a float"),
+        (lambda: sparsesync.digest({1: np.ones(1)}), TypeError, "must be a str"),
+        (lambda: sparsesync.digest({"w": []}), sparsesync.MismatchError, "'w' has no shards"),
+        (lambda: sparsesync.digest({}, threads=0), ValueError, "threads"),
+        (lambda: sparsesync.digest({}, timeout=-1), ValueError, "timeout"),
+        (lambda: sparsesync.diff({}, {}, profile="tiny"), ValueError, "'sliceable'"),
+        (lambda: sparsesync.apply("folder", b""), TypeError, "in place"),
+        (lambda: sparsesync.open_store("folder", token="x"), ValueError, "no option 'token'"),
+        (lambda: sparsesync.Publisher("memory://", keep=-1), ValueError, "keep"),
+        (lambda: sparsesync.Publisher("memory://", dtype="int8"), ValueError, "BF16 or F16"),
+        (lambda: sparsesync.Subscriber("memory://", {}, only="w"), TypeError, "list of names"),
+        (lambda: sparsesync.Subscriber("memory://", {}).sync(version=-1), ValueError, "version"),
+        (
+            lambda: sparsesync.Subscriber("memory://", {}).sync(version=1, timeout=0.1),
+            TimeoutError,
+            "timed out",
+        ),
+    ],
+)
+def test_a_misused_argument_is_named(call, kind, words):
+    with pytest.raises(kind, match=words):
+        call()
+
+
+def test_a_waiting_worker_lets_other_threads_run(store):
+    subscriber = sparsesync.Subscriber(store, make_weights(1))
+    waiter = threading.Thread(target=subscriber.sync, kwargs={"wait": 200})
+    waiter.start()
+    sparsesync.Publisher(store).publish(make_weights())
+    waiter.join()
+    assert subscriber.version == 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "sparsesync.Subscriber('memory://', {}).sync(wait=1000)",
+        "sparsesync.digest({'w': numpy.broadcast_to(numpy.ones(1), (2**20, 2**20))}, threads=2)",
+    ],
+)
+def test_ctrl_c_ends_a_long_call(call):
+    code = f"""
+import os, signal, threading, numpy, sparsesync
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    {call}
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert run_python(code).stdout == "interrupted\n"
+
+
+def test_a_script_that_ends_without_close_still_commits_its_version(store):
+    code = """
+import sys, numpy, sparsesync
+publisher = sparsesync.Publisher(sys.argv[1])
+publisher.publish_async({"w": numpy.arange(5_000_000)})
+"""
+    assert run_python(code, store).stderr == ""
+    assert sparsesync.Subscriber(store, {"w": np.zeros(5_000_000, int)}).sync().version == 0
+
+
+def test_a_daemon_thread_inside_the_library_does_not_spoil_the_exit():
+    code = """
+import threading, time, numpy, sparsesync
+subscriber = sparsesync.Subscriber("memory://", {"w": numpy.ones(3)})
+def follow():
+    while True:
+        subscriber.sync(wait=0.001)
+threading.Thread(target=follow, daemon=True).start()
+time.sleep(0.05)
+"""
+    for _ in range(5):
+        assert run_python(code).stderr == ""
+
+
+def test_a_child_forked_during_an_upload_can_compute_and_exit(store):
+    code = """
+import os, sys, numpy, sparsesync
+weights = {"w": numpy.arange(5_000_000)}
+expected = sparsesync.digest(weights, threads=2)
+publisher = sparsesync.Publisher(sys.argv[1], threads=2)
+pending = publisher.publish_async(weights)
+if os.fork() == 0:
+    sys.exit(sparsesync.digest(weights, threads=2) != expected)
+assert os.wait()[1] == 0 and pending.result().digest == expected
+"""
+    run_python(code, store)
