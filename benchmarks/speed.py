@@ -1,6 +1,6 @@
 """Times diff, prepare and commit beside the best published recipe and a plain copy.
 
-Rounds are interleaved and each row takes its median, so ratios hold on a noisy machine.
+Each ratio is the median over rounds that time both sides in turn, so it holds on a noisy machine.
 """
 
 import argparse
@@ -24,7 +24,7 @@ def require_equal(found: Weights, wanted: Weights, what: str) -> None:
         sys.exit(f"{what} did not give the same bits")
 
 
-def measure(old: Weights, new: Weights, rounds: int) -> tuple[dict[str, float], dict[str, int]]:
+def measure(old: Weights, new: Weights, rounds: int) -> tuple[dict[str, list], dict[str, int]]:
     samples = defaultdict(list)
 
     def timed(name, call, *arguments, **options):
@@ -59,28 +59,29 @@ def measure(old: Weights, new: Weights, rounds: int) -> tuple[dict[str, float], 
         subscriber.sync(version=0)
         timed("commit", timed("prepare", subscriber.prepare).commit)
         require_equal(live, new, "commit")
-    seconds = {name: statistics.median(times) for name, times in samples.items()}
-    return seconds, {RECIPE: encoded_bytes(recipe), "diff": len(delta)}
+    return samples, {RECIPE: encoded_bytes(recipe), "diff": len(delta)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1024, help="the model's size in MiB")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
 
     old, new = training_step(options.megabytes << 20)
     dense = sum(array.nbytes for array in old.values())
     changed = sum(np.count_nonzero(bits_of(old[name]) != bits_of(new[name])) for name in old)
-    seconds, sizes = measure(old, new, options.rounds)
+    samples, sizes = measure(old, new, options.rounds)
 
     print(f"{dense / 1e9:.2f} GB of BF16, {2 * changed / dense:.2%} changed. Every row is exact.")
     print(f"{'':<28} {'ms':>7} {'GB/s of model':>14} {'bits per change':>16}")
-    for name, spent in seconds.items():
+    for name, times in samples.items():
+        spent = statistics.median(times)
         bits = f"{8 * sizes[name] / changed:.2f}" if name in sizes else ""
         print(f"{name:<28} {1000 * spent:>7.1f} {dense / spent / 1e9:>14.1f} {bits:>16}")
-    print(f"diff is {seconds[RECIPE] / seconds['diff']:.2f} times as fast as the recipe.")
-    print(f"commit is {seconds[COPY] / seconds['commit']:.2f} times as fast as a copy.")
+    for ours, other in (("diff", RECIPE), ("commit", COPY)):
+        ratios = [slow / fast for slow, fast in zip(samples[other], samples[ours], strict=True)]
+        print(f"{ours} is {statistics.median(ratios):.2f} times as fast as: {other}")
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
+#include <system_error>
 
 #include "base/fail.h"
-#include "base/file.h"
 #include "sync/follower.h"
 
 namespace sparsesync::cli {
@@ -90,7 +90,10 @@ void Console::print(const Json& result, const std::string& text) {
   clear_progress();
   const std::string line =
       prints_json_ ? result.dump(-1, ' ', true, Json::error_handler_t::replace) : text;
-  if (!write_to(stdout, line + "\n")) fail_io("write", "standard output", errno);
+  // Not a StoreError, which a follower would answer by doing its step again.
+  if (!write_to(stdout, line + "\n")) {
+    throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
+  }
 }
 
 void Console::warn(std::string_view message) {

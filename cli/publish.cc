@@ -4,7 +4,7 @@
 #include "checkpoint/watcher.h"
 #include "sparsesync/publisher.h"
 #include "stream/reader.h"
-#include "tensor/layout.h"
+#include "sync/recorder.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -12,6 +12,7 @@ namespace {
 
 constexpr Seconds kWatchInterval{0.2};
 constexpr const char* kNameKey = "checkpoint";
+constexpr const char* kTimeKey = "saved_ns";
 
 std::string last_name(fs::path path) {
   path = fs::absolute(path).lexically_normal();
@@ -27,62 +28,71 @@ class PublishVerb {
         reader_(store_),
         is_full_(arguments.full) {
     require_valid_metadata(arguments.metadata);
+    const Json metadata = Json::parse(arguments.metadata);
+    if (metadata.contains(kNameKey) || metadata.contains(kTimeKey)) {
+      fail<std::invalid_argument>("publish sets '{}' and '{}' itself. Use other keys in --metadata",
+                                  kNameKey, kTimeKey);
+    }
+    const fs::path folder = arguments.store;
+    if (is_folder(folder) && !is_folder(folder / "manifests") &&
+        !list_weights_files(folder).empty()) {
+      fail<ConflictError>("{} is a checkpoint, not a store. Name the store first.",
+                          quote_path(folder));
+    }
   }
 
   void publish_listed() {
     // A mistake in any path stops the command before it publishes, or fences out a publisher.
-    for (const std::string& path : arguments_.paths) Checkpoint{path};
-    for (const std::string& path : arguments_.paths) publish(path, last_name(path));
+    for (const std::string& path : arguments_.paths) open_checkpoint(path);
+    const auto late = std::adjacent_find(
+        arguments_.paths.begin(), arguments_.paths.end(),
+        [](const std::string& a, const std::string& b) { return is_earlier_in_series(b, a); });
+    if (late != arguments_.paths.end()) {
+      console_.warn(
+          fmt::format("{} is published after {}, in the order given. 'ls -v' sorts by number.",
+                      quote(late[1]), quote(late[0])));
+    }
+    for (const std::string& path : arguments_.paths)
+      print(publish(path, last_name(path)), last_name(path));
   }
 
   void watch() {
-    if (arguments_.paths.size() != 1) fail<std::invalid_argument>("--watch takes one folder");
     const fs::path folder = arguments_.paths[0];
-    if (!is_folder(folder)) {
-      if (is_present(folder)) fail<std::invalid_argument>("--watch takes a folder, not a file");
-      console_.warn(fmt::format("waiting for {} to be created.", quote_path(folder)));
+    if (arguments_.paths.size() != 1 || (is_present(folder) && !is_folder(folder))) {
+      fail<std::invalid_argument>("--watch takes the one folder that checkpoints are saved into");
     }
     CheckpointWatcher watcher(folder, Seconds(arguments_.settle_seconds));
-    skip_published(watcher);
-    if (arguments_.base) start_publisher();
+    watcher.skip(published_saves(), runtime_->now());
+    if (!watcher.has_seen_any()) {
+      console_.warn(fmt::format("waiting for .safetensors files, in {} or one folder below it.",
+                                quote_path(folder)));
+    }
+    if (arguments_.base && !reader_.head(Deadline(console_.call()))) start_publisher();
     console_.follow([&] {
-      const std::optional<fs::path> ready = watcher.poll(runtime_->now());
-      if (!ready) return runtime_->sleep(kWatchInterval);
-      publish(*ready, watcher.name_of(*ready));
-      watcher.mark_published(*ready);
+      const std::optional<std::string> name = watcher.poll(runtime_->now());
+      if (!name) return runtime_->sleep(kWatchInterval);
+      const Report report = publish(watcher.path_of(*name), *name);
+      watcher.mark_published(*name);
+      print(report, *name);
     });
   }
 
  private:
-  void skip_published(CheckpointWatcher& watcher) {
-    const ManifestPtr head = reader_.head(Deadline(console_.call()));
-    const Json name = head ? Json::parse(head->metadata).value(kNameKey, Json()) : Json();
-    if (!name.is_string()) return;
-    watcher.start_after(name, runtime_->now());
-    // It may have been saved over while nobody was watching. If it was cast, its digest cannot
-    // tell, and it is published again: at worst as a version that changes nothing.
-    const fs::path path = watcher.path_of(name);
-    if (!is_present(path) || name.get<std::string>().find('/') != std::string::npos) return;
-    try {
-      if (digest(*open_checkpoint(path), {arguments_.threads, console_.call()}) == head->digest)
-        return;
-    } catch (const Error&) {
-      // It is being saved over right now.
-    }
-    watcher.offer_again(name);
-  }
-
-  // Another model's checkpoint must not fence out the stream's rightful publisher.
-  void require_same_names(const Checkpoint& checkpoint) {
+  std::set<Save> published_saves() {
     const Deadline deadline(console_.call());
     const ManifestPtr head = reader_.head(deadline);
-    if (!head || is_full_) return;
-    Differences differences = Layout(checkpoint, *reader_.schema(*head, deadline)).differences();
-    differences.unlike.clear();
-    differences.require_none({"the stream", "the checkpoint", "To change them, pass --full."});
+    std::set<Save> saves;
+    for (std::uint64_t version = 0; head && version <= head->version; ++version) {
+      const Json metadata = Json::parse(reader_.manifest(version, deadline)->metadata);
+      const Json name = metadata.value(kNameKey, Json());
+      const Json time = metadata.value(kTimeKey, Json());
+      if (name.is_string() && time.is_number_integer()) saves.insert({name, time});
+      reader_.keep_only(head->version);
+    }
+    return saves;
   }
 
-  void start_publisher() {
+  [[nodiscard]] PublisherOptions publisher_options() const {
     PublisherOptions options{
         .base = arguments_.base,
         .upload_base = !arguments_.skips_base_upload,
@@ -93,24 +103,39 @@ class PublishVerb {
         .threads = arguments_.threads,
         .snapshot_dir = arguments_.cache_dir.value_or(default_temporary_folder())};
     if (arguments_.bucket_bytes) options.bucket_bytes = *arguments_.bucket_bytes;
-    publisher_.emplace(store_, std::move(options), console_.call());
+    return options;
   }
 
-  void publish(const fs::path& path, const std::string& name) {
+  void start_publisher() { publisher_.emplace(store_, publisher_options(), console_.call()); }
+
+  // It comes first, so that another model's checkpoint fences out no rightful publisher.
+  void require_fit(const Checkpoint& checkpoint, const fs::path& path) {
+    const Deadline deadline(console_.call());
+    const ManifestPtr head = is_full_ ? nullptr : reader_.head(deadline);
+    if (!head) return;
+    const std::shared_ptr<const Schema> schema = reader_.schema(*head, deadline);
+    const std::string name = quote_path(path);
+    const Sides sides{"the stream", name,
+                      "To cast floats, pass --dtype or --base. To change the stream, pass --full."};
+    Intake(checkpoint, {schema.get(), casting_for(publisher_options()), sides}).take_batch();
+    reader_.keep_only(head->version);
+  }
+
+  Report publish(const fs::path& path, const std::string& name) {
     Checkpoint checkpoint(path);
-    if (!publisher_) {
-      require_same_names(checkpoint);
-      start_publisher();
-    }
+    require_fit(checkpoint, path);
+    if (!publisher_) start_publisher();
     Json metadata = Json::parse(arguments_.metadata);
-    metadata.emplace(kNameKey, name);
+    metadata[kNameKey] = name;
+    metadata[kTimeKey] = saved_at_ns(checkpoint);
     PublishOptions options{
         .metadata = metadata.dump(-1, ' ', false, Json::error_handler_t::replace),
         .full = is_full_,
         .call = console_.call()};
     if (!checkpoint.listing().is_single_file) options.side_files = checkpoint.listing().folder;
-    print(publisher_->publish(checkpoint, options), name);
+    Report report = publisher_->publish(checkpoint, options);
     is_full_ = false;
+    return report;
   }
 
   void print(const Report& report, const std::string& name) {

@@ -8,6 +8,7 @@ namespace {
 
 void announce(const Pulled& pulled, const Arguments& arguments, Console& console) {
   const Manifest& manifest = *pulled.manifest;
+  if (pulled.has_changed_stream) console.warn("the mirror held another stream until now.");
   console.print({{"version", manifest.version},
                  {"digest", manifest.digest},
                  {"metadata", Json::parse(manifest.metadata)},

@@ -9,6 +9,11 @@ target_link_libraries(test_options INTERFACE sparsesync sparsesync_internal)
 # Tests spend their time in the library, and compile three times as fast like this.
 target_compile_options(test_options INTERFACE -O0)
 
+if(NOT SPARSESYNC_SANITIZE)
+  set_source_files_properties(support/model.cc simulation/simulation.cc simulation/flaky_store.cc
+    PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+
 function(add_test_program name)
   add_executable(${name} ${ARGN} support/model.cc)
   target_link_libraries(${name} PRIVATE test_options)

@@ -1,6 +1,6 @@
 from sparsesync import _core
 from sparsesync._options import Profile, profile_named
-from sparsesync._weights import LiveWeights, Weights, open_source, open_target
+from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
 
 
 def digest(weights: Weights, *, threads: int = 1, timeout: float | None = None) -> str:
@@ -28,8 +28,8 @@ def apply(
     timeout: float | None = None,
 ) -> None:
     """Patches the weights in place. A wrong base or a damaged delta changes nothing."""
-    target = open_target(weights)
-    # A buffer that can change is copied, so that the bytes that are verified are those applied.
-    _core.apply(
-        target, delta if type(delta) is bytes else bytes(memoryview(delta)), threads, timeout
-    )
+    if not isinstance(delta, bytes | bytearray | memoryview):
+        raise TypeError(f"delta must be the bytes that diff gave, not a {type(delta).__name__}")
+    target = LiveTarget(weights)
+    # bytes() copies a buffer that can change, so that what is verified is what is applied.
+    _core.apply(target.core, bytes(delta), threads, timeout)

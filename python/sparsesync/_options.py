@@ -1,6 +1,7 @@
 """Checks of arguments that C++ could only refuse by their type."""
 
 import operator
+import os
 from typing import Literal, TypeAlias
 
 from sparsesync import _core
@@ -18,3 +19,11 @@ def count(name: str, value: int | None) -> int | None:
     if value is not None and not 0 <= operator.index(value) < 2**64:
         raise ValueError(f"{name} must be a whole number, zero or more, not {value}")
     return value
+
+
+def path(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not a {type(value).__name__}")
+    return os.path.expanduser(os.fsdecode(value))

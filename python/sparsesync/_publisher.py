@@ -8,7 +8,7 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._dtypes import dtype_name
-from sparsesync._options import Profile, count, profile_named
+from sparsesync._options import Profile, count, path, profile_named
 from sparsesync._store import as_store
 from sparsesync._weights import Path, Weights, open_source
 
@@ -55,7 +55,7 @@ class Publisher:
     """Appends versions to a stream. It holds one copy of the weights.
 
     `base` is a checkpoint that becomes version 0, and sets the names, shapes and dtypes. `resume`
-    continues an existing stream and fences out its earlier publisher. docs/python.md has the rest.
+    continues an existing stream and fences out its earlier publisher. docs/library.md has the rest.
     """
 
     def __init__(
@@ -74,12 +74,12 @@ class Publisher:
         timeout: float | None = None,
     ) -> None:
         options = _core.PublisherOptions()
-        options.base = base
+        options.base = path("base", base)
         options.upload_base = bool(upload_base)
         options.resume = bool(resume)
         options.profile = profile_named(profile)
         options.keep = count("keep", keep)
-        options.snapshot_dir = snapshot_dir
+        options.snapshot_dir = path("snapshot_dir", snapshot_dir)
         options.threads = threads
         if (size := count("bucket_bytes", bucket_bytes)) is not None:
             options.bucket_bytes = size
@@ -133,7 +133,14 @@ def _request(
 ) -> tuple[_core.Source, str, bool, Path | None]:
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
-    text = json.dumps(dict(metadata or {}), allow_nan=False, default=_plain, separators=(",", ":"))
+    try:
+        text = json.dumps(
+            {**(metadata or {})}, allow_nan=False, default=_plain, separators=(",", ":")
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"metadata must be JSON, which has no NaN or infinity: {metadata}"
+        ) from error
     folder = weights if isinstance(weights, str | os.PathLike) and os.path.isdir(weights) else None
     return open_source(weights), text, bool(full), folder
 

@@ -3,17 +3,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._options import count
+from sparsesync._options import count, path
 from sparsesync._store import as_store
-from sparsesync._weights import LiveWeights, Path, open_target
+from sparsesync._weights import LiveTarget, LiveWeights, Path
 
 
 class Update:
     """A version that has been fetched, decoded and verified against the live weights."""
 
-    def __init__(self, update: _core.Update) -> None:
+    def __init__(self, update: _core.Update, target: LiveTarget) -> None:
         info = update.info()
         self._core = update
+        self._target = target
         self.version: int = info.version
         self.digest: str = info.digest
         self.metadata: dict[str, Any] = json.loads(info.metadata)
@@ -37,7 +38,7 @@ class Subscriber:
     """Keeps weights at a version of a stream, whatever they hold at first.
 
     `base` is a checkpoint of version 0, to read instead of downloading it. `only` names a subset of
-    the tensors to follow. docs/python.md has the rest.
+    the tensors to follow. docs/library.md has the rest.
     """
 
     def __init__(
@@ -53,12 +54,13 @@ class Subscriber:
     ) -> None:
         if isinstance(only, str):
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
+        self._target = LiveTarget(weights)
         self._core = _core.Subscriber(
             as_store(store),
-            open_target(weights),
-            base,
+            self._target.core,
+            path("base", base),
             None if only is None else list(only),
-            cache_dir,
+            path("cache_dir", cache_dir),
             count("patch_bytes", patch_bytes),
             threads,
         )
@@ -73,8 +75,8 @@ class Subscriber:
     ) -> Update | None:
         """Fetches and verifies an update without writing, so the weights may stay in use.
 
-        Returns None if they are right already and nothing newer comes within `wait` seconds.
-        `version` waits for that version, or goes back to it.
+        Returns None if there is nothing to do within `wait` seconds. `version` goes back to that
+        version, or waits for it: for `wait` seconds if that is given, or else until the timeout.
         """
         return self._obtain(version, wait, False, timeout)
 
@@ -87,5 +89,5 @@ class Subscriber:
     def _obtain(
         self, version: int | None, wait: float, commits: bool, timeout: float | None
     ) -> Update | None:
-        update = self._core.obtain(count("version", version), wait, commits, timeout)
-        return None if update is None else Update(update)
+        update = self._core.obtain(count("version", version), wait or 0, commits, timeout)
+        return None if update is None else Update(update, self._target)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
@@ -40,19 +41,25 @@ def open_source(weights: Weights) -> _core.Source:
     return _core.open_source(lambda: next(batches, None), True)
 
 
-def open_target(weights: LiveWeights) -> _core.Target:
-    def collect() -> list[Block]:
-        pairs = _named_arrays(weights)
+class LiveTarget:
+    """Weights to patch. `core` works for as long as this object lives."""
+
+    def __init__(self, weights: LiveWeights) -> None:
+        self._weights = weights
+        if isinstance(weights, Mapping) and not isinstance(weights, dict):
+            _require_same_memory(self._collect(), self._collect())
+        # Weakly, or a model that holds its own Subscriber could never be collected.
+        weak = weakref.proxy(self)
+        self.core = _core.open_target(lambda: weak._collect())
+
+    def _collect(self) -> list[Block]:
+        pairs = _named_arrays(self._weights)
         if pairs is None:
             raise TypeError(
                 "weights that are updated in place must be a module or a mapping of names to "
-                f"arrays, not a {type(weights).__name__}"
+                f"arrays, not a {type(self._weights).__name__}"
             )
         return _blocks(pairs)
-
-    if isinstance(weights, Mapping) and not isinstance(weights, dict):
-        _require_same_memory(collect(), collect())
-    return _core.open_target(collect)
 
 
 def _require_same_memory(first: list[Block], second: list[Block]) -> None:

@@ -18,6 +18,19 @@ template <typename Kind, typename... Args>
   throw Kind(fmt::format(format, std::forward<Args>(args)...));
 }
 
+// Runs `read`. Returns its error if it finds something missing or damaged, and otherwise null.
+template <typename Read>
+std::exception_ptr catch_damage(Read read) {
+  try {
+    read();
+    return nullptr;
+  } catch (const NotFoundError&) {
+    return std::current_exception();
+  } catch (const CorruptError&) {
+    return std::current_exception();
+  }
+}
+
 bool is_utf8(std::string_view text);
 
 // Users' text with control characters and invalid UTF-8 escaped, so that it is safe to print.

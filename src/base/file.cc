@@ -111,8 +111,10 @@ std::uint64_t File::size() const {
 
 File::Stamp File::stamp() const {
   const struct stat status = status_of(descriptor_, path_);
-  return {static_cast<std::int64_t>(status.st_ino), status.st_size, status.st_mtim.tv_sec,
-          status.st_mtim.tv_nsec};
+  return {
+      status.st_ino, status.st_size,
+      static_cast<std::int64_t>(static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
+                                static_cast<std::uint64_t>(status.st_mtim.tv_nsec))};
 }
 
 bool File::is_open_for_writing_elsewhere() const {

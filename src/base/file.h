@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -49,7 +48,13 @@ class File {
   [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t size() const;
   // Changes whenever the file is written or replaced.
-  using Stamp = std::array<std::int64_t, 4>;
+  struct Stamp {
+    std::uint64_t inode = 0;
+    std::int64_t bytes = 0;
+    std::int64_t written_ns = 0;
+
+    friend bool operator==(const Stamp&, const Stamp&) = default;
+  };
   [[nodiscard]] Stamp stamp() const;
   // False also where the kernel will not tell: for another user's file, or on NFS.
   [[nodiscard]] bool is_open_for_writing_elsewhere() const;

@@ -95,7 +95,7 @@ void sync_folder(const fs::path& folder) {
 void revalidate_folder(const fs::path& folder) {
   DIR* listing = ::opendir(folder.c_str());
   if (listing == nullptr) return;
-  ::readdir(listing);  // NOLINT(concurrency-mt-unsafe): the stream is ours alone.
+  std::ignore = ::readdir(listing);  // NOLINT(concurrency-mt-unsafe): the stream is ours alone.
   ::closedir(listing);
 }
 

@@ -81,7 +81,8 @@ void require_whole_series(const Listing& listing) {
     fail<NotFoundError>("{} is a store, not a checkpoint. Check the order of the arguments.",
                         quote_path(folder));
   }
-  fail<NotFoundError>("{} holds no .safetensors file. Check the path.", quote_path(folder));
+  fail<NotFoundError>("{} holds no .safetensors file. Name the folder of one checkpoint.",
+                      quote_path(folder));
 }
 
 Listing list_checkpoint_folder(const fs::path& folder) {

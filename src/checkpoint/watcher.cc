@@ -2,10 +2,9 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "base/folder.h"
-#include "checkpoint/checkpoint.h"
 #include "checkpoint/side_files.h"
-#include "sparsesync/error.h"
 
 namespace sparsesync {
 namespace {
@@ -25,95 +24,121 @@ bool is_part_of_folder(std::string_view name) {
          name.ends_with(".json") || name.find("-of-") != std::string_view::npos;
 }
 
-bool is_whole(const fs::path& path) {
+// Null unless it is whole.
+std::unique_ptr<Checkpoint> open_whole(const fs::path& path) {
+  std::unique_ptr<Checkpoint> checkpoint;
+  if (catch_damage([&] { checkpoint = std::make_unique<Checkpoint>(path); })) return nullptr;
+  return checkpoint->shards().empty() ? nullptr : std::move(checkpoint);
+}
+
+bool holds_weights(const fs::path& folder) {
   try {
-    return !Checkpoint(path).shards().empty();
-  } catch (const CorruptError&) {
-    return false;
-  } catch (const NotFoundError&) {
-    return false;
+    return !list_weights_files(folder).empty();
+  } catch (const StoreError&) {
+    return false;  // Such as lost+found.
   }
 }
 
-std::string_view take_digits(std::string_view& text) {
-  std::string_view digits = text.substr(0, text.find_first_not_of(kDigits));
-  text.remove_prefix(digits.size());
-  digits.remove_prefix(std::min(digits.find_first_not_of('0'), digits.size()));
-  return digits;
+// The folder itself counts only if it holds no others: it is then saved over, again and again.
+std::vector<std::string> candidates_in(const fs::path& folder) {
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    if (is_temporary_name(name)) return true;
+    if (is_folder(folder / name)) return !holds_weights(folder / name);
+    return !is_weights_name(name) || is_part_of_folder(name);
+  });
+  if (names.empty() && holds_weights(folder)) names.emplace_back(kFolderItself);
+  return names;
+}
+
+// A name without its numbers, and the numbers in a form that sorts by value.
+struct NameParts {
+  std::string series;
+  std::vector<std::pair<std::size_t, std::string_view>> numbers;
+};
+
+NameParts split_name(std::string_view name) {
+  NameParts parts;
+  while (!name.empty()) {
+    std::string_view digits = name.substr(0, name.find_first_not_of(kDigits));
+    parts.series += digits.empty() ? name[0] : '/';
+    name.remove_prefix(std::max<std::size_t>(digits.size(), 1));
+    if (digits.empty()) continue;
+    digits.remove_prefix(std::min(digits.find_first_not_of('0'), digits.size()));
+    parts.numbers.emplace_back(digits.size(), digits);
+  }
+  return parts;
 }
 
 }  // namespace
 
-bool precedes_naturally(std::string_view a, std::string_view b) {
-  const bool precedes_plainly = a < b;
-  while (!a.empty() && !b.empty()) {
-    if (kDigits.find(a[0]) != std::string_view::npos &&
-        kDigits.find(b[0]) != std::string_view::npos) {
-      const std::string_view x = take_digits(a);
-      const std::string_view y = take_digits(b);
-      if (x != y) return std::pair(x.size(), x) < std::pair(y.size(), y);
-    } else if (a[0] != b[0]) {
-      return a[0] < b[0];
-    } else {
-      a.remove_prefix(1);
-      b.remove_prefix(1);
-    }
+bool is_earlier_in_series(std::string_view a, std::string_view b) {
+  const NameParts first = split_name(a);
+  const NameParts second = split_name(b);
+  return first.series == second.series && first.numbers < second.numbers;
+}
+
+std::int64_t saved_at_ns(const Checkpoint& checkpoint) {
+  std::int64_t newest = 0;
+  for (const Checkpoint::Member& member : checkpoint.members()) {
+    newest = std::max(newest, member.stamp.written_ns);
   }
-  return a.empty() && b.empty() ? precedes_plainly : a.empty();
+  return newest;
 }
 
 CheckpointWatcher::CheckpointWatcher(fs::path folder, Seconds settle)
     : folder_(std::move(folder)), settle_(settle) {}
 
-std::string CheckpointWatcher::name_of(const fs::path& checkpoint) const {
-  return checkpoint == folder_ ? std::string(kFolderItself) : checkpoint.filename().native();
-}
-
 fs::path CheckpointWatcher::path_of(const std::string& name) const {
   return name == kFolderItself ? folder_ : folder_ / name;
 }
 
-// The folder itself counts only if it holds no others: it is then saved over, again and again.
-std::vector<std::string> CheckpointWatcher::candidates() const {
-  std::vector<std::string> names = list_folder(folder_);
-  std::erase_if(names, [&](const std::string& name) {
-    if (is_temporary_name(name)) return true;
-    if (is_folder(folder_ / name)) return list_weights_files(folder_ / name).empty();
-    return !is_weights_name(name) || is_part_of_folder(name);
+// Numbers order a series, and time orders one series against another: "initial", then "step-9" and
+// "step-10", then "final".
+void CheckpointWatcher::look(Seconds now) {
+  order_ = candidates_in(folder_);
+  std::erase_if(sightings_, [&](const auto& entry) {
+    return !std::binary_search(order_.begin(), order_.end(), entry.first);
   });
-  std::sort(names.begin(), names.end(), precedes_naturally);
-  if (names.empty() && !list_weights_files(folder_).empty()) names.emplace_back(kFolderItself);
-  return names;
+  std::map<std::string, std::int64_t> began_ns;
+  for (const std::string& name : order_) {
+    look_at(name, now);
+    std::int64_t& began = began_ns.try_emplace(split_name(name).series, INT64_MAX).first->second;
+    began = std::min(began, sightings_[name].written_ns);
+  }
+  const auto place = [&](const std::string& name) {
+    const NameParts parts = split_name(name);
+    return std::tuple(began_ns[parts.series], parts.series, parts.numbers);
+  };
+  std::stable_sort(order_.begin(), order_.end(),
+                   [&](const std::string& a, const std::string& b) { return place(a) < place(b); });
 }
 
-bool CheckpointWatcher::look_at(const std::string& name, Seconds now) {
+void CheckpointWatcher::look_at(const std::string& name, Seconds now) {
   const fs::path path = path_of(name);
   const bool is_file = !is_folder(path);
-  const fs::path folder = is_file ? folder_ : path;
   std::vector<std::string> names = is_file ? std::vector{name} : list_weights_files(path);
   if (!is_file) {
     for (std::string& side : list_side_files(path)) names.push_back(std::move(side));
   }
-  Stamps files;
-  Stamps weights;
-  bool is_open = false;
+  Sighting seen;
   for (const std::string& member : names) {
-    const std::optional<File> file = File::open_if_present(folder / member);
+    const std::optional<File> file = File::open_if_present((is_file ? folder_ : path) / member);
     if (!file) continue;
-    files[member] = file->stamp();
+    const File::Stamp stamp = seen.files[member] = file->stamp();
     if (!is_weights_name(member)) continue;
-    weights[member] = files[member];
-    is_open = is_open || file->is_open_for_writing_elsewhere();
+    seen.weights[member] = stamp;
+    seen.written_ns = std::max(seen.written_ns, stamp.written_ns);
+    seen.is_open = seen.is_open || file->is_open_for_writing_elsewhere();
   }
-  Sighting& sighting = sightings_[name];
-  if (is_open || files != sighting.files) sighting.since = now;
-  sighting.files = std::move(files);
-  sighting.weights = std::move(weights);
-  return is_open;
+  Sighting& known = sightings_[name];
+  seen.since = seen.is_open || seen.files != known.files ? now : known.since;
+  seen.dealt_with = std::move(known.dealt_with);
+  seen.was_unfinished = known.was_unfinished;
+  known = std::move(seen);
 }
 
-bool CheckpointWatcher::is_new(const std::string& name) const {
-  const Sighting& sighting = sightings_.at(name);
+bool CheckpointWatcher::is_new(const Sighting& sighting) {
   // Saving over a checkpoint file by file gives a mix of old and new until the last is written.
   for (const auto& [file, stamp] : sighting.dealt_with.value_or(Stamps())) {
     const auto current = sighting.weights.find(file);
@@ -122,43 +147,46 @@ bool CheckpointWatcher::is_new(const std::string& name) const {
     }
   }
   // The stream must not go back because a writer was slow to finish.
-  return !sighting.was_passed_over;
+  return !sighting.was_unfinished;
 }
 
-std::optional<fs::path> CheckpointWatcher::poll(Seconds now) {
-  const std::vector<std::string> names = candidates();
-  std::erase_if(sightings_, [&](const auto& entry) {
-    return std::find(names.begin(), names.end(), entry.first) == names.end();
-  });
-  std::optional<fs::path> ready;
-  bool is_blocked = false;
-  for (const std::string& name : names) {
-    const bool is_open = look_at(name, now);
-    if (ready || is_blocked || !is_new(name)) continue;
+std::optional<std::string> CheckpointWatcher::poll(Seconds now) {
+  look(now);
+  for (const std::string& name : order_) {
+    const Sighting& sighting = sightings_[name];
+    if (!is_new(sighting)) continue;
     // Later checkpoints wait for one that is still being written, but not for an abandoned one.
-    is_blocked = is_open || now - sightings_[name].since < settle_;
-    if (!is_blocked && is_whole(path_of(name))) ready = path_of(name);
+    if (sighting.is_open || now - sighting.since < settle_) break;
+    if (open_whole(path_of(name))) return name;
   }
-  return ready;
+  return std::nullopt;
 }
 
-void CheckpointWatcher::mark_published(const fs::path& checkpoint) {
-  const std::string published = name_of(checkpoint);
-  for (auto& [name, sighting] : sightings_) {
-    if (name != published && (sighting.dealt_with || !precedes_naturally(name, published)))
-      continue;
-    sighting.dealt_with = sighting.weights;
-    sighting.was_passed_over = name != published && !is_whole(path_of(name));
+void CheckpointWatcher::pass_over(const std::string& name) {
+  Sighting& sighting = sightings_[name];
+  if (sighting.dealt_with) return;
+  sighting.dealt_with = sighting.weights;
+  sighting.was_unfinished = !open_whole(path_of(name));
+}
+
+void CheckpointWatcher::mark_published(const std::string& name) {
+  for (auto earlier = order_.begin(); earlier != order_.end() && *earlier != name; ++earlier) {
+    pass_over(*earlier);
   }
+  sightings_[name].dealt_with = sightings_[name].weights;
 }
 
-void CheckpointWatcher::start_after(const std::string& name, Seconds now) {
-  for (const std::string& candidate : candidates()) look_at(candidate, now);
-  mark_published(path_of(name));
-}
-
-void CheckpointWatcher::offer_again(const std::string& name) {
-  sightings_.erase(name);
+void CheckpointWatcher::skip(const std::set<Save>& published, Seconds now) {
+  look(now);
+  std::int64_t newest_ns = INT64_MIN;
+  for (auto name = order_.rbegin(); name != order_.rend(); ++name) {
+    const std::unique_ptr<Checkpoint> checkpoint = open_whole(path_of(*name));
+    const std::int64_t written_ns = sightings_[*name].written_ns;
+    if (checkpoint && published.contains({*name, saved_at_ns(*checkpoint)})) {
+      newest_ns = std::max(newest_ns, written_ns);
+    }
+    if (written_ns <= newest_ns) pass_over(*name);
+  }
 }
 
 }  // namespace sparsesync

@@ -2,16 +2,27 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "base/file.h"
+#include "checkpoint/checkpoint.h"
 #include "sparsesync/runtime.h"
 
 namespace sparsesync {
 
-// "step-9" comes before "step-10".
-[[nodiscard]] bool precedes_naturally(std::string_view a, std::string_view b);
+// Whether two names differ only in their numbers, and `a` comes first: "step-9" before "step-10".
+[[nodiscard]] bool is_earlier_in_series(std::string_view a, std::string_view b);
+
+// Tells one save of a checkpoint from another.
+struct Save {
+  std::string name;
+  std::int64_t time_ns = 0;  // When its weights were last written.
+
+  friend auto operator<=>(const Save&, const Save&) = default;
+};
+
+std::int64_t saved_at_ns(const Checkpoint& checkpoint);
 
 // Finds the checkpoints that a trainer saves into a folder, each once it is whole and at rest.
 class CheckpointWatcher {
@@ -19,17 +30,15 @@ class CheckpointWatcher {
   // A checkpoint is at rest once none of its files has changed for `settle`.
   CheckpointWatcher(fs::path folder, Seconds settle);
 
-  // Skips the checkpoints up to this name, unless they are saved anew.
-  void start_after(const std::string& name, Seconds now);
-  // What a checkpoint is called in the stream's metadata, and the reverse.
-  [[nodiscard]] std::string name_of(const fs::path& checkpoint) const;
-  [[nodiscard]] fs::path path_of(const std::string& name) const;
+  // Skips these saves, and the older ones that come before them.
+  void skip(const std::set<Save>& published, Seconds now);
+  // As of the last poll or skip.
+  [[nodiscard]] bool has_seen_any() const { return !order_.empty(); }
 
-  // The oldest checkpoint that is ready, if any. It is offered again until it is marked.
-  std::optional<fs::path> poll(Seconds now);
-  void mark_published(const fs::path& checkpoint);
-  // Makes a checkpoint count as new, although start_after skipped it.
-  void offer_again(const std::string& name);
+  // The name of the oldest checkpoint that is ready. It is offered again until it is marked.
+  std::optional<std::string> poll(Seconds now);
+  [[nodiscard]] fs::path path_of(const std::string& name) const;
+  void mark_published(const std::string& name);
 
  private:
   using Stamps = std::map<std::string, File::Stamp>;
@@ -37,19 +46,22 @@ class CheckpointWatcher {
   struct Sighting {
     Stamps files;
     Stamps weights;
+    std::int64_t written_ns = 0;
     Seconds since{0};
+    bool is_open = false;
     std::optional<Stamps> dealt_with;  // The weights, when they were published or passed over.
-    bool was_passed_over = false;      // For being unfinished.
+    bool was_unfinished = false;       // When it was passed over.
   };
 
-  [[nodiscard]] std::vector<std::string> candidates() const;
-  // Updates the sighting, and returns whether a file is open for writing.
-  bool look_at(const std::string& name, Seconds now);
-  [[nodiscard]] bool is_new(const std::string& name) const;
+  void look(Seconds now);
+  void look_at(const std::string& name, Seconds now);
+  void pass_over(const std::string& name);
+  [[nodiscard]] static bool is_new(const Sighting& sighting);
 
   fs::path folder_;
   Seconds settle_;
   std::map<std::string, Sighting> sightings_;
+  std::vector<std::string> order_;
 };
 
 }  // namespace sparsesync

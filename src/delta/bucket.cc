@@ -58,7 +58,10 @@ Directory parse_bucket(Bytes bytes, const BucketRef& bucket, const Schema& schem
 
 BucketBuilder::BucketBuilder(const Schema& schema, std::uint64_t writer, std::uint64_t bucket_bytes,
                              BucketSink sink)
-    : schema_(schema), writer_(writer), bucket_bytes_(bucket_bytes), sink_(std::move(sink)) {}
+    : schema_(schema), writer_(writer), bucket_bytes_(bucket_bytes), sink_(std::move(sink)) {
+  // Growing would touch fresh pages twice over, which shows beside so fast a scan.
+  chunks_.reserve(std::min({bucket_bytes, schema.dense_bytes(), 8 * limits::kMiB}));
+}
 
 void BucketBuilder::add(const Part& part, std::uint64_t tile, Bytes payload,
                         std::uint64_t changed) {
@@ -86,10 +89,8 @@ std::vector<BucketRef> BucketBuilder::finish() {
 
 void BucketBuilder::flush() {
   if (runs_.empty()) return;
-  const Buffer runs_frame = make_frame(FrameKind::kRuns, chunks_);
   BucketRef ref{.writer = writer_, .first_tensor = UINT64_MAX};
-  Buffer directory;
-  put_fixed(directory, checksum_of(runs_frame));
+  Buffer directory(sizeof(std::uint64_t));
   put_varint(directory, runs_.size());
   for (const Run& run : runs_) {
     put_varint(directory, 2 * run.tensor + (run.box ? 1 : 0));
@@ -100,11 +101,13 @@ void BucketBuilder::flush() {
     ref.last_tensor = std::max<std::uint64_t>(ref.last_tensor, run.tensor);
   }
   ref.directory_bytes = directory.size() + kFrameOverheadBytes;
-  ref.bytes = ref.directory_bytes + runs_frame.size();
-  Buffer bucket;
-  bucket.reserve(ref.bytes);
-  ref.directory_checksum = put_frame(bucket, FrameKind::kDirectory, directory);
-  put_bytes(bucket, runs_frame);
+  ref.bytes = ref.directory_bytes + chunks_.size() + kFrameOverheadBytes;
+  // The runs go in first, because the directory starts with their checksum.
+  Buffer bucket(ref.directory_bytes);
+  store(directory.data(), 0, put_frame(bucket, FrameKind::kRuns, chunks_));
+  directory = make_frame(FrameKind::kDirectory, directory);
+  ref.directory_checksum = checksum_of(directory);
+  std::copy(directory.begin(), directory.end(), bucket.begin());
   buckets_.push_back(ref);
   runs_.clear();
   chunks_.clear();

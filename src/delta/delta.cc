@@ -13,7 +13,12 @@ std::string digest(Source& weights, const DigestOptions& options) {
 
 Buffer diff(Source& old_weights, Source& new_weights, const DiffOptions& options) {
   Buffer delta;
-  write_delta(old_weights, new_weights, options, [&](Bytes bytes) { put_bytes(delta, bytes); });
+  write_delta(old_weights, new_weights, options, [&](Bytes bytes) {
+    // Room to spare, so that the table at the end does not move all the buckets.
+    const std::size_t needed = delta.size() + bytes.size();
+    if (needed > delta.capacity()) delta.reserve(needed + needed / 2);
+    put_bytes(delta, bytes);
+  });
   return delta;
 }
 

@@ -24,19 +24,6 @@ std::optional<PayloadRef> recorded_anchor(StreamReader& reader, const Manifest& 
   }
 }
 
-bool is_sound(Courier& courier, const Manifest& manifest, const PayloadRef& anchor,
-              const Deadline& deadline) {
-  try {
-    with_retries(deadline,
-                 [&](bool) { return courier.fetcher().fetch(manifest, anchor, {}, deadline); });
-    return true;
-  } catch (const NotFoundError&) {
-    return false;
-  } catch (const CorruptError&) {
-    return false;
-  }
-}
-
 // False if a sound record of another attempt stands.
 bool record_anchor(StreamReader& reader, const Manifest& manifest, const PayloadRef& payload,
                    bool replaces_damaged, const Deadline& deadline) {
@@ -55,6 +42,14 @@ bool record_anchor(StreamReader& reader, const Manifest& manifest, const Payload
 }
 
 }  // namespace
+
+bool is_sound(Courier& courier, const Manifest& manifest, const PayloadRef& anchor,
+              const Deadline& deadline) {
+  return !catch_damage([&] {
+    with_retries(deadline,
+                 [&](bool) { return courier.fetcher().fetch(manifest, anchor, {}, deadline); });
+  });
+}
 
 bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,
                    const Deadline& deadline) {

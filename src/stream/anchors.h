@@ -5,6 +5,10 @@
 // Anchors that are added beside a version's delta.
 namespace sparsesync {
 
+// Downloads an anchor, and checks its checksums.
+[[nodiscard]] bool is_sound(Courier& courier, const Manifest& manifest, const PayloadRef& anchor,
+                            const Deadline& deadline);
+
 // Whether replaying the deltas since the newest anchor costs more than a new anchor would.
 [[nodiscard]] bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,
                                  const Deadline& deadline);

@@ -89,10 +89,9 @@ class Errand {
   [[noreturn]] void fail_unreachable(const Plan& plan) const {
     history_.rethrow_any_fault();
     fail<MismatchError>(
-        "wrong base: {} has no anchor for version {}, and {} {} in any of its versions. Pass the "
-        "checkpoint that it started from as the base, or run 'sparsesync anchor --base'.",
-        quote(reader_.store().name()), request_.target->version,
-        base_ ? "neither the base nor the weights here match" : "nothing here matches",
+        "{}: {} has no anchor for version {}, and nothing here matches {} in any version. Pass the "
+        "checkpoint that it started from as the base (--base), here or to 'sparsesync anchor'.",
+        base_ ? "wrong base" : "no base", quote(reader_.store().name()), request_.target->version,
         quote_some(schema_->names(plan.unreachable)));
   }
 

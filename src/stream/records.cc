@@ -140,6 +140,7 @@ Buffer make_record(const FileList& files) {
   for (const auto& [name, ref] : files) {
     object[name] = to_json(ref.object);
     object[name]["content"] = ref.content_hash;
+    object[name]["content_bytes"] = ref.content_bytes;
   }
   return make_json_frame(FrameKind::kFileList, object);
 }
@@ -153,8 +154,9 @@ FileList parse_file_list(Bytes frame, std::string_view what) {
       fail_damaged(what, fmt::format("it names {}, which is outside a mirror or not a side file",
                                      quote(entry.key())));
     }
-    files[entry.key()] = {take_meta_ref(entry.value(), what),
-                          take_hash(JsonFields(entry.value(), what), "content", what)};
+    const JsonFields fields(entry.value(), what);
+    files[entry.key()] = {take_meta_ref(entry.value(), what), take_hash(fields, "content", what),
+                          std::min(fields.number("content_bytes"), limits::kSideFileBytes)};
   }
   return files;
 }

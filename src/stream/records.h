@@ -75,6 +75,7 @@ struct Index {
 struct SideFileRef {
   MetaRef object;
   std::string content_hash;
+  std::uint64_t content_bytes = 0;
 };
 using FileList = std::map<std::string, SideFileRef>;
 

@@ -15,12 +15,14 @@ std::uint64_t oldest_to_keep(const Manifest& head, std::uint64_t keep) {
 
 class Collector {
  public:
-  Collector(StreamReader& reader, const Manifest& head, const Deadline& deadline)
-      : reader_(reader),
+  Collector(Courier& courier, const Manifest& head, KnownAnchors& known, const Deadline& deadline)
+      : courier_(courier),
+        reader_(courier.reader()),
         head_(head),
+        known_(known),
         deadline_(deadline),
-        anchors_(keys::list_numbers(reader.store(), keys::kAnchors, deadline)) {
-    for (ObjectInfo& object : reader.store().list(keys::kData, deadline.for_waiting())) {
+        anchors_(keys::list_numbers(reader_.store(), keys::kAnchors, deadline)) {
+    for (ObjectInfo& object : reader_.store().list(keys::kData, deadline.for_waiting())) {
       const std::optional<Attempt> attempt = keys::attempt_of(object.key);
       if (attempt) objects_[*attempt].emplace(std::move(object.key), object.bytes);
     }
@@ -45,24 +47,28 @@ class Collector {
 
   bool has_whole_anchor(std::uint64_t version, bool is_side) {
     const ManifestPtr manifest = reader_.manifest(version, deadline_);
-    try {
-      const std::optional<PayloadRef> anchor =
-          is_side ? reader_.side_anchor(*manifest, deadline_) : manifest->payload;
-      if (!anchor || (!is_side && manifest->kind != VersionKind::kAnchor) ||
-          !is_listed(anchor->attempt, keys::table(anchor->attempt), anchor->table_bytes)) {
-        return false;
-      }
-      const std::shared_ptr<const Table> table = reader_.table(*manifest, *anchor, deadline_);
-      const std::vector<std::string> buckets = keys::buckets(anchor->attempt, *table);
-      for (std::size_t i = 0; i < buckets.size(); ++i) {
-        if (!is_listed(anchor->attempt, buckets[i], table->buckets[i].bytes)) return false;
-      }
-      return true;
-    } catch (const NotFoundError&) {
-      return false;
-    } catch (const CorruptError&) {
-      return false;
+    if (!is_side && manifest->kind != VersionKind::kAnchor) return false;
+    std::optional<PayloadRef> anchor = manifest->payload;
+    bool is_whole = false;
+    catch_damage([&] {
+      if (is_side) anchor = reader_.side_anchor(*manifest, deadline_);
+      is_whole = anchor && is_listed(*manifest, *anchor);
+    });
+    // With nothing older left, nothing is lost by trusting it.
+    if (!is_whole || objects_.begin()->first.version >= version) return is_whole;
+    if (!known_.contains(version))
+      known_[version] = is_sound(courier_, *manifest, anchor.value(), deadline_);
+    return known_[version];
+  }
+
+  bool is_listed(const Manifest& manifest, const PayloadRef& anchor) {
+    if (!is_listed(anchor.attempt, keys::table(anchor.attempt), anchor.table_bytes)) return false;
+    const std::shared_ptr<const Table> table = reader_.table(manifest, anchor, deadline_);
+    const std::vector<std::string> buckets = keys::buckets(anchor.attempt, *table);
+    for (std::size_t i = 0; i < buckets.size(); ++i) {
+      if (!is_listed(anchor.attempt, buckets[i], table->buckets[i].bytes)) return false;
     }
+    return true;
   }
 
   [[nodiscard]] bool is_listed(const Attempt& attempt, const std::string& key,
@@ -114,8 +120,10 @@ class Collector {
     result_.bytes += bytes;
   }
 
+  Courier& courier_;
   StreamReader& reader_;
   const Manifest& head_;
+  KnownAnchors& known_;
   const Deadline& deadline_;
   std::vector<std::uint64_t> anchors_;
   std::map<Attempt, std::map<std::string, std::uint64_t>> objects_;
@@ -128,9 +136,11 @@ void require_valid_keep(std::uint64_t keep) {
   if (keep == 0) fail<std::invalid_argument>("keep must be 1 or more");
 }
 
-Collected collect(StreamReader& reader, const Manifest& head, std::uint64_t keep,
+Collected collect(Courier& courier, const Manifest& head, std::uint64_t keep, KnownAnchors& known,
                   const Deadline& deadline) {
-  return Collector(reader, head, deadline).run(keep);
+  const Collected collected = Collector(courier, head, known, deadline).run(keep);
+  known.erase(known.begin(), known.lower_bound(collected.oldest));
+  return collected;
 }
 
 Collected collect_exactly(Courier& courier, std::uint64_t keep, Work& work) {
@@ -144,7 +154,9 @@ Collected collect_exactly(Courier& courier, std::uint64_t keep, Work& work) {
       oldest->version > 0 &&
       reader.is_retained(*reader.manifest(oldest->version - 1, deadline), deadline);
   const std::uint64_t anchor_bytes = has_older ? ensure_anchor(courier, oldest, work) : 0;
-  Collected collected = collect(reader, *head, keep, deadline);
+  KnownAnchors known;
+  if (has_older) known[oldest->version] = true;
+  Collected collected = collect(courier, *head, keep, known, deadline);
   collected.anchor_bytes = anchor_bytes;
   write_index(reader.store(), head->version, deadline);
   return collected;

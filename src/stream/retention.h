@@ -11,9 +11,13 @@ struct Collected {
   std::uint64_t anchor_bytes = 0;  // Added.
 };
 
+// By version, whether its anchor was found sound. One that the caller has just written is.
+using KnownAnchors = std::map<std::uint64_t, bool>;
+
 // Removes what the newest `keep` versions do not need, given the anchors that there are, and what
-// failed uploads left. It is safe beside publishers, readers and other collectors.
-Collected collect(StreamReader& reader, const Manifest& head, std::uint64_t keep,
+// failed uploads left. It is safe beside publishers, readers and other collectors. Before it relies
+// on an anchor that is not known, it reads it.
+Collected collect(Courier& courier, const Manifest& head, std::uint64_t keep, KnownAnchors& known,
                   const Deadline& deadline);
 
 // First makes sure of a sound anchor at the oldest version to keep, so that exactly `keep` remain.

@@ -90,7 +90,11 @@ TensorDigests StoredHistory::base_digests(const std::vector<std::size_t>& tensor
 }
 
 void StoredHistory::rethrow_any_fault() const {
-  if (first_fault_) std::rethrow_exception(first_fault_);
+  try {
+    if (first_fault_) std::rethrow_exception(first_fault_);
+  } catch (const CorruptError& error) {
+    fail<CorruptError>("{} If there is no copy, publish a full version.", error.what());
+  }
 }
 
 }  // namespace sparsesync

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "sparsesync/error.h"
+#include "base/fail.h"
 #include "stream/planner.h"
 #include "stream/reader.h"
 
@@ -29,14 +29,9 @@ class StoredHistory final : public History {
   // Runs `read`. If that finds an object missing or damaged, the attempt is left out from then on.
   template <typename Read>
   bool tolerate(const std::optional<Attempt>& attempt, Read read) {
-    try {
-      read();
-      return true;
-    } catch (const NotFoundError&) {
-      if (!first_fault_) first_fault_ = std::current_exception();
-    } catch (const CorruptError&) {
-      if (!first_fault_) first_fault_ = std::current_exception();
-    }
+    const std::exception_ptr fault = catch_damage(read);
+    if (!fault) return true;
+    if (!first_fault_) first_fault_ = fault;
     if (attempt) unusable_.insert(*attempt);
     return false;
   }

@@ -1,5 +1,7 @@
 #include "stream/upload.h"
 
+#include "base/bounds.h"
+#include "base/fail.h"
 #include "base/frame.h"
 #include "stream/keys.h"
 #include "stream/reader.h"
@@ -61,7 +63,16 @@ MetaRef upload_side_files(Store& store, const SideFiles& files, FileList list,
   for (const auto& [name, content] : files) {
     std::string hash = content_hash(content);
     if (list[name].content_hash == hash) continue;
-    list[name] = {upload_meta(store, make_side_file_frame(content), deadline), std::move(hash)};
+    list[name] = {upload_meta(store, make_side_file_frame(content), deadline), std::move(hash),
+                  content.size()};
+  }
+  std::uint64_t total_bytes = 0;
+  for (const auto& entry : list) total_bytes += entry.second.content_bytes;
+  if (list.size() > limits::kSideFiles || total_bytes > limits::kSideFileBytes) {
+    fail<UnsupportedError>(
+        "with those of earlier versions, the side files pass the limit of {} files or {} bytes. "
+        "Publish a full version, which drops the earlier ones.",
+        limits::kSideFiles, limits::kSideFileBytes);
   }
   return upload_meta(store, make_record(list), deadline);
 }

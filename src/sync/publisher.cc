@@ -7,6 +7,7 @@
 #include "base/waiting.h"
 #include "checkpoint/checkpoint.h"
 #include "stream/retention.h"
+#include "stream/retry.h"
 #include "sync/outbox.h"
 #include "sync/recorder.h"
 
@@ -31,6 +32,21 @@ PublisherOptions checked(PublisherOptions options) {
   return options;
 }
 
+// It may be the first version's model or the newest's, since a full version can change the shapes.
+void require_base_of_stream(const Source& base, std::shared_ptr<Store> store,
+                            const Deadline& deadline) {
+  StreamReader reader(std::move(store));
+  with_retries(deadline, [&](bool) {
+    const ManifestPtr head = reader.head(deadline);
+    if (!head) return;
+    const Differences from_head = Layout(base, *reader.schema(*head, deadline)).differences();
+    if (!from_head.any() ||
+        Schema::of(base.shards()) == *reader.schema(*reader.manifest(0, deadline), deadline))
+      return;
+    from_head.require_none({"the stream", "the base", "Resume with the stream's own base."});
+  });
+}
+
 }  // namespace
 
 class Publisher::Impl {
@@ -41,6 +57,7 @@ class Publisher::Impl {
     // A base that cannot be used is refused before another publisher is fenced out.
     std::optional<Checkpoint> base;
     if (options_.base) recorder_.learn_base(base.emplace(*options_.base));
+    if (base && options_.resume) require_base_of_stream(*base, store, work.deadline);
     sender_.emplace(std::move(store), options_, work.deadline);
     if (base && !sender_->tip(work.deadline)) publish_base(*base, work);
   }
@@ -109,13 +126,22 @@ class Publisher::Impl {
     if (!is_full && (!is_idle || (tip && recorder_.return_to(tip->digest)))) {
       shipment.delta = recorder_.record_change(weights, work);
     } else {
-      const auto stream = tip ? sender_->schema(*tip, work.deadline) : nullptr;
+      const auto stream = tip ? schema_of(*tip, is_full, work.deadline) : nullptr;
       recorder_.copy(weights, stream.get(), is_full, work);
       if (is_full) shipment.kind = VersionKind::kAnchor;
       owes_full_version_ = is_full;
     }
     shipment.encode_time = options_.runtime->now() - start;
     return shipment;
+  }
+
+  // A full version writes the schema again, so it mends a damaged one.
+  std::shared_ptr<const Schema> schema_of(const Manifest& tip, bool is_full,
+                                          const Deadline& deadline) {
+    std::shared_ptr<const Schema> schema;
+    const std::exception_ptr fault = catch_damage([&] { schema = sender_->schema(tip, deadline); });
+    if (fault && !is_full) std::rethrow_exception(fault);
+    return schema;
   }
 
   // Returns whether no upload is under way, so that this thread may use the sender.

@@ -3,7 +3,6 @@
 #include "base/fail.h"
 #include "stream/await.h"
 #include "stream/retry.h"
-#include "sync/stage.h"
 
 namespace sparsesync {
 namespace {
@@ -32,6 +31,10 @@ Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions opti
       options_(std::move(options)),
       // TMPDIR is often small, and the mirror's own file system has room for a model.
       courier_(std::move(store), options_.base, Mirror::private_folder(folder_)) {
+  if (is_folder(folder_ / keys::kManifests) && is_folder(folder_ / keys::kEpochs)) {
+    fail<ConflictError>("{} is a store, and cannot be a mirror. Check the arguments.",
+                        quote_path(folder_));
+  }
   std::error_code ignored;
   if (options_.base && (fs::equivalent(*options_.base, folder_, ignored) ||
                         fs::equivalent(folder_of(*options_.base), folder_, ignored))) {
@@ -60,11 +63,9 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
 }
 
 bool Puller::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
-  const ManifestPtr head = courier_.reader().head(deadline);
-  if (head && (!handled || head->stream != handled->stream || head->version > handled->version)) {
-    return true;
-  }
-  await_version(courier_.reader().store(), head ? head->version + 1 : 0, Seconds(1), deadline);
+  const ManifestPtr head = courier_.reader().require_head(deadline);
+  if (!handled || head->stream != handled->stream || head->version > handled->version) return true;
+  await_version(courier_.reader().store(), head->version + 1, Seconds(1), deadline);
   return false;
 }
 
@@ -108,7 +109,9 @@ void Puller::settle(Pulled& pulled, bool takes_newer, bool is_retry, Work& work)
       mirror_->unlock();
     }
     if (lock(File::Lock::kExclusive)) {
-      if (mirror_->state().claim == disproved) mirror_->drop_claim();
+      const std::optional<Claim> claim = mirror_->state().claim;
+      if (claim && claim->stream != pulled.manifest->stream) pulled.has_changed_stream = true;
+      if (claim == disproved) mirror_->drop_claim();
       update(pulled.manifest, is_retry, work);
       pulled.has_written = true;
       written = claim_of(*pulled.manifest);
@@ -154,12 +157,10 @@ bool Puller::patch(const ManifestPtr& target, bool is_retry, Work& work) {
   if (!weights || Layout(*weights, *reader.schema(*target, work.deadline)).differences().any()) {
     return false;
   }
-  StageOptions options{.patch_bytes = options_.patch_bytes,
-                       .on_disproved = [&] { mirror_->drop_claim(); },
-                       .is_retry = is_retry};
-  if (const ManifestPtr held = claimed(*target, work.deadline)) {
-    options.believed = {held, reader.table(*held, held->payload, work.deadline)->digests};
-  }
+  const StageOptions options{.patch_bytes = options_.patch_bytes,
+                             .believed = claimed(*target, work.deadline),
+                             .on_disproved = [&] { mirror_->drop_claim(); },
+                             .is_retry = is_retry};
   const StagedVersion staged = stage_version(courier_, target, *weights, options, work);
   // A process that was killed may have left writes that are right, but not yet on disk.
   if (!mirror_->state().claim) weights->finish();
@@ -167,41 +168,39 @@ bool Puller::patch(const ManifestPtr& target, bool is_retry, Work& work) {
   return true;
 }
 
-// The version that the mirror claims, if its digests are still to be had.
-ManifestPtr Puller::claimed(const Manifest& target, const Deadline& deadline) {
+// What the mirror claims to hold, if its digests are still to be had.
+std::optional<Holding> Puller::claimed(const Manifest& target, const Deadline& deadline) {
   const std::optional<Claim>& claim = mirror_->state().claim;
-  if (!claim || claim->stream != target.stream) return nullptr;
-  try {
-    ManifestPtr manifest = courier_.reader().manifest(claim->version, deadline);
-    if (manifest->schema != target.schema) return nullptr;
-    courier_.reader().table(*manifest, manifest->payload, deadline);
-    return manifest;
-  } catch (const NotFoundError&) {
-    return nullptr;
-  } catch (const CorruptError&) {
-    return nullptr;
-  }
+  if (!claim || claim->stream != target.stream) return std::nullopt;
+  StreamReader& reader = courier_.reader();
+  std::optional<Holding> holding;
+  catch_damage([&] {
+    const ManifestPtr held = reader.manifest(claim->version, deadline);
+    if (held->schema != target.schema) return;
+    holding = {held, reader.schema(*held, deadline),
+               reader.table(*held, held->payload, deadline)->digests};
+  });
+  return holding;
 }
 
-// Weights that pull did not write are replaced only if the stream can give them back.
+// Weights that pull did not write are taken over only if they are a version that is retained.
 void Puller::adopt(Work& work) {
   StreamReader& reader = courier_.reader();
   std::string digest;
-  try {
+  catch_damage([&] {
     Checkpoint weights(folder_);
     digest = to_hex(survey(weights, work).digest());
-  } catch (const CorruptError&) {
-    // Then they are no version either.
-  } catch (const NotFoundError&) {
-    // Nor are they if some are missing.
-  }
+  });
   const std::uint64_t newest = reader.require_head(work.deadline)->version;
   for (std::uint64_t version = 0; version <= newest && !digest.empty(); ++version) {
     const ManifestPtr manifest = reader.manifest(version, work.deadline);
-    if (manifest->digest == digest) return mirror_->adopt(side_files(*manifest, work.deadline));
+    if (manifest->digest == digest && reader.is_retained(*manifest, work.deadline)) {
+      return mirror_->adopt(side_files(*manifest, work.deadline));
+    }
   }
   fail<ConflictError>(
-      "{} holds {}, which pull did not write and which is no version of the stream. Pull into "
+      "{} holds {}, which pull did not write and which is no version that the stream keeps. Pull "
+      "into "
       "another folder, or remove it.",
       quote_path(folder_), quote_some(mirror_->foreign_weights()));
 }

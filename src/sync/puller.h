@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "checkpoint/mirror.h"
-#include "stream/courier.h"
+#include "sync/stage.h"
 
 namespace sparsesync {
 
@@ -18,7 +18,8 @@ struct PullerOptions {
 struct Pulled {
   ManifestPtr manifest;
   bool has_written = false;  // False if the mirror was right already.
-  std::uint64_t bytes = 0;   // Downloaded.
+  bool has_changed_stream = false;
+  std::uint64_t bytes = 0;  // Downloaded.
 };
 
 // Keeps a mirror at a version of a stream. Any number of processes may share the mirror.
@@ -33,7 +34,8 @@ class Puller {
   Pulled pull(std::optional<std::uint64_t> version, const Deadline& deadline,
               const Visit& while_held = nullptr);
 
-  // Whether the stream has moved on from `handled`, which may be null. It waits for up to a second.
+  // Whether the stream has moved on from `handled`, which may be null. It waits for up to a second,
+  // and throws NotFoundError while there is no stream.
   bool await_newer(const ManifestPtr& handled, const Deadline& deadline);
 
  private:
@@ -43,7 +45,7 @@ class Puller {
   void update(const ManifestPtr& target, bool is_retry, Work& work);
   bool patch(const ManifestPtr& target, bool is_retry, Work& work);
   void adopt(Work& work);
-  ManifestPtr claimed(const Manifest& target, const Deadline& deadline);
+  std::optional<Holding> claimed(const Manifest& target, const Deadline& deadline);
   SideFiles side_files(const Manifest& manifest, const Deadline& deadline);
 
   fs::path folder_;

@@ -5,6 +5,11 @@
 
 namespace sparsesync {
 
+Casting casting_for(const PublisherOptions& options) {
+  if (options.dtype) return Casting::kFromAnyFloat;
+  return options.base ? Casting::kFromF32 : Casting::kNone;
+}
+
 void Recorder::learn_base(const Source& base) {
   base_schema_ = Schema::of(base.shards());
   if (!honours_dtype(*base_schema_)) {
@@ -20,12 +25,11 @@ void Recorder::copy_base(Source& base, Work& work) {
 }
 
 Expectation Recorder::expect(const Schema* schema) const {
-  Casting casting = options_.base ? Casting::kFromF32 : Casting::kNone;
-  if (options_.dtype) casting = Casting::kFromAnyFloat;
   return {schema,
-          casting,
+          casting_for(options_),
           {"the stream", "the weights",
-           "To change them, publish a full version. To cast floats, give the publisher a dtype."}};
+           "To cast floats, give the publisher a dtype or a base. To change the stream, publish a "
+           "full version."}};
 }
 
 bool Recorder::honours_dtype(const Schema& schema) const {

@@ -7,6 +7,8 @@
 
 namespace sparsesync {
 
+Casting casting_for(const PublisherOptions& options);
+
 // The half of a Publisher that reads the trainer's weights. It keeps the snapshot, and what takes
 // the snapshot back over the versions that may still fail.
 class Recorder {

@@ -5,7 +5,6 @@
 #include "delta/twins.h"
 #include "stream/anchors.h"
 #include "stream/planner.h"
-#include "stream/retention.h"
 #include "stream/retry.h"
 
 namespace sparsesync {
@@ -36,6 +35,8 @@ std::shared_ptr<const Schema> Sender::schema(const Manifest& manifest, const Dea
 }
 
 Report Sender::send(const Shipment& shipment, Work& work) {
+  if (shipment.kind != VersionKind::kDelta && !shipment.side_files.empty())
+    owed_side_files_.clear();
   for (const auto& [name, content] : shipment.side_files) owed_side_files_[name] = content;
   for (int tries = 0; tries < kCommitTries; ++tries) {
     std::optional<Report> report = try_to_commit(shipment, work);
@@ -168,7 +169,10 @@ void Sender::look_after_stream(Snapshot* snapshot, Report& report, Work& work) {
     wants_anchor_ = false;
     write_index(reader.store(), tip.version, work.deadline);
   }
-  if (options_.keep) collect(reader, tip, *options_.keep, work.deadline);
+  if (!options_.keep) return;
+  if (tip.kind == VersionKind::kAnchor || report.anchor_bytes != 0)
+    known_anchors_[tip.version] = true;
+  collect(courier_, tip, *options_.keep, known_anchors_, work.deadline);
 }
 
 }  // namespace sparsesync

@@ -7,7 +7,7 @@
 #include "delta/contribution.h"
 #include "delta/snapshot.h"
 #include "sparsesync/publisher.h"
-#include "stream/courier.h"
+#include "stream/retention.h"
 #include "stream/writer.h"
 
 namespace sparsesync {
@@ -57,6 +57,7 @@ class Sender {
   StreamWriter writer_;
   // Outlasts a version that fails, so that the next one brings them.
   SideFiles owed_side_files_;
+  KnownAnchors known_anchors_;
   std::atomic<bool> wants_anchor_ = false;
 };
 

@@ -42,6 +42,29 @@ Schema select(const Schema& schema, const std::vector<std::string>& names, const
   return Schema(std::move(tensors));
 }
 
+std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,
+                                    const StageOptions& options) {
+  weights.refresh();
+  std::optional<Schema> only;
+  if (options.only != nullptr) only = select(*schema, *options.only, weights);
+  const Sides sides{"the stream", "the worker",
+                    "Give the worker the stream's dtypes and shapes, or name a subset in 'only'."};
+  return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
+                                  options.patch_bytes);
+}
+
+// `live` goes by `schema`, which a full version may have changed since the belief was formed.
+void check_belief(const Staged& staged, const Schema& schema, const TensorDigests& live,
+                  const StageOptions& options) {
+  if (!options.believed) return;
+  const Holding& believed = *options.believed;
+  const bool is_same_schema = believed.schema.get() == &schema;
+  for (const std::size_t tensor : staged.tensors()) {
+    const auto then = is_same_schema ? tensor : believed.schema->find(schema[tensor].name);
+    if (!then || live[tensor] != believed.digests[*then]) return options.on_disproved();
+  }
+}
+
 class Stager {
  public:
   Stager(Courier& courier, const ManifestPtr& target, const StageOptions& options, Work& work)
@@ -52,23 +75,16 @@ class Stager {
         schema_(courier.reader().schema(*target, work.deadline)) {}
 
   StagedVersion run(Target& weights) {
-    weights.refresh();
-    std::optional<Schema> only;
-    if (options_.only != nullptr) only = select(*schema_, *options_.only, weights);
-    result_.staged =
-        std::make_unique<Staged>(weights, schema_, only ? &*only : nullptr,
-                                 Sides{"the stream", "the worker",
-                                       "Follow this model's stream, or name a subset in 'only'."},
-                                 options_.patch_bytes);
+    result_.staged = make_staged(weights, schema_, options_);
     Staged& staged = *result_.staged;
 
     // Trusting the last digests saves a pass. The replay reads the live bytes in any case.
     const bool guesses = can_guess();
     TensorDigests live = guesses ? options_.believed->digests : staged.measure(work_);
-    if (!guesses) check_belief(live);
+    if (!guesses) check_belief(staged, *schema_, live, options_);
     Request request{target_, staged.tensors(), &live, true, options_.is_retry};
     request.tensors = add(request, !guesses);
-    check_belief(staged.live_digests());
+    check_belief(staged, *schema_, staged.live_digests(), options_);
     if (!request.tensors.empty()) {
       result_.live.reset();
       live = staged.live_digests();
@@ -82,32 +98,21 @@ class Stager {
   }
 
  private:
-  [[nodiscard]] bool has_belief() const {
-    return options_.believed && options_.believed->digests.size() == schema_->size() &&
-           options_.believed->manifest->schema == target_->schema;
-  }
-
   [[nodiscard]] bool can_guess() const {
-    return has_belief() && !options_.is_retry &&
-           options_.believed->manifest->stream == target_->stream &&
-           options_.believed->manifest->version <= target_->version;
-  }
-
-  void check_belief(const TensorDigests& live) const {
-    if (!has_belief()) return;
-    for (const std::size_t tensor : result_.staged->tensors()) {
-      if (live[tensor] != options_.believed->digests[tensor]) return options_.on_disproved();
-    }
+    if (!options_.believed || options_.is_retry) return false;
+    const Manifest& held = *options_.believed->manifest;
+    return held.schema == target_->schema && held.stream == target_->stream &&
+           held.version <= target_->version;
   }
 
   // Returns the tensors that did not reach their digests.
   std::vector<std::size_t> add(const Request& request, bool finds_version) {
     Delivery delivery = courier_.fetch(request, work_);
     if (finds_version && delivery.live_version) {
-      result_.live = {courier_.reader().manifest(*delivery.live_version, work_.deadline),
+      result_.live = {courier_.reader().manifest(*delivery.live_version, work_.deadline), schema_,
                       *request.live};
     }
-    result_.result = {target_, delivery.chain.digests};
+    result_.result = {target_, schema_, delivery.chain.digests};
     result_.staged->require_ties_hold(delivery.chain.digests);
     return result_.staged->add(std::move(delivery.chain), request.tensors, work_);
   }
@@ -133,6 +138,12 @@ class Stager {
 StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
                             const StageOptions& options, Work& work) {
   return Stager(courier, target, options, work).run(weights);
+}
+
+void check_holding(Target& weights, const StageOptions& options, Work& work) {
+  if (!options.believed) return;
+  const std::unique_ptr<Staged> staged = make_staged(weights, options.believed->schema, options);
+  check_belief(*staged, *options.believed->schema, staged->measure(work), options);
 }
 
 }  // namespace sparsesync

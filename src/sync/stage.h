@@ -15,6 +15,7 @@ namespace sparsesync {
 // What some weights held when they were last verified.
 struct Holding {
   ManifestPtr manifest;
+  std::shared_ptr<const Schema> schema;
   TensorDigests digests;
 };
 
@@ -36,5 +37,8 @@ struct StagedVersion {
 
 StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
                             const StageOptions& options, Work& work);
+
+// Only checks what the weights are believed to hold, which needs no store.
+void check_holding(Target& weights, const StageOptions& options, Work& work);
 
 }  // namespace sparsesync

@@ -37,7 +37,7 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
   struct Search {
     std::optional<std::uint64_t> wanted;
     bool has_verified = false;
-    bool has_arrived = false;  // The weights are the version that was asked for.
+    bool has_arrived = false;  // The version that was asked for exists.
     std::uint64_t next_version = 0;
     std::uint64_t bytes = 0;
   };
@@ -101,8 +101,9 @@ class Subscriber::Impl::PreparedUpdate final : public Update {
  private:
   void require_newest(std::string_view verb) const {
     if (generation_ == owner_->generation_) return;
-    fail<ConflictError>("cannot {} version {}: the weights have moved on since. Prepare again.",
-                        verb, info_.version);
+    fail<ConflictError>("cannot {} version {}: the weights have moved on since. {}", verb,
+                        info_.version,
+                        is_committed_ ? "Sync to the version that you want." : "Prepare again.");
   }
 
   void write(void (Staged::*action)(int), const std::optional<Holding>& result) {
@@ -128,28 +129,32 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
                                                                          Work& work) {
   StreamReader& reader = courier_.reader();
   const ManifestPtr head = reader.head(work.deadline);
+  search.has_arrived = false;
   search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
-  if (!head || search.wanted > head->version) return nullptr;
-  const ManifestPtr target = reader.manifest(search.wanted.value_or(head->version), work.deadline);
-  const auto is_held = [&] { return held_ && held_->manifest->checksum == target->checksum; };
-  if (is_held() && search.has_verified) return nullptr;
-
   // An update that was prepared earlier saw other weights.
   const auto disprove = [&] {
     ++generation_;
     hold(std::nullopt);
   };
-  StagedVersion staged = stage_version(
-      courier_, target, *weights_,
-      {options_.only ? &*options_.only : nullptr, options_.patch_bytes, held_, disprove, is_retry},
-      work);
+  const StageOptions stage_options{options_.only ? &*options_.only : nullptr, options_.patch_bytes,
+                                   held_, disprove, is_retry};
+  if (!head || search.wanted > head->version) {
+    if (!search.has_verified) check_holding(*weights_, stage_options, work);
+    search.has_verified = true;
+    return nullptr;
+  }
+  const ManifestPtr target = reader.manifest(search.wanted.value_or(head->version), work.deadline);
+  const auto is_held = [&] { return held_ && held_->manifest->checksum == target->checksum; };
+  search.has_arrived = search.wanted.has_value();
+  if (is_held() && search.has_verified) return nullptr;
+
+  StagedVersion staged = stage_version(courier_, target, *weights_, stage_options, work);
   if (is_held() && !staged.changed_tensors.empty()) disprove();
   if (generation_ == 0 && staged.live && staged.live->manifest->version < target->version) {
     hold(std::move(staged.live));
   }
   courier_.finish(target->version);
   search.has_verified = true;
-  search.has_arrived = search.wanted.has_value();
   if (is_held()) return nullptr;
   return std::make_shared<PreparedUpdate>(shared_from_this(), std::move(staged),
                                           reader.downloaded_bytes() - search.bytes);

@@ -52,7 +52,8 @@ def test_a_stream_through_every_verb(chain, tmp_path):
     published += run_json("publish", "store", 2, 3, "--profile", "sliceable")
     assert [(p["version"], p["full"]) for p in published] == [(v, v == 0) for v in range(4)]
     [pulled] = run_json("pull", "store", "mirror", "--version", 1)
-    assert pulled["metadata"] == {"run": 7, "checkpoint": "1"}
+    saved_ns = (tmp_path / "1").stat().st_mtime_ns
+    assert pulled["metadata"] == {"run": 7, "checkpoint": "1", "saved_ns": saved_ns}
     assert load_bits(tmp_path / "mirror") == bits_of(chain[1])
 
     assert [run_json("anchor", "store")[0]["added"] for _ in range(2)] == [True, False]
@@ -132,10 +133,36 @@ def test_a_mistake_in_usage_exits_with_two(words, chain):
     assert run(*words, status=2)
 
 
-def test_another_models_checkpoint_does_not_fence_out_the_trainer(chain):
+def test_a_store_and_a_checkpoint_are_not_taken_for_each_other(chain, tmp_path):
+    save(tmp_path / "folder/model.safetensors", chain[0])
+    run("publish", "store", 0)
+    assert "Name the store first" in run("publish", "folder", 1, status=1)
+    assert "is a store" in run("pull", "store", "store", status=1)
+    assert "is a store" in run("pull", "folder", "store", status=1)
+    assert "is a store" in run("publish", "new", "store", status=1)
+
+
+def test_checkpoints_in_the_shells_order_get_a_warning(chain, tmp_path):
+    save(tmp_path / "10", chain[3])
+    done = subprocess.run([*COMMAND, "publish", "store", "1", "10", "2"], capture_output=True)
+    assert b"'2' is published after '10'" in done.stderr
+
+
+def test_a_watcher_whose_output_is_gone_stops_and_repeats_no_version(chain, tmp_path):
+    save(tmp_path / "runs/1.safetensors", chain[0])
+    with open("/dev/full", "w") as full:
+        words = [*COMMAND, "publish", "store", "runs", "--watch", "--settle", "0"]
+        assert subprocess.run(words, stdout=full, timeout=60).returncode == 1
+    assert run_json("log", "store")[0]["newest"] == 0
+
+
+def test_another_models_checkpoint_does_not_fence_out_the_trainer(chain, tmp_path):
     publisher = sparsesync.Publisher("store")
     publisher.publish(chain[0])
     assert "--full" in run("publish", "store", "other", status=1)
+    save(tmp_path / "fp32", chain[0] | {"a": chain[0]["a"].astype(np.float32)})
+    assert "--dtype" in run("publish", "store", "fp32", status=1)
+    assert "own base" in run("publish", "store", 1, "--base", "other", status=1)
     assert publisher.publish(chain[1]).version == 1
 
 

@@ -1,9 +1,11 @@
 """The Python layer: its arguments, threads, signals and exit."""
 
 import ast
+import gc
 import json
 import re
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -70,6 +72,13 @@ def test_reports_and_updates_describe_the_version(store):
         (lambda: sparsesync.digest({}, timeout=-1), ValueError, "timeout"),
         (lambda: sparsesync.diff({}, {}, profile="tiny"), ValueError, "'sliceable'"),
         (lambda: sparsesync.apply("folder", b""), TypeError, "in place"),
+        (lambda: sparsesync.apply({}, "path"), TypeError, "delta must be"),
+        (lambda: sparsesync.Publisher("memory://", base={}), TypeError, "base must be a path"),
+        (
+            lambda: sparsesync.Publisher("memory://").publish({}, metadata={"loss": np.nan}),
+            ValueError,
+            "loss",
+        ),
         (lambda: sparsesync.open_store("folder", token="x"), ValueError, "no option 'token'"),
         (lambda: sparsesync.Publisher("memory://", keep=-1), ValueError, "keep"),
         (lambda: sparsesync.Publisher("memory://", dtype="int8"), ValueError, "BF16 or F16"),
@@ -85,6 +94,23 @@ def test_reports_and_updates_describe_the_version(store):
 def test_a_misused_argument_is_named(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+def test_weights_that_hold_their_own_subscriber_can_be_collected(store):
+    class Weights(dict):
+        pass
+
+    weights = Weights(make_weights())
+    weights.subscriber = sparsesync.Subscriber(store, weights)
+    array = weakref.ref(weights["a"])
+    del weights
+    gc.collect()
+    assert array() is None
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert sparsesync.open_store("~/run").name == str(tmp_path / "run")
 
 
 def test_a_waiting_worker_lets_other_threads_run(store):

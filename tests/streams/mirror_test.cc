@@ -75,7 +75,7 @@ TEST_F(Mirroring, IsPatchedInPlaceAndDownloadsEachSideFileOnce) {
   publish_with_config();
   EXPECT_LT(uplink->bytes_written, 4000);
   EXPECT_LT(pull().bytes, 5000);
-  EXPECT_EQ(File(mirror / "model.safetensors", File::Mode::kRead).stamp()[0], before[0]);
+  EXPECT_EQ(File(mirror / "model.safetensors", File::Mode::kRead).stamp().inode, before.inode);
   expect_mirror_holds(1);
   EXPECT_FALSE(pull().has_written);
 }
@@ -147,8 +147,12 @@ TEST_F(Mirroring, ALinkedCopyOfAVersionIsAdoptedAndTheSharedFileNeverChanges) {
 TEST_F(Mirroring, WeightsOrSideFilesThatTheStreamCannotGiveBackAreNotReplaced) {
   publish_with_config();
   stranger().save(mirror / "model.safetensors");
-  EXPECT_FAILS(ConflictError, "no version of the stream", pull());
+  EXPECT_FAILS(ConflictError, "no version that the stream keeps", pull());
   EXPECT_EQ(Model::load(mirror), stranger());
+  publish_with_config();
+  gc(1);
+  versions[0].save(mirror / "model.safetensors");
+  EXPECT_FAILS(ConflictError, "no version that the stream keeps", pull());
   fs::remove(mirror / "model.safetensors");
   write_file(mirror / "config.json", "mine");
   EXPECT_FAILS(ConflictError, "config.json", pull());

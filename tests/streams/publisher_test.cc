@@ -184,6 +184,24 @@ TEST_F(Publishing, OtherNamesOrShapesNeedAFullVersionWhichOutlastsAFailure) {
   EXPECT_EQ(worker.model, versions[0]);
 }
 
+TEST_F(Publishing, AFullVersionMendsADamagedSchema) {
+  publish();
+  damage(store->list("meta", Deadline())[0].key);
+  publisher = make_publisher({.resume = true});
+  EXPECT_FAILS(CorruptError, "meta/", publish());
+  publish({.full = true});
+  expect_joiner_reaches(1);
+}
+
+TEST_F(Publishing, SideFilesThatAddUpPastTheLimitAreRefusedBeforeTheCommit) {
+  for (int i = 0; i < 1200; ++i)
+    write_file(folder / std::to_string(i / 600) / (std::to_string(i) + ".json"), "");
+  publish({.side_files = folder / "0"});
+  EXPECT_FAILS(UnsupportedError, "1024 files", publish({.side_files = folder / "1"}));
+  EXPECT_EQ(publish({.full = true, .side_files = folder / "1"}).version, 1);
+  EXPECT_TRUE(audit().problems.empty());
+}
+
 // Weights whose last tensor cannot be read, so that the snapshot is left half moved on.
 class BrokenSource final : public Source {
  public:
@@ -240,6 +258,9 @@ TEST_F(Publishing, BadOptionsAreRefusedBeforeAnyoneIsFencedOut) {
                make_publisher({.resume = true, .bucket_bytes = 1ULL << 31}));
   EXPECT_FAILS(NotFoundError, "absent",
                make_publisher({.base = folder / "absent", .resume = true}));
+  Model::typical(0, 3).save(folder / "other");
+  EXPECT_FAILS(MismatchError, "own base",
+               make_publisher({.base = folder / "other", .resume = true}));
   EXPECT_FAILS(std::invalid_argument, "JSON object", publish({.metadata = "[1]"}));
   EXPECT_FAILS(std::invalid_argument, "limit",
                publish({.metadata = std::string(70'000, ' ') + "{}"}));

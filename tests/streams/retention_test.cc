@@ -72,13 +72,19 @@ TEST_F(Retention, GcMendsADamagedAnchorBeforeItReliesOnIt) {
   EXPECT_TRUE(audit().problems.empty());
 }
 
-TEST_F(Retention, APublisherDoesNotRelyOnAnAnchorThatLacksABucket) {
+TEST_F(Retention, APublisherReliesOnAnothersAnchorOnlyIfItIsWholeAndSound) {
   publisher = make_publisher({.keep = 1});
   train_and_publish(3);
   anchor(2);
   store->remove(objects("000000000002-a")[0].key, Deadline());
   train_and_publish();
-  expect_joiner_reaches(3);
+  anchor(3);
+  damage(objects("000000000003-a")[0].key);
+  train_and_publish();
+  expect_joiner_reaches(0);
+  anchor(4);
+  train_and_publish();
+  EXPECT_EQ(audit().oldest, 4);
 }
 
 TEST_F(Retention, FiveHundredVersionsAndTenKilledPublishesStayBounded) {

@@ -138,6 +138,24 @@ TEST_F(Subscribing, ARewriteBetweenPrepareAndCommitIsRefusedAndThenRepaired) {
   EXPECT_EQ(worker.model, trainer);
 }
 
+TEST_F(Subscribing, NoticesARewriteWhileItWaitsForAFutureVersionOrAcrossAChangeOfNames) {
+  publish();
+  Worker worker(*this, trainer, {.only = Names{"a"}});
+  worker.sync();
+  worker.model["a"].bytes[0] ^= 1;
+  EXPECT_EQ(worker.subscriber.prepare({9, Seconds(1)}), nullptr);
+  EXPECT_EQ(worker.subscriber.version(), std::nullopt);
+
+  worker.sync();
+  trainer.add("0 sorts first", DType::kU8, {1}, random);
+  publish({.full = true});
+  worker.subscriber.prepare();
+  EXPECT_EQ(worker.subscriber.version(), 0);
+  worker.model["a"].bytes[0] ^= 1;
+  worker.subscriber.sync()->undo();
+  EXPECT_EQ(worker.subscriber.version(), std::nullopt);
+}
+
 TEST_F(Subscribing, ASupersededUpdateIsRefused) {
   publish();
   Worker worker(*this, trainer);

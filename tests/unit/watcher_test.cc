@@ -24,9 +24,9 @@ class Watcher : public ::testing::Test {
   Names watch() {
     Names offered;
     for (int poll = 0; poll < 10; ++poll) {
-      const std::optional<fs::path> ready = watcher.poll(now += Seconds(1));
+      const std::optional<std::string> ready = watcher.poll(now += Seconds(1));
       if (!ready) continue;
-      offered.push_back(watcher.name_of(*ready));
+      offered.push_back(*ready);
       watcher.mark_published(*ready);
     }
     return offered;
@@ -89,10 +89,27 @@ TEST_F(Watcher, AFolderThatIsSavedOverIsOfferedOnlyWhenEveryShardIsNew) {
 
 TEST_F(Watcher, GoesOnAfterARestartAndFollowsATrainerThatWentBack) {
   for (const char* name : {"1", "2", "3"}) save(std::string(name) + "/model.safetensors");
-  watcher.start_after("2", now);
+  watcher.skip({{"2", saved_at_ns(Checkpoint(folder / "2"))}, {"3", 0}}, now);
   EXPECT_EQ(watch(), Names{"3"});
   save("2/model.safetensors");
   EXPECT_EQ(watch(), Names{"2"});
+}
+
+TEST_F(Watcher, AfterARestartTakesWhatWasSavedMeanwhileAndNothingStale) {
+  for (const char* name : {"1", "2", "3", "4"}) save(std::string(name) + "/model.safetensors");
+  std::set<Save> published;
+  for (const char* name : {"1", "2", "3", "4"})
+    published.insert({name, saved_at_ns(Checkpoint(folder / name))});
+  save("2/model.safetensors");
+  watcher.skip(published, now);
+  EXPECT_EQ(watch(), Names{"2"});
+}
+
+TEST_F(Watcher, TimeOrdersNamesThatAreNotOfOneSeries) {
+  for (const char* name : {"sft", "step-10", "step-9", "final"}) {
+    save(std::string(name) + "/model.safetensors");
+  }
+  EXPECT_EQ(watch(), (Names{"sft", "step-9", "step-10", "final"}));
 }
 
 }  // namespace
