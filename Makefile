@@ -49,7 +49,7 @@ endef
 
 sanitize: packages clang-packages
 	$(call sanitized_build,asan,"address$(,)undefined",sparsesync_tests)
-	tools/run_sanitized build/asan/tests/sparsesync_tests --gtest_brief=1
+	SPARSESYNC_SEEDS=30 tools/run_sanitized build/asan/tests/sparsesync_tests --gtest_brief=1
 	$(call sanitized_build,tsan,thread,sparsesync_thread_tests)
 	tools/run_sanitized build/tsan/tests/sparsesync_thread_tests --gtest_brief=1
 

@@ -76,7 +76,7 @@ class Simulation {
     } else if (choice < 18) {
       Worker& worker = workers_.at(random_() % workers_.size());
       if (!act(worker, [&] { work(worker); })) restart(worker);
-    } else {
+    } else if (has_busy_operator_ || one_in(10)) {
       Process& tool = tools_.at(choice % 2);
       act(tool, [&] { run_tool(one_in(2)); });
     }
@@ -111,6 +111,10 @@ class Simulation {
       ++tally_["publisher starts"];
     }
     if (!one_in(8)) trainer.model.train(random_, one_in(3) ? 1 : 0.01, "frozen");
+    if (!has_busy_operator_ && one_in(3)) {
+      Buffer& bytes = trainer.model["b"].bytes;
+      bytes = random_bytes(bytes.size(), random_);
+    }
     const std::size_t attempt = attempts_.size();
     attempts_.push_back(trainer.model);
     const Report report = trainer.publisher->publish(
@@ -257,6 +261,8 @@ class Simulation {
   std::shared_ptr<Store> truth_ = make_memory_store("the simulated store");
   FlakyNetwork network_;
   std::uint64_t keep_;
+  // Without one, it is the publisher that writes the anchors.
+  bool has_busy_operator_ = one_in(2);
   PublisherOptions publisher_options_;
   std::array<Trainer, 2> trainers_;
   Trainer* active_trainer_ = trainers_.data();
