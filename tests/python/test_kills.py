@@ -46,6 +46,12 @@ class Run:
         process.kill()
         return process.wait() == -9
 
+    def wait_for_a_patch(self):
+        """Few moments fall in one by chance."""
+        end = time.monotonic() + 1
+        while time.monotonic() < end and not (self.mirror / ".sparsesync/journal").exists():
+            time.sleep(0.0005)
+
     def history(self):
         return run_json("log", self.store)[0]["versions"]
 
@@ -69,6 +75,9 @@ def test_nothing_is_lost_when_any_process_is_killed_at_any_moment(tmp_path):
             for needed in ("trainer", "follower", role):
                 world.ensure_running(needed)
             time.sleep(rng.uniform(0.02, 0.25 if role in ("gc", "anchor") else 0.7))
+            if role == "follower" and rng.random() < 0.5:
+                world.wait_for_a_patch()
+                time.sleep(rng.uniform(0, 0.005))
             if world.kill(role):
                 tally.update(["kills", role])
             if role == "follower":
