@@ -82,11 +82,9 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest, Sourc
     upload.set_kept(false);
     return 0;
   }
-  // Retention may have passed this version meanwhile, and taken some of the buckets.
+  // Retention may have passed this version meanwhile, and taken some of the buckets. It is left to
+  // remove the rest too: if the store only lags, retention may be relying on this anchor by now.
   if (!reader.is_retained(manifest, work.deadline)) {
-    reader.store().remove(keys::numbered(keys::kAnchors, manifest.version),
-                          work.deadline.for_waiting());
-    upload.set_kept(false);
     fail<NotFoundError>("retention removed version {} while its anchor was written. Try again.",
                         manifest.version);
   }

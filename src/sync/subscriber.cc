@@ -55,7 +55,7 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
   Turnstile turnstile_;
   Courier courier_;
   std::optional<Holding> held_;
-  std::uint64_t generation_ = 0;  // Counts the writes to the weights.
+  std::uint64_t generation_ = 0;  // An update is valid only in the generation that prepared it.
   mutable std::mutex version_mutex_;
   std::optional<std::uint64_t> version_;
 };
@@ -150,8 +150,12 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
 
   StagedVersion staged = stage_version(courier_, target, *weights_, stage_options, work);
   if (is_held() && !staged.changed_tensors.empty()) disprove();
-  if (generation_ == 0 && staged.live && staged.live->manifest->version < target->version) {
-    hold(std::move(staged.live));
+  if (!held_) {
+    // Nothing shows that an earlier update saw the weights that this one has.
+    const bool is_first = generation_++ == 0;
+    if (is_first && staged.live && staged.live->manifest->version < target->version) {
+      hold(std::move(staged.live));
+    }
   }
   courier_.finish(target->version);
   search.has_verified = true;

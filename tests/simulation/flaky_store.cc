@@ -16,6 +16,7 @@ class FlakyNetwork::Link final : public Store {
                             const Deadline& deadline) override {
     begin(deadline);
     std::optional<Buffer> bytes = truth_->get(key, range, deadline);
+    if (bytes && network_.strikes("stale replica")) network_.veils_[key] = {network_.soon()};
     const Veil* veil = veil_of(key);
     if (!bytes || (veil != nullptr && !veil->is_torn)) return std::nullopt;
     if (veil != nullptr) bytes->resize(bytes->size() / 2);
@@ -99,7 +100,7 @@ class FlakyNetwork::Link final : public Store {
 FlakyNetwork::FlakyNetwork(std::shared_ptr<Store> truth, Runtime& runtime, Random& random)
     : truth_(std::move(truth)), runtime_(runtime), random_(random) {
   constexpr std::array<std::uint64_t, 4> kRates = {0, 1, 3, 10};
-  for (const char* fault : {"crash", "slow", "failure", "flipped bit"}) {
+  for (const char* fault : {"crash", "slow", "failure", "flipped bit", "stale replica"}) {
     per_mille_[fault] = kRates.at(random() % kRates.size());
   }
   for (const char* fault :

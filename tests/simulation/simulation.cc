@@ -52,6 +52,7 @@ class Simulation {
     Model model = simulated_base();
     std::unique_ptr<Subscriber> subscriber;
     std::shared_ptr<Update> update;
+    std::shared_ptr<Update> earlier_update;
     bool is_overwritten = false;  // Since it was last verified.
     std::uint64_t least_version = 0;
   };
@@ -130,6 +131,7 @@ class Simulation {
 
   void restart(Worker& worker) {
     worker.update.reset();
+    worker.earlier_update.reset();
     worker.subscriber.reset();
     worker.least_version = 0;
     if (one_in(3)) worker.model.train(random_, 1);
@@ -149,15 +151,19 @@ class Simulation {
       worker.least_version = 0;
       return worker.update->undo();
     }
+    if (choice == 2 && worker.earlier_update) return worker.earlier_update->commit();
     if (choice < 5 && worker.update) return worker.update->commit();
     SyncOptions options{.wait = Seconds(one_in(8) ? 0.1 : 0), .call = call()};
     if (choice == 5) options = {random_() % (acknowledged_.size() + 1), Seconds(0.1), call()};
     std::shared_ptr<Update> update = prepare(worker, options);
     if (!update) return;
     if (options.version) worker.least_version = 0;
-    worker.update = std::move(update);
-    if (options.version || !one_in(4)) worker.update->commit();
-    if (options.version) worker.update.reset();
+    worker.earlier_update = std::exchange(worker.update, std::move(update));
+    if (options.version) {
+      std::exchange(worker.update, nullptr)->commit();
+    } else if (!one_in(4)) {
+      worker.update->commit();
+    }
     ++tally_["updates"];
   }
 

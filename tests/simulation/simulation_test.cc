@@ -36,7 +36,7 @@ TEST_F(Simulation, GuaranteesHoldThroughFaultsAndEveryoneConvergesAfterThem) {
   }
   if (seeds < 20) return;
   // A simulation in which nothing gets done, or nothing goes wrong, would pass too.
-  EXPECT_EQ(total.size(), 19);
+  EXPECT_EQ(total.size(), 20);
   for (const auto& [event, count] : total) EXPECT_GT(count, 0) << event;
   EXPECT_GT(total["versions"], 15 * seeds);
   EXPECT_GT(total["updates"], 15 * seeds);

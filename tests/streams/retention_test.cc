@@ -134,11 +134,13 @@ TEST_F(Retention, AnAnchorAddedBesideALivePublisherServesJoinersAndPutsOffTheNex
   EXPECT_EQ(joiner.model, trainer);
 }
 
-TEST_F(Retention, AnAnchorOfAVersionThatIsCollectedMeanwhileIsWithdrawn) {
+TEST_F(Retention, AnAnchorOfAVersionThatIsCollectedMeanwhileIsAnErrorAndIsCollectedToo) {
   train_and_publish(4);
   const auto link = std::make_shared<HookedStore>(store);
   link->before = HookedStore::once("create", "anchors", [&] { gc(1); });
   EXPECT_FAILS(NotFoundError, "while its anchor was written", anchor(1, link));
+  EXPECT_TRUE(audit().problems.empty());
+  gc(1);
   EXPECT_EQ(store->list("anchors", Deadline()).size(), 1);
 }
 

@@ -170,6 +170,15 @@ TEST_F(Subscribing, ASupersededUpdateIsRefused) {
   EXPECT_EQ(worker.model, trainer);
 }
 
+TEST_F(Subscribing, AFirstUpdateIsRefusedOnceALaterPrepareHasSeenOtherWeights) {
+  publish();
+  Worker worker(*this, trainer);
+  const std::shared_ptr<Update> first = worker.subscriber.prepare();
+  worker.model["d"].bytes[0] ^= 1;
+  worker.subscriber.prepare();
+  EXPECT_FAILS(ConflictError, "Prepare again", first->commit());
+}
+
 // A target of the caller's own, whose first write fails halfway.
 class FailingTarget final : public Target {
  public:
