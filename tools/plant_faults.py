@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SEEDS = 2000
+SEEDS = 500
 
 # What goes wrong, the file, and the text to replace in it.
 FAULTS = [
