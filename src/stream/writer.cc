@@ -123,7 +123,8 @@ bool StreamWriter::commit(Manifest manifest, std::uint64_t cost, Upload& upload,
     if (!stored) fail<StoreError>("{} exists, but cannot be read yet. Publish again.", what);
   }
   auto winner = std::make_shared<const Manifest>(parse_manifest(*stored, manifest.version, what));
-  is_in_doubt_ = false;
+  // A writer that lost may be behind by more than this one version.
+  is_in_doubt_ = stored != frame;
   upload.set_kept(stored == frame);
   take_over(std::move(winner));
   return stored == frame;

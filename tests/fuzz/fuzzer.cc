@@ -24,7 +24,6 @@ void write_corpora(const std::filesystem::path& folder) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming, readability-non-const-parameter): libFuzzer's own.
 extern "C" int LLVMFuzzerInitialize(int* count, char*** words) {
   const char* name = ::secure_getenv("SPARSESYNC_FUZZ_TARGET");
   for (const sparsesync::test::FuzzTarget& target : sparsesync::test::fuzz_targets()) {
@@ -44,4 +43,3 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   }
   return 0;
 }
-// NOLINTEND(readability-identifier-naming, readability-non-const-parameter)

@@ -158,6 +158,18 @@ TEST_F(Publishing, ASuccessorBuildsOnItsPredecessorsLastMomentCommit) {
   expect_joiner_reaches(3);
 }
 
+TEST_F(Publishing, OneThatResumedFromAStaleViewCatchesUpInItsFirstPublish) {
+  train_and_publish(9);
+  uplink->on_result = [](const Call& call, std::optional<Buffer>& bytes) {
+    if (call.key == "index" || (call.is("get", "manifests") && call.key.back() != '0'))
+      bytes.reset();
+  };
+  publisher = make_publisher({.resume = true});
+  uplink->on_result = nullptr;
+  EXPECT_EQ(train_and_publish().version, 9);
+  expect_joiner_reaches(9);
+}
+
 TEST_F(Publishing, APublisherOfADeletedRunWritesNothingThereAgain) {
   train_and_publish(2);
   const std::unique_ptr<Publisher> earlier = std::move(publisher);

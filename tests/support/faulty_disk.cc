@@ -7,7 +7,6 @@
 
 #include <cerrno>
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.
 extern "C" {
 int __real_open(const char* path, int flags, mode_t mode);
 DIR* __real_opendir(const char* path);
@@ -174,4 +173,3 @@ int __wrap_flock(int descriptor, int operation) {
   return Calls::is_refused("flock") ? -1 : __real_flock(descriptor, operation);
 }
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

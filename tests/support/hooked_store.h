@@ -33,17 +33,16 @@ class HookedStore final : public Store {
   std::atomic<std::uint64_t> bytes_written = 0;
 
   // A hook that runs `action` at the first matching call after `skipped` others.
-  static Hook once(std::string verb, std::string part_of_key, std::function<void()> action,
-                   int skipped = 0) {
+  static Hook once(const std::string& verb, const std::string& part_of_key,
+                   const std::function<void()>& action, int skipped = 0) {
     auto left = std::make_shared<std::atomic<int>>(skipped);
     return [=](const Call& call) {
       if (call.is(verb, part_of_key) && (*left)-- == 0) action();
     };
   }
-  static Hook fail_once(std::string verb, std::string part_of_key, int skipped = 0) {
+  static Hook fail_once(const std::string& verb, const std::string& part_of_key, int skipped = 0) {
     return once(
-        std::move(verb), std::move(part_of_key), [] { throw StoreError("injected failure"); },
-        skipped);
+        verb, part_of_key, [] { throw StoreError("injected failure"); }, skipped);
   }
 
   [[nodiscard]] std::string name() const override { return inner_->name(); }
