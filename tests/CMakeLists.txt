@@ -26,7 +26,8 @@ foreach(call open opendir pwrite fsync rename renameat2 link unlink flock)
   target_link_options(sparsesync_tests PRIVATE -Wl,--wrap=${call})
 endforeach()
 
-add_test_program(sparsesync_thread_tests streams/threads_test.cc streams/async_test.cc)
+add_test_program(sparsesync_thread_tests
+  streams/threads_test.cc streams/async_test.cc streams/pipeline_test.cc)
 target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
 
 add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc fuzz/targets.cc)

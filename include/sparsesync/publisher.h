@@ -25,7 +25,8 @@ struct PublisherOptions {
   Profile profile = Profile::kSmallest;
   // Retain at least this many versions, and delete what they do not need.
   std::optional<std::uint64_t> keep;
-  std::uint64_t bucket_bytes = std::uint64_t{8} << 20;
+  // The size of a transfer. With zero it follows the delta's size, from 256 KiB to 8 MiB.
+  std::uint64_t bucket_bytes = 0;
   int threads = 1;
   // Keep the snapshot in a nameless file in this folder instead of in memory.
   std::optional<std::filesystem::path> snapshot_dir;

@@ -49,6 +49,8 @@ class Deadline {
   [[nodiscard]] Deadline for_waiting() const;
   // A new deadline on the same clock, for tidying up after this one has ended.
   [[nodiscard]] Deadline afterwards(Seconds timeout) const;
+  // This timeout with another stop token, and no progress callback, for a helper thread.
+  [[nodiscard]] Deadline stopped_by(std::stop_token stop) const;
   [[nodiscard]] Seconds remaining() const;
   [[nodiscard]] Runtime& runtime() const { return *runtime_; }
 

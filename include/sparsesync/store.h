@@ -39,6 +39,10 @@ class Store {
   // Returns once `key` may exist, or after `longest`. Returning early is allowed. This one polls.
   virtual void wait_for(const std::string& key, Seconds longest, const Deadline& deadline);
 
+  // How many buckets to move at once, on other threads, while the caller encodes or decodes. With
+  // none, the caller moves them itself, one after another.
+  [[nodiscard]] virtual int parallel_transfers() const { return 0; }
+
   // A read-only store keeps these four, which throw UnsupportedError.
   virtual void put(const std::string& key, Bytes content, const Deadline& deadline);
   // False if the object exists. Of racing calls, exactly one succeeds.

@@ -73,6 +73,12 @@ Deadline Deadline::afterwards(Seconds timeout) const {
   return Deadline({.timeout = timeout}, runtime_);
 }
 
+Deadline Deadline::stopped_by(std::stop_token stop) const {
+  Deadline other({.timeout = options_.timeout, .stop = std::move(stop)}, runtime_);
+  other.start_ = start_;
+  return other;
+}
+
 Seconds Deadline::remaining() const {
   if (!options_.timeout) return Seconds(std::numeric_limits<double>::infinity());
   return std::max(Seconds(0), start_ + *options_.timeout - runtime_->now());

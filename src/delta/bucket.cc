@@ -60,13 +60,18 @@ BucketBuilder::BucketBuilder(const Schema& schema, std::uint64_t writer, std::ui
                              BucketSink sink)
     : schema_(schema), writer_(writer), bucket_bytes_(bucket_bytes), sink_(std::move(sink)) {
   // Growing would touch fresh pages twice over, which shows beside so fast a scan.
-  chunks_.reserve(std::min({bucket_bytes, schema.dense_bytes(), 8 * limits::kMiB}));
+  chunks_.reserve(std::min(schema.dense_bytes(), kGrownBucketBytes));
+}
+
+std::uint64_t BucketBuilder::limit_bytes() const {
+  if (bucket_bytes_ != kGrowingBuckets) return bucket_bytes_;
+  return std::clamp(flushed_bytes_ / 4, kFirstBucketBytes, kGrownBucketBytes);
 }
 
 void BucketBuilder::add(const Part& part, std::uint64_t tile, Bytes payload,
                         std::uint64_t changed) {
   const std::uint64_t growth = payload.size() + kChunkOverheadBytes + entry_bound_bytes(part.box);
-  if (kBucketOverheadBytes + directory_bound_ + chunks_.size() + growth > bucket_bytes_) flush();
+  if (kBucketOverheadBytes + directory_bound_ + chunks_.size() + growth > limit_bytes()) flush();
   if (runs_.empty() || runs_.back().tensor != part.tensor || run_box_ != part.box) {
     Run& run = runs_.emplace_back(Run{part.tensor});
     if (part.box.extent != schema_.cells(part.tensor)) run.box = part.box;
@@ -109,6 +114,7 @@ void BucketBuilder::flush() {
   ref.directory_checksum = checksum_of(directory);
   std::copy(directory.begin(), directory.end(), bucket.begin());
   buckets_.push_back(ref);
+  flushed_bytes_ += ref.bytes;
   runs_.clear();
   chunks_.clear();
   directory_bound_ = 0;

@@ -33,6 +33,13 @@ Directory parse_bucket(Bytes bytes, const BucketRef& bucket, const Schema& schem
 
 using BucketSink = std::function<void(Buffer bucket)>;
 
+// As a bucket size: small buckets first, so that the next stage starts early, and then each a
+// quarter of all before it, so that few requests are made and the last is a small part of the
+// whole.
+inline constexpr std::uint64_t kGrowingBuckets = 0;
+inline constexpr std::uint64_t kFirstBucketBytes = 256 * limits::kKiB;
+inline constexpr std::uint64_t kGrownBucketBytes = 8 * limits::kMiB;
+
 // Packs chunks into buckets. A bucket passes `bucket_bytes` only if it has a single chunk.
 class BucketBuilder {
  public:
@@ -44,11 +51,13 @@ class BucketBuilder {
   std::vector<BucketRef> finish();
 
  private:
+  [[nodiscard]] std::uint64_t limit_bytes() const;
   void flush();
 
   const Schema& schema_;
   std::uint64_t writer_;
   std::uint64_t bucket_bytes_;
+  std::uint64_t flushed_bytes_ = 0;
   BucketSink sink_;
   std::vector<BucketRef> buckets_;
   std::vector<Run> runs_;

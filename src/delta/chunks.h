@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -36,11 +37,15 @@ inline std::vector<Part> whole_parts(const Schema& schema, std::span<const std::
   return parts;
 }
 
+// Is told the last chunk of a wave, before any of them is computed.
+using BeforeWave = std::function<void(const Chunk& last)>;
+
 // Calls compute(chunk) for every chunk of the parts, on any thread, and then collect(chunk, result)
 // on the calling thread and in order. It goes in waves, so that few results exist at once.
 template <typename Compute, typename Collect>
 void map_chunks(const Schema& schema, std::span<const Part> parts, Work& work,
-                std::string_view doing, Compute compute, Collect collect) {
+                std::string_view doing, Compute compute, Collect collect,
+                const BeforeWave& before_wave = {}) {
   constexpr std::size_t kWaveChunks = 4096;
   const std::uint64_t wave_bytes = std::max<std::uint64_t>(4, work.pool.size()) * 4 * limits::kMiB;
   const auto bytes_in = [&](std::size_t tensor, const Box& box) {
@@ -54,6 +59,7 @@ void map_chunks(const Schema& schema, std::span<const Part> parts, Work& work,
   std::uint64_t done_bytes = 0;
   const auto run_wave = [&] {
     work.deadline.report(doing, static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
+    if (before_wave) before_wave(wave.back());
     std::vector<std::invoke_result_t<Compute&, const Chunk&>> results(wave.size());
     work.pool.run(wave.size(), [&](std::size_t i) { results[i] = compute(wave[i]); });
     for (std::size_t i = 0; i < wave.size(); ++i) collect(wave[i], results[i]);

@@ -17,7 +17,7 @@ struct EncodeOptions {
   const TensorDigests* old_digests = nullptr;  // If they are known.
   std::vector<Twin> twins;  // Known ones. If there are none, tied tensors are looked for.
   Profile profile = Profile::kSmallest;
-  std::uint64_t bucket_bytes = 8 * limits::kMiB;
+  std::uint64_t bucket_bytes = kGrownBucketBytes;
   std::shared_ptr<Group> group = single_process();
   // Holds the old values, and is moved on to the new ones. After a failure, `undo` takes it back.
   Snapshot* snapshot = nullptr;

@@ -9,6 +9,17 @@ bool precedes(const Payload& a, const Payload& b) {
   return std::tie(a.tensor, a.tile) < std::tie(b.tensor, b.tile);
 }
 
+// Additions mostly come in order, and then cost nothing for what was there.
+template <typename Item, typename Less>
+void sort_additions(std::vector<Item>& items, std::size_t& sorted, Less less) {
+  const auto added = items.begin() + static_cast<std::ptrdiff_t>(sorted);
+  sorted = items.size();
+  if (added == items.end()) return;
+  std::stable_sort(added, items.end(), less);
+  std::inplace_merge(std::upper_bound(items.begin(), added, *added, less), added, items.end(),
+                     less);
+}
+
 }  // namespace
 
 Payloads::Payloads(std::shared_ptr<const Schema> schema, std::shared_ptr<const Table> table)
@@ -36,8 +47,14 @@ void Payloads::add_run(const Run& run, const SharedBytes& bytes, std::string_vie
 }
 
 void Payloads::sort() {
-  std::stable_sort(payloads_.begin(), payloads_.end(), precedes);
-  std::sort(changed_.begin(), changed_.end());
+  sort_additions(payloads_, sorted_payloads_, precedes);
+  sort_additions(changed_, sorted_changed_, std::less());
+}
+
+bool Payloads::has_reached(std::size_t tensor, std::uint64_t tile) const {
+  if (payloads_.empty()) return false;
+  const Payload& last = payloads_.back();
+  return last.tensor == tensor && last.shard == nullptr && last.tile >= tile;
 }
 
 std::span<const Payload> Payloads::at(std::size_t tensor, std::uint64_t tile) const {

@@ -28,8 +28,10 @@ class Payloads {
 
   void add_bucket(const SharedBytes& bucket, const BucketRef& ref, std::string_view what);
   void add_run(const Run& run, const SharedBytes& bytes, std::string_view what);
-  // Comes after the last addition, and before any lookup.
+  // Comes between an addition and a lookup.
   void sort();
+  // Whether a run of the whole tensor has come as far as the tile.
+  [[nodiscard]] bool has_reached(std::size_t tensor, std::uint64_t tile) const;
 
   [[nodiscard]] const std::shared_ptr<const Schema>& schema() const { return schema_; }
   [[nodiscard]] const Table& table() const { return *table_; }
@@ -43,6 +45,8 @@ class Payloads {
   std::vector<Payload> payloads_;
   std::deque<Box> shards_;
   std::vector<std::pair<std::size_t, std::uint64_t>> changed_;  // For each run.
+  std::size_t sorted_payloads_ = 0;
+  std::size_t sorted_changed_ = 0;
   std::vector<std::shared_ptr<const void>> owners_;
 };
 

@@ -96,7 +96,7 @@ void Staged::give_up_patches() {
 }
 
 std::vector<std::size_t> Staged::add(Chain chain, const std::vector<std::size_t>& tensors,
-                                     Work& work) {
+                                     Work& work, const BeforeWave& before_wave) {
   std::uint64_t least_bytes = patch_bytes_;
   for (const std::size_t tensor : tensors) least_bytes += least_patch_bytes(chain, tensor);
   if (least_bytes > budget_bytes_) give_up_patches();
@@ -117,7 +117,8 @@ std::vector<std::size_t> Staged::add(Chain chain, const std::vector<std::size_t>
           patches_.push_back(std::move(patch));
         }
         if (undoable_ && patch_bytes_ > budget_bytes_) give_up_patches();
-      });
+      },
+      before_wave);
 
   std::vector<std::size_t> failed;
   Leg leg;

@@ -28,8 +28,10 @@ class Staged {
   [[nodiscard]] TensorDigests measure(Work& work) const;
 
   // Replays some of tensors() without writing. Returns those that did not reach the chain's digest,
-  // which may be added again.
-  std::vector<std::size_t> add(Chain chain, const std::vector<std::size_t>& tensors, Work& work);
+  // which may be added again. `tensors` ascend, and `before_wave` may complete the chain's
+  // payloads.
+  std::vector<std::size_t> add(Chain chain, const std::vector<std::size_t>& tensors, Work& work,
+                               const BeforeWave& before_wave = {});
   // As add() last found them, and zero for the others.
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
 

@@ -16,6 +16,7 @@ class DirectoryStore final : public Store {
   }
 
   [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] int parallel_transfers() const override { return 4; }
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& /*deadline*/) override {

@@ -47,7 +47,7 @@ bool is_sound(Courier& courier, const Manifest& manifest, const PayloadRef& anch
               const Deadline& deadline) {
   return !catch_damage([&] {
     with_retries(deadline,
-                 [&](bool) { return courier.fetcher().fetch(manifest, anchor, {}, deadline); });
+                 [&](bool) { return download(courier.fetcher(), manifest, anchor, {}, deadline); });
   });
 }
 
@@ -69,14 +69,14 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest, Sourc
   const std::shared_ptr<const Schema> schema = reader.schema(manifest, work.deadline);
   const TensorDigests digests = reader.table(manifest, manifest.payload, work.deadline)->digests;
   Upload upload(reader.store(), manifest.version, true, work.deadline);
-  const Encoded encoded = encode(
-      weights,
-      {.expected = {schema.get()},
-       .twins = find_equal_twins(Layout(weights, *schema), digests, work),
-       .bucket_bytes = options.bucket_bytes},
-      [&](const Buffer& bucket) { upload.add_bucket(bucket); }, work);
+  const Encoded encoded =
+      encode(weights,
+             {.expected = {schema.get()},
+              .twins = find_equal_twins(Layout(weights, *schema), digests, work),
+              .bucket_bytes = options.bucket_bytes},
+             upload.sink(work.deadline), work);
   require_digests(*schema, digests, encoded.table.digests);
-  const PayloadRef payload = upload.add_table(encoded.table);
+  const PayloadRef payload = upload.finish(encoded.table, work.deadline);
   upload.set_kept(true);
   if (!record_anchor(reader, manifest, payload, options.replaces_damaged, work.deadline)) {
     upload.set_kept(false);

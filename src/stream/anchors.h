@@ -14,7 +14,7 @@ namespace sparsesync {
                                  const Deadline& deadline);
 
 struct AnchorOptions {
-  std::uint64_t bucket_bytes = 8 * limits::kMiB;
+  std::uint64_t bucket_bytes = kGrowingBuckets;
   bool replaces_damaged = false;
 };
 

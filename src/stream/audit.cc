@@ -79,7 +79,7 @@ class Auditor {
   void check_payload(const ManifestPtr& manifest) {
     if (manifest->kind != VersionKind::kDelta) weights_.reset();
     if (manifest->kind == VersionKind::kAnchor) return check_anchor(*manifest, manifest->payload);
-    auto payloads = courier_.fetcher().fetch(*manifest, manifest->payload, {}, work_.deadline);
+    auto payloads = download(courier_.fetcher(), *manifest, manifest->payload, {}, work_.deadline);
     if (manifest->kind == VersionKind::kBase) {
       has_start_ = true;
       if (courier_.has_base()) start_from(courier_.fetch_all(manifest, work_));
@@ -96,7 +96,7 @@ class Auditor {
   }
 
   void check_anchor(const Manifest& manifest, const PayloadRef& anchor) {
-    const auto payloads = courier_.fetcher().fetch(manifest, anchor, {}, work_.deadline);
+    const auto payloads = download(courier_.fetcher(), manifest, anchor, {}, work_.deadline);
     const std::vector<Start> starts(payloads->schema()->size(), {Origin::kAnchor});
     start_from({payloads->schema(), payloads->table().digests, starts, nullptr, payloads});
     has_start_ = true;

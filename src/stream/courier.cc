@@ -31,7 +31,10 @@ class Errand {
       }
       Delivery delivery{{schema_, *digests, plan.starts, base_}};
       if (plan.live_is_first_version) delivery.live_version = plan.first_version;
-      if (download(plan, delivery.chain)) return delivery;
+      if (request_.is_pipelined) {
+        delivery.under_way = std::make_unique<Download>(fetcher_, work_.deadline);
+      }
+      if (load(plan, delivery)) return delivery;
     }
   }
 
@@ -41,7 +44,7 @@ class Errand {
     PayloadRef payload;
   };
 
-  bool download(const Plan& plan, Chain& chain) {
+  bool load(const Plan& plan, Delivery& delivery) {
     std::vector<Stop> stops;
     for (std::uint64_t version = plan.first_version; version++ < request_.target->version;) {
       const ManifestPtr manifest = reader_.manifest(version, work_.deadline);
@@ -59,8 +62,12 @@ class Errand {
       const Stop& stop = stops[i];
       const bool has_arrived = history_.tolerate(stop.payload.attempt, [&] {
         const auto delta = i < deltas ? std::optional(i) : std::nullopt;
-        (delta ? chain.deltas.emplace_back() : chain.anchor) = fetcher_.fetch(
-            *stop.manifest, stop.payload, unwanted(plan, stop, delta), work_.deadline);
+        std::vector<bool> skipped = unwanted(plan, stop, delta);
+        (delta ? delivery.chain.deltas.emplace_back() : delivery.chain.anchor) =
+            delivery.under_way
+                ? delivery.under_way->add(*stop.manifest, stop.payload, std::move(skipped))
+                : download(fetcher_, *stop.manifest, stop.payload, std::move(skipped),
+                           work_.deadline);
       });
       if (!has_arrived) return false;
     }

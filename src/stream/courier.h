@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "delta/chain.h"
-#include "stream/fetcher.h"
+#include "stream/download.h"
 #include "stream/reader.h"
 
 namespace sparsesync {
@@ -15,12 +15,15 @@ struct Request {
   const TensorDigests* live = nullptr;  // Null if nothing may start from the live weights.
   bool may_use_base = true;
   bool whole_buckets = false;  // Slower, but it pins damage on an object.
+  // Returns before the buckets are there. Damage is then thrown, and not worked around.
+  bool is_pipelined = false;
 };
 
 struct Delivery {
   Chain chain;
   // A version at which every requested tensor equals the live one, if the plan came upon one.
   std::optional<std::uint64_t> live_version;
+  std::unique_ptr<Download> under_way;  // Fills the chain of a pipelined request.
 };
 
 // Carries out plans: it fetches what leads to a version, around objects that are lost or damaged.

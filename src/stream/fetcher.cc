@@ -1,7 +1,6 @@
 #include "stream/fetcher.h"
 
 #include "sparsesync/error.h"
-#include "stream/keys.h"
 
 namespace sparsesync {
 namespace {
@@ -14,49 +13,42 @@ constexpr std::uint64_t kRequestBytes = 32 * limits::kKiB;
 Fetcher::Fetcher(StreamReader& reader, std::optional<fs::path> spool_folder)
     : reader_(reader), spool_folder_(std::move(spool_folder)), spool_(spool_folder_) {}
 
-std::shared_ptr<const Payloads> Fetcher::fetch(const Manifest& manifest, const PayloadRef& payload,
-                                               const std::vector<bool>& unwanted,
-                                               const Deadline& deadline) {
-  const std::shared_ptr<const Table> table = reader_.table(manifest, payload, deadline);
-  auto payloads = std::make_shared<Payloads>(reader_.schema(manifest, deadline), table);
-  const std::vector<std::string> bucket_keys = keys::buckets(payload.attempt, *table);
-  for (std::size_t i = 0; i < bucket_keys.size(); ++i) {
-    deadline.report("downloading",
-                    static_cast<double>(i) / static_cast<double>(bucket_keys.size()));
-    const Bucket bucket{payload.attempt, bucket_keys[i],
-                        keys::describe(reader_.store(), bucket_keys[i]), table->buckets[i]};
-    std::uint64_t skipped = 0;
-    for (std::uint64_t tensor = bucket.ref.first_tensor;
-         tensor <= bucket.ref.last_tensor && !unwanted.empty(); ++tensor) {
-      skipped += unwanted[tensor] ? 1 : 0;
-    }
-    if (skipped > bucket.ref.last_tensor - bucket.ref.first_tensor) continue;
-    try {
-      if (skipped == 0 || bucket.ref.bytes <= kRequestBytes || has_whole(bucket)) {
-        add_whole(bucket, *payloads, deadline);
-      } else {
-        add_wanted(bucket, unwanted, *payloads, deadline);
-      }
-    } catch (const CorruptError&) {
-      kept_[bucket.attempt].erase(bucket.key);
-      throw;
-    }
+Fetcher::Runs Fetcher::fetch(const Bucket& bucket, const Schema& schema,
+                             const std::vector<bool>& unwanted, const Deadline& deadline) {
+  std::uint64_t skipped = 0;
+  for (std::uint64_t tensor = bucket.ref.first_tensor;
+       tensor <= bucket.ref.last_tensor && !unwanted.empty(); ++tensor) {
+    skipped += unwanted[tensor] ? 1 : 0;
   }
-  payloads->sort();
-  return payloads;
+  if (skipped > bucket.ref.last_tensor - bucket.ref.first_tensor) return {};
+  try {
+    if (skipped == 0 || bucket.ref.bytes <= kRequestBytes || find(bucket, {0, bucket.ref.bytes})) {
+      return fetch_whole(bucket, schema, deadline);
+    }
+    return fetch_wanted(bucket, schema, unwanted, deadline);
+  } catch (const CorruptError&) {
+    const std::lock_guard lock(mutex_);
+    kept_[bucket.attempt].erase(bucket.key);
+    throw;
+  }
 }
 
-void Fetcher::add_whole(const Bucket& bucket, Payloads& payloads, const Deadline& deadline) {
-  payloads.add_bucket(get(bucket, {0, bucket.ref.bytes}, deadline), bucket.ref, bucket.what);
+Fetcher::Runs Fetcher::fetch_whole(const Bucket& bucket, const Schema& schema,
+                                   const Deadline& deadline) {
+  const SharedBytes whole = get(bucket, {0, bucket.ref.bytes}, deadline);
+  Runs found;
+  for (const Run& run : parse_bucket(whole.bytes, bucket.ref, schema, bucket.what).runs) {
+    found.push_back({run, {whole.bytes.subspan(run.offset, run.bytes), whole.owner}});
+  }
+  return found;
 }
 
-void Fetcher::add_wanted(const Bucket& bucket, const std::vector<bool>& unwanted,
-                         Payloads& payloads, const Deadline& deadline) {
-  std::vector<Run> runs =
-      parse_directory(get(bucket, {0, bucket.ref.directory_bytes}, deadline).bytes, bucket.ref,
-                      *payloads.schema(), bucket.what)
-          .runs;
+Fetcher::Runs Fetcher::fetch_wanted(const Bucket& bucket, const Schema& schema,
+                                    const std::vector<bool>& unwanted, const Deadline& deadline) {
+  const SharedBytes directory = get(bucket, {0, bucket.ref.directory_bytes}, deadline);
+  std::vector<Run> runs = parse_directory(directory.bytes, bucket.ref, schema, bucket.what).runs;
   std::erase_if(runs, [&](const Run& run) { return unwanted[run.tensor] || run.bytes == 0; });
+  Runs found;
   for (auto first = runs.begin(); first != runs.end();) {
     auto last = first;
     while (last + 1 != runs.end() && last[1].offset - last->offset - last->bytes < kRequestBytes) {
@@ -65,25 +57,30 @@ void Fetcher::add_wanted(const Bucket& bucket, const std::vector<bool>& unwanted
     const std::uint64_t offset = first->offset;
     const SharedBytes range = get(bucket, {offset, last->offset + last->bytes - offset}, deadline);
     for (; first <= last; ++first) {
-      payloads.add_run(*first,
-                       {range.bytes.subspan(first->offset - offset, first->bytes), range.owner},
-                       bucket.what);
+      found.push_back(
+          {*first, {range.bytes.subspan(first->offset - offset, first->bytes), range.owner}});
     }
   }
+  return found;
 }
 
 SharedBytes Fetcher::get(const Bucket& bucket, ByteRange range, const Deadline& deadline) {
-  Pieces& pieces = kept_[bucket.attempt][bucket.key];
-  const std::pair key(range.offset, range.length);
-  if (const auto found = pieces.find(key); found != pieces.end()) return found->second;
-  return pieces[key] = spool_.keep(reader_.get(bucket.key, range, deadline));
+  if (std::optional<SharedBytes> kept = find(bucket, range)) return *kept;
+  Buffer bytes = reader_.get(bucket.key, range, deadline);
+  const std::lock_guard lock(mutex_);
+  return kept_[bucket.attempt][bucket.key][{range.offset, range.length}] =
+             spool_.keep(std::move(bytes));
 }
 
-bool Fetcher::has_whole(const Bucket& bucket) {
-  return kept_[bucket.attempt][bucket.key].contains({0, bucket.ref.bytes});
+std::optional<SharedBytes> Fetcher::find(const Bucket& bucket, ByteRange range) {
+  const std::lock_guard lock(mutex_);
+  const Pieces& pieces = kept_[bucket.attempt][bucket.key];
+  const auto found = pieces.find({range.offset, range.length});
+  return found == pieces.end() ? std::nullopt : std::optional(found->second);
 }
 
 void Fetcher::keep_only(const std::set<Attempt>& attempts) {
+  const std::lock_guard lock(mutex_);
   std::erase_if(kept_, [&](const auto& entry) { return !attempts.contains(entry.first); });
   if (kept_.empty()) spool_ = Spool(spool_folder_);
 }

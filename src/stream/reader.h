@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -51,7 +52,7 @@ class StreamReader {
   void keep_only(std::uint64_t version);
 
   std::optional<Buffer> get_record(const std::string& key, const Deadline& deadline);
-  // Throws unless the object has the whole range.
+  // Throws unless the object has the whole range. Any thread may call this one.
   Buffer get(const std::string& key, ByteRange range, const Deadline& deadline);
 
  private:
@@ -68,7 +69,7 @@ class StreamReader {
   [[nodiscard]] ManifestPtr parse(const Found& found) const;
 
   std::shared_ptr<Store> store_;
-  std::uint64_t downloaded_bytes_ = 0;
+  std::atomic<std::uint64_t> downloaded_bytes_ = 0;
   ManifestPtr head_;
   std::map<std::uint64_t, ManifestPtr> manifests_;
   std::map<Attempt, std::shared_ptr<const Table>> tables_;

@@ -20,15 +20,17 @@ MetaRef upload_meta(Store& store, Bytes frame, const Deadline& deadline) {
 
 }  // namespace
 
-Upload::Upload(Store& store, std::uint64_t version, bool is_side_anchor, Deadline deadline)
+Upload::Upload(Store& store, std::uint64_t version, bool is_side_anchor, const Deadline& deadline)
     : store_(store),
-      deadline_(std::move(deadline)),
-      attempt_{version, is_side_anchor, deadline_.runtime().random()} {}
+      clock_(deadline.stopped_by({})),
+      attempt_{version, is_side_anchor, deadline.runtime().random()},
+      transfers_(store.parallel_transfers(), deadline) {}
 
 Upload::~Upload() {
+  keys_.resize(transfers_.cancel());
   if (is_kept_) return;
   try {
-    const Deadline tidying = deadline_.afterwards(kTidyingTime);
+    const Deadline tidying = clock_.afterwards(kTidyingTime);
     for (const std::string& key : keys_) {
       tidying.check("removing an unfinished upload");
       store_.remove(key, tidying);
@@ -38,20 +40,34 @@ Upload::~Upload() {
   }
 }
 
-void Upload::put(std::string key, Bytes content) {
-  deadline_.check("uploading");
-  store_.put(keys_.emplace_back(std::move(key)), content, deadline_.for_waiting());
-  bytes_ += content.size();
+void Upload::put(std::string key, SharedBytes content) {
+  bytes_ += content.bytes.size();
+  keys_.push_back(key);
+  transfers_.add(
+      [this, key = std::move(key), content = std::move(content)](const Deadline& deadline) {
+        deadline.check("uploading");
+        store_.put(key, content.bytes, deadline.for_waiting());
+      });
 }
 
-void Upload::add_bucket(Bytes bucket, std::uint64_t writer) {
-  put(keys::bucket(attempt_, writer, counts_[writer]++), bucket);
+void Upload::add_bucket(SharedBytes bucket, std::uint64_t writer) {
+  put(keys::bucket(attempt_, writer, counts_[writer]++), std::move(bucket));
 }
 
-PayloadRef Upload::add_table(const Table& table) {
-  const Buffer frame = make_table_frame(table);
+BucketSink Upload::sink(const Deadline& deadline) {
+  return [this, &deadline](Buffer bucket) {
+    add_bucket(share(std::move(bucket)));
+    const auto ahead = static_cast<std::size_t>(store_.parallel_transfers());
+    transfers_.wait(keys_.size() - std::min(keys_.size(), ahead), deadline, "uploading");
+  };
+}
+
+PayloadRef Upload::finish(const Table& table, const Deadline& deadline) {
+  const SharedBytes frame = share(make_table_frame(table));
   put(keys::table(attempt_), frame);
-  return {attempt_, frame.size(), checksum_of(frame), bytes_};
+  transfers_.wait(keys_.size(), deadline, "uploading");
+  transfers_.cancel();
+  return {attempt_, frame.bytes.size(), checksum_of(frame.bytes), bytes_};
 }
 
 MetaRef upload_schema(Store& store, const Schema& schema, const Deadline& deadline) {

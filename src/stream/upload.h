@@ -3,37 +3,47 @@
 #include <string>
 #include <vector>
 
+#include "base/transfers.h"
 #include "checkpoint/side_files.h"
-#include "delta/table.h"
+#include "delta/bucket.h"
 #include "sparsesync/store.h"
 #include "stream/records.h"
 
 namespace sparsesync {
 
-// One attempt's objects. They are removed again, as far as possible, unless they are kept.
+// One attempt's objects, which go up beside the caller's work. They are removed again, as far as
+// possible, unless they are kept. One thread at a time may call.
 class Upload {
  public:
-  Upload(Store& store, std::uint64_t version, bool is_side_anchor, Deadline deadline);
+  // The timeout of `deadline` covers the whole upload.
+  Upload(Store& store, std::uint64_t version, bool is_side_anchor, const Deadline& deadline);
   ~Upload();
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
 
-  // Each writer's buckets come in the order of the table.
-  void add_bucket(Bytes bucket, std::uint64_t writer = 0);
-  PayloadRef add_table(const Table& table);
+  [[nodiscard]] std::uint64_t version() const { return attempt_.version; }
+
+  // Each writer's buckets come in the order of the table. It never waits, and a failure is thrown
+  // by a later call.
+  void add_bucket(SharedBytes bucket, std::uint64_t writer = 0);
+  // For buckets that exist nowhere else: it waits for the store, so that few are held at once.
+  [[nodiscard]] BucketSink sink(const Deadline& deadline);
+  // Returns once every object is stored.
+  PayloadRef finish(const Table& table, const Deadline& deadline);
   // To be set before a record that names the objects may come to exist.
   void set_kept(bool is_kept) { is_kept_ = is_kept; }
 
  private:
-  void put(std::string key, Bytes content);
+  void put(std::string key, SharedBytes content);
 
   Store& store_;
-  Deadline deadline_;
+  Deadline clock_;
   Attempt attempt_;
   std::map<std::uint64_t, std::uint64_t> counts_;
   std::vector<std::string> keys_;
   std::uint64_t bytes_ = 0;
   bool is_kept_ = false;
+  Transfers transfers_;
 };
 
 MetaRef upload_schema(Store& store, const Schema& schema, const Deadline& deadline);

@@ -20,8 +20,9 @@ PublisherOptions checked(PublisherOptions options) {
   if (options.dtype && options.dtype != DType::kBF16 && options.dtype != DType::kF16) {
     fail<std::invalid_argument>("dtype must be BF16 or F16, not {}", dtype_name(*options.dtype));
   }
-  if (options.bucket_bytes < limits::kSmallestBucketBytes ||
-      options.bucket_bytes > limits::kBucketBytes) {
+  if (options.bucket_bytes != kGrowingBuckets &&
+      (options.bucket_bytes < limits::kSmallestBucketBytes ||
+       options.bucket_bytes > limits::kBucketBytes)) {
     fail<std::invalid_argument>("bucket_bytes must be from {} to {}, not {}",
                                 limits::kSmallestBucketBytes, limits::kBucketBytes,
                                 options.bucket_bytes);
@@ -65,7 +66,7 @@ class Publisher::Impl {
   Report publish(Source& weights, const PublishOptions& options) {
     Work work(options_.threads, Deadline(options.call, options_.runtime));
     const Turnstile::Turn turn(turnstile_, work.deadline);
-    Shipment shipment = read(weights, options, 0, work);
+    Shipment shipment = read(weights, options, false, work);
     shipment.snapshot = recorder_.snapshot();
     Report report = sender_->send(shipment, work);
     recorder_.forget_all_but(0);
@@ -76,7 +77,7 @@ class Publisher::Impl {
   std::shared_ptr<PendingPublish> publish_async(Source& weights, const PublishOptions& options) {
     Work work(options_.threads, Deadline(options.call, options_.runtime));
     const Turnstile::Turn turn(turnstile_, work.deadline);
-    auto shipment = std::make_shared<Shipment>(read(weights, options, Outbox::kDepth - 1, work));
+    auto shipment = std::make_shared<Shipment>(read(weights, options, true, work));
     if (!shipment->delta || sender_->wants_anchor()) shipment->snapshot = recorder_.snapshot();
     must_drain_ = shipment->snapshot != nullptr;
     return outbox_.add([this, shipment] {
@@ -109,8 +110,7 @@ class Publisher::Impl {
     sender_->send(shipment, work);
   }
 
-  // `overlap` is how many uploads may go on meanwhile.
-  Shipment read(Source& weights, const PublishOptions& options, std::size_t overlap, Work& work) {
+  Shipment read(Source& weights, const PublishOptions& options, bool is_async, Work& work) {
     if (is_closed_) fail<std::invalid_argument>("the publisher is closed");
     if (is_forked_copy()) fail<std::invalid_argument>("a publisher cannot be used after a fork");
     require_valid_metadata(options.metadata);
@@ -119,12 +119,16 @@ class Publisher::Impl {
       if (!is_folder(*options.side_files)) fail_io("list", *options.side_files, ENOENT);
       shipment.side_files = read_side_files(*options.side_files);
     }
-    const bool is_idle = make_room(options.full ? 0 : overlap, work.deadline);
+    const bool is_idle =
+        make_room(is_async && !options.full ? Outbox::kDepth - 1 : 0, work.deadline);
     const ManifestPtr tip = is_idle ? sender_->tip(work.deadline) : nullptr;
     const bool is_full = options.full || owes_full_version_;
     const Seconds start = options_.runtime->now();
     if (!is_full && (!is_idle || (tip && recorder_.return_to(tip->digest)))) {
-      shipment.delta = recorder_.record_change(weights, work);
+      // While an earlier version is on its way, the link is busy and the next number is unsure.
+      const Deadline uploading = is_async ? Deadline({}, options_.runtime) : work.deadline;
+      shipment.delta = recorder_.record_change(
+          weights, is_idle ? sender_->start_upload(uploading) : nullptr, work);
     } else {
       const auto stream = tip ? schema_of(*tip, is_full, work.deadline) : nullptr;
       recorder_.copy(weights, stream.get(), is_full, work);
@@ -144,7 +148,8 @@ class Publisher::Impl {
     return schema;
   }
 
-  // Returns whether no upload is under way, so that this thread may use the sender.
+  // `overlap` is how many uploads may go on. Returns whether no upload is under way, so that this
+  // thread may use the sender.
   bool make_room(std::size_t overlap, const Deadline& deadline) {
     std::size_t unfinished = outbox_.wait(must_drain_ ? 0 : overlap, deadline);
     must_drain_ = outbox_.take_any_failed();

@@ -68,9 +68,10 @@ void Recorder::copy(Source& weights, const Schema* stream, bool full, Work& work
                                  options_.snapshot_dir, work);
 }
 
-std::optional<EncodedDelta> Recorder::record_change(Source& weights, Work& work) {
+std::optional<EncodedDelta> Recorder::record_change(Source& weights, std::unique_ptr<Upload> upload,
+                                                    Work& work) {
   Step& step = steps_.emplace_back(options_.snapshot_dir, snapshot_->digests());
-  EncodedDelta delta;
+  EncodedDelta delta{.upload = std::move(upload)};
   Spool spool(options_.snapshot_dir);
   try {
     delta.encoded = encode(
@@ -82,7 +83,11 @@ std::optional<EncodedDelta> Recorder::record_change(Source& weights, Work& work)
          .bucket_bytes = options_.bucket_bytes,
          .snapshot = snapshot_.get(),
          .undo = &step.undo},
-        [&](Buffer bucket) { delta.buckets.push_back(spool.keep(std::move(bucket))); }, work);
+        [&](Buffer bucket) {
+          delta.buckets.push_back(spool.keep(std::move(bucket)));
+          if (delta.upload) delta.upload->add_bucket(delta.buckets.back());
+        },
+        work);
   } catch (...) {
     take_back_last_step();
     throw;

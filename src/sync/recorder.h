@@ -23,8 +23,9 @@ class Recorder {
   void learn_base(const Source& base);
 
   // Moves the snapshot on to `weights`, and returns the change. It returns nothing if the snapshot
-  // turns out not to have held what it should.
-  std::optional<EncodedDelta> record_change(Source& weights, Work& work);
+  // turns out not to have held what it should. `upload`, if there is one, gets each bucket at once.
+  std::optional<EncodedDelta> record_change(Source& weights, std::unique_ptr<Upload> upload,
+                                            Work& work);
   // Replaces the snapshot. `stream` is the stream's schema, if it has one: with `full` the weights
   // may depart from it.
   void copy(Source& weights, const Schema* stream, bool full, Work& work);

@@ -34,7 +34,12 @@ std::shared_ptr<const Schema> Sender::schema(const Manifest& manifest, const Dea
   return with_retries(deadline, [&](bool) { return courier_.reader().schema(manifest, deadline); });
 }
 
-Report Sender::send(const Shipment& shipment, Work& work) {
+std::unique_ptr<Upload> Sender::start_upload(const Deadline& deadline) {
+  return std::make_unique<Upload>(courier_.reader().store(), writer_.next_version(), false,
+                                  deadline);
+}
+
+Report Sender::send(Shipment& shipment, Work& work) {
   if (shipment.kind != VersionKind::kDelta && !shipment.side_files.empty())
     owed_side_files_.clear();
   for (const auto& [name, content] : shipment.side_files) owed_side_files_[name] = content;
@@ -54,17 +59,21 @@ Report Sender::send(const Shipment& shipment, Work& work) {
                    quote(courier_.reader().store().name()));
 }
 
-std::optional<Report> Sender::try_to_commit(const Shipment& shipment, Work& work) {
+std::optional<Report> Sender::try_to_commit(Shipment& shipment, Work& work) {
   const Deadline& deadline = work.deadline;
   const Seconds start = deadline.runtime().now();
   Store& store = courier_.reader().store();
+  std::unique_ptr<Upload> upload = shipment.delta ? std::move(shipment.delta->upload) : nullptr;
   writer_.require_in_charge(deadline);
   const ManifestPtr tip = writer_.tip();
   Manifest manifest{.metadata = shipment.metadata, .kind = shipment.kind};
-  std::optional<Upload> upload(std::in_place, store, writer_.next_version(), false, deadline);
   std::optional<Encoded> encoded;
+  const bool is_under_way = upload && upload->version() == writer_.next_version();
+  if (!is_under_way) upload = start_upload(deadline);
   if (shipment.delta && tip && to_hex(shipment.delta->encoded.table.from.value()) == tip->digest) {
-    for (const SharedBytes& bucket : shipment.delta->buckets) upload->add_bucket(bucket.bytes);
+    for (const SharedBytes& bucket : shipment.delta->buckets) {
+      if (!is_under_way) upload->add_bucket(bucket);
+    }
     encoded = shipment.delta->encoded;
   } else if (!shipment.snapshot) {
     fail<StoreError>("this version was encoded against one that failed. Publish again.");
@@ -75,7 +84,7 @@ std::optional<Report> Sender::try_to_commit(const Shipment& shipment, Work& work
   }
   if (!encoded) {
     manifest.kind = VersionKind::kAnchor;
-    upload.emplace(store, writer_.next_version(), false, deadline);
+    upload = start_upload(deadline);
     encoded = upload_encoded(*shipment.snapshot, nullptr, nullptr, *upload, work);
   }
 
@@ -86,7 +95,7 @@ std::optional<Report> Sender::try_to_commit(const Shipment& shipment, Work& work
   manifest.changed = encoded->changed;
   manifest.schema = is_delta ? tip->schema : upload_schema(store, tensors, deadline);
   manifest.side_files = upload_owed_files(shipment.kind != VersionKind::kDelta, deadline);
-  manifest.payload = upload->add_table(encoded->table);
+  manifest.payload = upload->finish(encoded->table, deadline);
   if (!writer_.commit(manifest, replay_cost(manifest.payload.bytes, tensors), *upload, deadline)) {
     return std::nullopt;
   }
@@ -134,15 +143,14 @@ Encoded Sender::upload_encoded(Snapshot& snapshot, const Layout* old,
   std::erase_if(twins, [&](const Twin& twin) {
     return old_digests != nullptr && (*old_digests)[twin.tensor] != (*old_digests)[twin.original];
   });
-  Encoded encoded = encode(
-      snapshot.weights(),
-      {.expected = {&snapshot.schema()},
-       .old = old,
-       .old_digests = old_digests,
-       .twins = std::move(twins),
-       .profile = options_.profile,
-       .bucket_bytes = options_.bucket_bytes},
-      [&](const Buffer& bucket) { upload.add_bucket(bucket); }, work);
+  Encoded encoded = encode(snapshot.weights(),
+                           {.expected = {&snapshot.schema()},
+                            .old = old,
+                            .old_digests = old_digests,
+                            .twins = std::move(twins),
+                            .profile = options_.profile,
+                            .bucket_bytes = options_.bucket_bytes},
+                           upload.sink(work.deadline), work);
   require_digests(snapshot.schema(), snapshot.digests(), encoded.table.digests);
   return encoded;
 }

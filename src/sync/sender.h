@@ -16,6 +16,7 @@ namespace sparsesync {
 struct EncodedDelta {
   Encoded encoded;
   std::vector<SharedBytes> buckets;
+  std::unique_ptr<Upload> upload;  // Of all the buckets, if it began during the encoding.
 };
 
 // One version on its way. It has the delta, the snapshot, or both.
@@ -38,14 +39,16 @@ class Sender {
   ManifestPtr tip(const Deadline& deadline);
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
 
+  // For the version after the tip.
+  std::unique_ptr<Upload> start_upload(const Deadline& deadline);
   // Commits the version, and then sees to anchors and retention.
-  Report send(const Shipment& shipment, Work& work);
+  Report send(Shipment& shipment, Work& work);
 
   // Whether the next shipment should bring its snapshot. Any thread may call.
   [[nodiscard]] bool wants_anchor() const { return wants_anchor_; }
 
  private:
-  std::optional<Report> try_to_commit(const Shipment& shipment, Work& work);
+  std::optional<Report> try_to_commit(Shipment& shipment, Work& work);
   std::optional<Encoded> upload_difference(Snapshot& snapshot, Upload& upload, Work& work);
   Encoded upload_encoded(Snapshot& snapshot, const Layout* old, const TensorDigests* old_digests,
                          Upload& upload, Work& work) const;

@@ -65,12 +65,17 @@ void check_belief(const Staged& staged, const Schema& schema, const TensorDigest
   }
 }
 
+// A bucket turned out to be lost or damaged, with the replay already under way.
+class BadBucket : public std::exception {};
+
 class Stager {
  public:
-  Stager(Courier& courier, const ManifestPtr& target, const StageOptions& options, Work& work)
+  Stager(Courier& courier, const ManifestPtr& target, const StageOptions& options,
+         bool is_pipelined, Work& work)
       : courier_(courier),
         target_(target),
         options_(options),
+        is_pipelined_(is_pipelined),
         work_(work),
         schema_(courier.reader().schema(*target, work.deadline)) {}
 
@@ -82,7 +87,7 @@ class Stager {
     const bool guesses = can_guess();
     TensorDigests live = guesses ? options_.believed->digests : staged.measure(work_);
     if (!guesses) check_belief(staged, *schema_, live, options_);
-    Request request{target_, staged.tensors(), &live, true, options_.is_retry};
+    Request request{target_, staged.tensors(), &live, true, options_.is_retry, is_pipelined_};
     request.tensors = add(request, !guesses);
     check_belief(staged, *schema_, staged.live_digests(), options_);
     if (!request.tensors.empty()) {
@@ -114,7 +119,12 @@ class Stager {
     }
     result_.result = {target_, schema_, delivery.chain.digests};
     result_.staged->require_ties_hold(delivery.chain.digests);
-    return result_.staged->add(std::move(delivery.chain), request.tensors, work_);
+    return result_.staged->add(
+        std::move(delivery.chain), request.tensors, work_, [&](const Chunk& last) {
+          if (!delivery.under_way) return;
+          if (catch_damage([&] { delivery.under_way->await(last.tensor, last.tile); }))
+            throw BadBucket();
+        });
   }
 
   std::vector<std::size_t> add_from_anchor(const Request& request) {
@@ -128,6 +138,7 @@ class Stager {
   Courier& courier_;
   const ManifestPtr& target_;
   const StageOptions& options_;
+  bool is_pipelined_;
   Work& work_;
   std::shared_ptr<const Schema> schema_;
   StagedVersion result_;
@@ -137,7 +148,12 @@ class Stager {
 
 StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
                             const StageOptions& options, Work& work) {
-  return Stager(courier, target, options, work).run(weights);
+  try {
+    return Stager(courier, target, options, !options.is_retry, work).run(weights);
+  } catch (const BadBucket&) {
+    // The sound buckets are kept, and this time the plan goes around the others.
+    return Stager(courier, target, options, false, work).run(weights);
+  }
 }
 
 void check_holding(Target& weights, const StageOptions& options, Work& work) {

@@ -364,8 +364,10 @@ TEST_F(Subscribing, ManySmallTensorsTakeNoRequestEach) {
   uplink->requests = worker.link->requests = 0;
   train_and_publish(1, 0.05);
   worker.sync();
-  EXPECT_LE(uplink->requests, 10);
-  EXPECT_EQ(worker.link->requests, 5);
+  const std::size_t buckets = objects("000001-v").size() - 1;
+  EXPECT_EQ(buckets, 3);
+  EXPECT_EQ(uplink->requests, 8 + buckets);
+  EXPECT_EQ(worker.link->requests, 4 + buckets);
   EXPECT_TRUE(worker.model == trainer);
 }
 

@@ -25,6 +25,7 @@ class HookedStore final : public Store {
 
   explicit HookedStore(std::shared_ptr<Store> inner) : inner_(std::move(inner)) {}
 
+  int lanes = 0;
   Hook before;
   Hook after;
   std::function<void(const Call&, std::optional<Buffer>&)> on_result;
@@ -46,6 +47,7 @@ class HookedStore final : public Store {
   }
 
   [[nodiscard]] std::string name() const override { return inner_->name(); }
+  [[nodiscard]] int parallel_transfers() const override { return lanes; }
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& deadline) override {

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <deque>
+
+#include "base/transfers.h"
+#include "stream/fetcher.h"
+
+namespace sparsesync {
+
+// Payloads on their way. Buckets are fetched side by side, in the order in which a replay needs
+// them, and the payloads grow only within await() and finish().
+class Download {
+ public:
+  Download(Fetcher& fetcher, const Deadline& deadline);
+
+  // Comes before the other calls. Fetcher::fetch explains `unwanted`.
+  std::shared_ptr<const Payloads> add(const Manifest& manifest, const PayloadRef& payload,
+                                      std::vector<bool> unwanted);
+
+  // Returns once the payloads have all that they will for this tile and those before it.
+  void await(std::size_t tensor, std::uint64_t tile);
+  void finish();
+
+ private:
+  struct Cargo {
+    std::shared_ptr<Payloads> payloads;
+    std::vector<bool> unwanted;
+    bool is_in_order = false;  // Its buckets go through the tensors in the schema's order.
+  };
+  struct Parcel {
+    Cargo* cargo = nullptr;
+    Fetcher::Bucket bucket;
+    Fetcher::Runs runs;
+    bool is_unpacked = false;
+  };
+
+  void start();
+  void unpack(std::size_t index);
+
+  Fetcher& fetcher_;
+  const Deadline& deadline_;
+  std::deque<Cargo> cargoes_;
+  std::vector<Parcel> parcels_;
+  bool has_started_ = false;
+  std::size_t first_packed_ = 0;
+  Transfers transfers_;  // Last, so that its threads end before what they use.
+};
+
+std::shared_ptr<const Payloads> download(Fetcher& fetcher, const Manifest& manifest,
+                                         const PayloadRef& payload, std::vector<bool> unwanted,
+                                         const Deadline& deadline);
+
+}  // namespace sparsesync

@@ -1,0 +1,184 @@
+#include <future>
+
+#include "support/stream_fixture.h"
+
+namespace sparsesync::test {
+namespace {
+
+// Tells of each read of the weights.
+class WatchedWeights final : public Target {
+ public:
+  WatchedWeights(Model& model, std::function<void(std::size_t shard, const Box&)> on_read)
+      : inner_(model.open()), on_read_(std::move(on_read)) {}
+
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return inner_->shards(); }
+  Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override {
+    on_read_(shard, box);
+    return inner_->read(shard, box, scratch);
+  }
+  std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override {
+    return inner_->write(patches, direction);
+  }
+
+ private:
+  std::shared_ptr<Target> inner_;
+  std::function<void(std::size_t, const Box&)> on_read_;
+};
+
+// Something that one stage does, and that another waits for.
+class Event {
+ public:
+  void happen() {
+    std::call_once(once_, [&] { promise_.set_value(); });
+  }
+  [[nodiscard]] bool wait() const {
+    return future_.wait_for(std::chrono::minutes(1)) == std::future_status::ready;
+  }
+
+ private:
+  std::once_flag once_;
+  std::promise<void> promise_;
+  std::shared_future<void> future_ = promise_.get_future();
+};
+
+class Pipeline : public StreamFixture {
+ protected:
+  static constexpr std::int64_t kRows = 2304;
+
+  Pipeline() { uplink->lanes = 3; }
+
+  // Two waves of work, in one tensor. Its values repeat, since drawing them is slow.
+  void use_large_model() {
+    Model row;
+    const Buffer bytes = row.add("w", DType::kBF16, {4096}, random)["w"].bytes;
+    trainer = Model();
+    Tensor& tensor = trainer.tensors()["w"] = {DType::kBF16, {kRows, 4096}};
+    for (std::int64_t i = 0; i < kRows; ++i) {
+      tensor.bytes.insert(tensor.bytes.end(), bytes.begin(), bytes.end());
+    }
+  }
+  void change_every(std::size_t bytes) {
+    Buffer& cells = trainer["w"].bytes;
+    for (std::size_t i = 0; i < cells.size(); i += bytes) cells[i] ^= 1;
+  }
+};
+
+TEST_F(Pipeline, ABucketGoesUpWhileTheWeightsAreStillBeingRead) {
+  use_large_model();
+  publisher = make_publisher({.bucket_bytes = 1024});
+  publish();
+  for (const bool is_async : {false, true}) {
+    change_every(2000);
+    Event uploaded;
+    uplink->after = [&](const Call& call) {
+      if (call.is("put", "data/")) uploaded.happen();
+    };
+    WatchedWeights weights(trainer, [&](std::size_t, const Box& box) {
+      EXPECT_TRUE(box.offset[0] + box.extent[0] < kRows || uploaded.wait());
+    });
+    if (is_async) {
+      publisher->publish_async(weights)->result();
+    } else {
+      publisher->publish(weights);
+    }
+    uplink->after = nullptr;
+  }
+  Model worker = trainer;
+  EXPECT_EQ(Subscriber(store, worker.open()).sync()->info().version, 2);
+  EXPECT_TRUE(worker == trainer);
+}
+
+TEST_F(Pipeline, ATensorIsDecodedWhileItsLastBucketIsStillOnItsWay) {
+  use_large_model();
+  publisher = make_publisher({.bucket_bytes = 1024});
+  publish();
+  Model worker = trainer;
+  const auto link = std::make_shared<HookedStore>(store);
+  link->lanes = 3;
+  std::optional<Event> decoding;
+  Subscriber subscriber(link,
+                        std::make_shared<WatchedWeights>(worker, [&](std::size_t, const Box&) {
+                          if (decoding) decoding->happen();
+                        }));
+  subscriber.sync();
+  change_every(2000);
+  publish();
+  const std::size_t buckets = objects("000001-v").size() - 1;
+  ASSERT_GT(buckets, 4);
+  decoding.emplace();
+  bool was_held = false;
+  link->before = [&](const Call& call) {
+    if (call.key.ends_with("-0." + std::to_string(buckets - 1))) was_held = decoding->wait();
+  };
+  subscriber.sync();
+  EXPECT_TRUE(was_held);
+  EXPECT_TRUE(worker == trainer);
+}
+
+TEST_F(Pipeline, AFailedBucketStopsTheOthersAndLosesNoChange) {
+  publisher = make_publisher({.bucket_bytes = 1024});
+  publish();
+  uplink->before = HookedStore::fail_once("put", "-0.2");
+  EXPECT_FAILS(StoreError, "injected", train_and_publish(1, 0.2));
+  EXPECT_TRUE(objects("000001-v").empty());
+  train_and_publish();
+  expect_joiner_reaches(1);
+}
+
+TEST_F(Pipeline, ATimeoutEndsTheTransfersThatAreUnderWay) {
+  runtime = system_runtime();
+  publisher = make_publisher({.bucket_bytes = 1024});
+  publish();
+  Worker worker(*this, stranger());
+  worker.link->lanes = 3;
+  std::stop_source stop;
+  worker.link->before = [&](const Call& call) {
+    if (!call.is("get", "-0.")) return;
+    stop.request_stop();
+    call.deadline.sleep(Seconds(3600), "stalling");
+  };
+  EXPECT_FAILS(TimeoutError, "stopped",
+               worker.subscriber.sync({.call = {.stop = stop.get_token()}}));
+  worker.link->before = nullptr;
+  worker.sync();
+  EXPECT_EQ(worker.model, trainer);
+}
+
+TEST_F(Pipeline, AWorkerGoesAroundADamagedBucketThatItMeetsInMidReplay) {
+  publisher = make_publisher({.bucket_bytes = 1024});
+  publish();
+  Worker worker(*this, stranger());
+  worker.link->lanes = 3;
+  worker.sync();
+  train_and_publish(3, 0.1);
+  anchor(3);
+  damage(objects("000002-v")[1].key);
+  worker.sync();
+  EXPECT_EQ(worker.model, trainer);
+}
+
+TEST(Buckets, FollowTheSizeOfTheDelta) {
+  Random random(1);
+  const Schema schema = Schema::of(Model().add("w", DType::kU8, {8}, random).open()->shards());
+  const Buffer payload(5000);
+  const auto sizes_for = [&](std::uint64_t delta_bytes) {
+    std::vector<std::uint64_t> sizes;
+    BucketBuilder builder(schema, 0, kGrowingBuckets,
+                          [&](const Buffer& bucket) { sizes.push_back(bucket.size()); });
+    const Part part{0, whole_box(schema.cells(0))};
+    for (std::uint64_t i = 0; i < delta_bytes / payload.size(); ++i)
+      builder.add(part, i, payload, 1);
+    builder.finish();
+    return sizes;
+  };
+  EXPECT_EQ(sizes_for(100'000).size(), 1);
+  const std::vector<std::uint64_t> small = sizes_for(5'000'000);
+  EXPECT_EQ(small.size(), 12);
+  EXPECT_LE(std::ranges::max(small), 1'000'000);
+  const std::vector<std::uint64_t> large = sizes_for(200'000'000);
+  EXPECT_LE(large.size(), 45);
+  EXPECT_LE(std::ranges::max(large), 8 * limits::kMiB);
+}
+
+}  // namespace
+}  // namespace sparsesync::test
