@@ -42,10 +42,11 @@ file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cc)
 add_library(sparsesync STATIC ${library_sources})
 add_library(sparsesync::sparsesync ALIAS sparsesync)
 target_include_directories(sparsesync PUBLIC include)
+target_include_directories(sparsesync SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})
 target_compile_features(sparsesync PUBLIC cxx_std_20)
 target_link_libraries(sparsesync
   PUBLIC Threads::Threads
-  PRIVATE sparsesync_internal hwy::hwy ${ZSTD_LIBRARY} ${XXHASH_LIBRARY})
+  PRIVATE sparsesync_internal hwy::hwy CURL::libcurl ${ZSTD_LIBRARY} ${XXHASH_LIBRARY})
 
 add_subdirectory(cli)
 if(SPARSESYNC_PYTHON)

@@ -13,6 +13,10 @@ find_package(nlohmann_json QUIET)
 require_found(nlohmann_json_FOUND nlohmann-json3-dev)
 find_package(CLI11 QUIET)
 require_found(CLI11_FOUND libcli11-dev)
+find_package(CURL QUIET)
+require_found(CURL_FOUND libcurl4-openssl-dev)
+find_path(BEAST_INCLUDE_DIR boost/beast/http/parser.hpp)
+require_found(BEAST_INCLUDE_DIR libboost-dev)
 
 # The shared libraries: Debian's libzstd.a does not link into a Python extension.
 find_library(ZSTD_LIBRARY zstd)

@@ -56,8 +56,8 @@ class Store {
 using StoreOptions = std::map<std::string, std::string>;
 using StoreFactory = std::function<std::shared_ptr<Store>(const std::string&, const StoreOptions&)>;
 
-// A directory path, file://PATH, memory://NAME (shared within the process while it is in use), or
-// a URL of a registered scheme.
+// A directory path, file://PATH, memory://NAME (shared within the process while it is in use), an
+// http:// or https:// URL, or a URL of a registered scheme. docs/stores.md lists the options.
 std::shared_ptr<Store> open_store(const std::string& url, const StoreOptions& options = {});
 void register_store(const std::string& scheme, StoreFactory factory);
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "base/secrets.h"
+
 namespace sparsesync {
 namespace {
 
@@ -61,7 +63,8 @@ std::string printable(std::string_view text) {
 
 std::string quote(std::string_view text) {
   constexpr std::size_t kLongest = 300;
-  return "'" + printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");
+  const std::string shown = hide_secrets(text);
+  return "'" + printable(shown.substr(0, kLongest)) + (shown.size() > kLongest ? "...'" : "'");
 }
 
 std::string quote_some(std::span<const std::string> texts) {

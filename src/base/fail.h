@@ -35,7 +35,7 @@ bool is_utf8(std::string_view text);
 
 // Users' text with control characters and invalid UTF-8 escaped, so that it is safe to print.
 std::string printable(std::string_view text);
-// The same in quotes, and cut short if it is very long.
+// The same in quotes, without the secrets of a URL, and cut short if it is very long.
 std::string quote(std::string_view text);
 // "'a', 'b' and 3 more".
 std::string quote_some(std::span<const std::string> texts);

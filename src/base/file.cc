@@ -28,6 +28,7 @@ int open_flags(File::Mode mode) {
   // Without O_NONBLOCK, opening a named pipe would hang.
   const int always = O_CLOEXEC | O_NONBLOCK;
   if (mode == File::Mode::kRead) return always | O_RDONLY;
+  if (mode == File::Mode::kReadUnlessLink) return always | O_RDONLY | O_NOFOLLOW;
   if (mode == File::Mode::kUpdate) return always | O_RDWR;
   return always | O_RDWR | O_CREAT | (mode == File::Mode::kCreateNew ? O_EXCL : 0);
 }
@@ -73,7 +74,7 @@ File::File(const fs::path& path, Mode mode) : File(open_or_fail(path, mode)) {}
 std::optional<File> File::open_if_present(const fs::path& path, Mode mode) {
   const int descriptor = ::open(path.c_str(), open_flags(mode), 0666);
   if (descriptor < 0) {
-    if (errno == ENOENT) return std::nullopt;
+    if (errno == ENOENT || (errno == ELOOP && mode == Mode::kReadUnlessLink)) return std::nullopt;
     fail_io("open", path, errno);
   }
   File file(descriptor, path);

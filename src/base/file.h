@@ -33,7 +33,8 @@ SharedBytes share(Buffer buffer);
 // New files get the permissions that the umask allows.
 class File {
  public:
-  enum class Mode { kRead, kUpdate, kCreateNew, kOpenOrCreate };
+  // With kReadUnlessLink, a symbolic link counts as absent.
+  enum class Mode { kRead, kReadUnlessLink, kUpdate, kCreateNew, kOpenOrCreate };
   enum class Lock { kShared, kExclusive };
 
   File(const fs::path& path, Mode mode);

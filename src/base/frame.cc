@@ -47,6 +47,17 @@ std::uint64_t frame_bytes(Bytes header) {
   return load<std::uint32_t>(header.data() + kLengthAt) + kFrameOverheadBytes;
 }
 
+std::size_t count_sound_frames(Bytes bytes) {
+  std::size_t count = 0;
+  for (; !bytes.empty(); ++count) {
+    if (bytes.size() < kFrameOverheadBytes || bytes.size() < frame_bytes(bytes)) return 0;
+    const Bytes frame = bytes.first(frame_bytes(bytes));
+    if (checksum_of(frame) != hash64(frame.first(frame.size() - 8))) return 0;
+    bytes = bytes.subspan(frame.size());
+  }
+  return count;
+}
+
 Frame take_frame(Bytes& bytes, FrameKind kind, std::string_view what) {
   WireReader reader(bytes, what);
   const Bytes header = reader.bytes(kFrameHeaderBytes);

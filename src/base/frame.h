@@ -41,6 +41,9 @@ std::uint64_t checksum_of(Bytes frame);
 // The length of the whole frame that starts with this header.
 std::uint64_t frame_bytes(Bytes header);
 
+// How many frames the bytes are, of any kind and format version. Zero if any of it is damaged.
+std::size_t count_sound_frames(Bytes bytes);
+
 // Verifies the first frame and removes it from `bytes`. `what` names the object in errors.
 Frame take_frame(Bytes& bytes, FrameKind kind, std::string_view what);
 // The same, where the frame must be all there is.

@@ -4,12 +4,26 @@
 #include <memory>
 #include <string>
 
+#include "base/file.h"
 #include "sparsesync/store.h"
 
 namespace sparsesync {
 
 std::shared_ptr<Store> open_directory_store(const std::filesystem::path& folder);
 std::shared_ptr<Store> make_memory_store(std::string name);
+std::shared_ptr<Store> open_http_store(const std::string& url, const StoreOptions& options);
+
+// An object of the directory store at `root`, even where NFS remembers it as missing.
+std::optional<File> open_object(const fs::path& root, const std::string& key, File::Mode mode);
+
+// Empty for a path.
+std::string scheme_of(const std::string& url);
+// Absent unless the URL names a folder.
+std::optional<std::filesystem::path> folder_of_store(const std::string& url);
+
+// Asks for the key at intervals, as Store::wait_for.
+void poll_for(Store& store, const std::string& key, Seconds longest, Seconds interval,
+              const Deadline& deadline);
 
 // Throws std::invalid_argument unless the key is one or two plain, visible names.
 void require_valid_key(const std::string& key);

@@ -20,14 +20,7 @@ class DirectoryStore final : public Store {
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& /*deadline*/) override {
-    const fs::path path = path_of(key);
-    std::optional<File> file = File::open_if_present(path);
-    if (!file) {
-      revalidate_folder(root_.parent_path());
-      revalidate_folder(root_);
-      revalidate_folder(path.parent_path());
-      file = File::open_if_present(path);
-    }
+    std::optional<File> file = open_object(root_, key, File::Mode::kRead);
     if (!file) return std::nullopt;
     range = clip(range, file->size());
     return file->read(range.offset, range.length);
@@ -74,6 +67,16 @@ class DirectoryStore final : public Store {
 };
 
 }  // namespace
+
+std::optional<File> open_object(const fs::path& root, const std::string& key, File::Mode mode) {
+  require_valid_key(key);
+  const fs::path path = root / key;
+  if (std::optional<File> file = File::open_if_present(path, mode)) return file;
+  revalidate_folder(root.parent_path());
+  revalidate_folder(root);
+  revalidate_folder(path.parent_path());
+  return File::open_if_present(path, mode);
+}
 
 std::shared_ptr<Store> open_directory_store(const fs::path& folder) {
   return std::make_shared<DirectoryStore>(folder);

@@ -36,24 +36,35 @@ StoreFactory find_factory(const std::string& scheme) {
 
 }  // namespace
 
-std::shared_ptr<Store> open_store(const std::string& url, const StoreOptions& options) {
+std::string scheme_of(const std::string& url) {
   const std::size_t mark = url.find("://");
-  const bool has_scheme = mark != std::string::npos && url.find('/') > mark;
-  const std::string scheme = has_scheme ? url.substr(0, mark) : "file";
+  return mark != std::string::npos && url.find('/') > mark ? url.substr(0, mark) : "";
+}
+
+std::optional<std::filesystem::path> folder_of_store(const std::string& url) {
+  const std::string scheme = scheme_of(url);
+  if (!scheme.empty() && scheme != "file") return std::nullopt;
+  const std::string path = url.substr(scheme.empty() ? 0 : scheme.size() + 3);
+  if (path.empty()) fail<std::invalid_argument>("the store's path is empty");
+  return path;
+}
+
+std::shared_ptr<Store> open_store(const std::string& url, const StoreOptions& options) {
+  const std::string scheme = scheme_of(url).empty() ? "file" : scheme_of(url);
   if (const StoreFactory factory = find_factory(scheme)) return factory(url, options);
+  if (scheme == "http" || scheme == "https") return open_http_store(url, options);
   if (scheme != "file" && scheme != "memory") {
-    // The rest of the URL may hold a password.
-    fail<UnsupportedError>("no store is registered for {}. Pass a directory.",
-                           quote(scheme + "://"));
+    fail<UnsupportedError>(
+        "no store is registered for {}. Pass a directory or an http:// or https:// URL. The Python "
+        "package adds s3://, gs://, az:// and ray://.",
+        quote(scheme + "://"));
   }
   if (!options.empty()) {
     fail<std::invalid_argument>("a {} store has no option {}", scheme,
                                 quote(options.begin()->first));
   }
   if (scheme == "memory") return shared_memory_store(url);
-  const std::string path = has_scheme ? url.substr(mark + 3) : url;
-  if (path.empty()) fail<std::invalid_argument>("the store's path is empty");
-  return open_directory_store(path);
+  return open_directory_store(folder_of_store(url).value());
 }
 
 void register_store(const std::string& scheme, StoreFactory factory) {

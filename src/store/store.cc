@@ -21,12 +21,17 @@ bool is_key_part(std::string_view part) {
 
 }  // namespace
 
-void Store::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
+void poll_for(Store& store, const std::string& key, Seconds longest, Seconds interval,
+              const Deadline& deadline) {
   const Seconds end = deadline.runtime().now() + longest;
   for (Seconds left = longest; left > Seconds(0); left = end - deadline.runtime().now()) {
-    deadline.sleep(std::min(left, kPollInterval), "waiting for a new version");
-    if (get(key, {0, 1}, deadline)) return;
+    deadline.sleep(std::min(left, interval), "waiting for a new version");
+    if (store.get(key, {0, 1}, deadline)) return;
   }
+}
+
+void Store::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
+  poll_for(*this, key, longest, kPollInterval, deadline);
 }
 
 void Store::put(const std::string& /*key*/, Bytes /*content*/, const Deadline& /*deadline*/) {

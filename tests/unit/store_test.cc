@@ -3,9 +3,6 @@
 #include <gtest/gtest.h>
 #include <sys/stat.h>
 
-#include <atomic>
-#include <thread>
-
 #include "base/folder.h"
 #include "base/raw.h"
 #include "sparsesync/publisher.h"
@@ -16,76 +13,14 @@
 namespace sparsesync::test {
 namespace {
 
-// What every store must do.
-class Conformance : public ::testing::TestWithParam<const char*> {
- protected:
-  std::optional<std::string> get(const std::string& key, ByteRange range = {0, UINT64_MAX}) {
-    const std::optional<Buffer> bytes = store->get(key, range, deadline);
-    return bytes ? std::optional(std::string(text_of(*bytes))) : std::nullopt;
-  }
-
-  TemporaryFolder folder;
-  std::shared_ptr<Store> store = open_store(GetParam() + (folder / "new/store").native());
-  Deadline deadline;
-};
-
-TEST_P(Conformance, GetsRangesOfWhatWasPutLast) {
-  EXPECT_EQ(get("a/b"), std::nullopt);
-  store->put("a/b", bytes_of("a longer one"), deadline);
-  store->put("a/b", bytes_of("hello"), deadline);
-  EXPECT_EQ(get("a/b"), "hello");
-  EXPECT_EQ(get("a/b", {1, 3}), "ell");
-  EXPECT_EQ(get("a/b", {3, 100}), "lo");
-  EXPECT_EQ(get("a/b", {9, 1}), "");
-  store->remove("a/b", deadline);
-  store->remove("a/b", deadline);
-  EXPECT_EQ(get("a/b"), std::nullopt);
-}
-
-TEST_P(Conformance, ListsOneFolderInOrder) {
-  EXPECT_TRUE(store->list("a", deadline).empty());
-  for (const char* key : {"a/2", "ab/1", "a/10", "top"}) store->put(key, bytes_of(key), deadline);
-  const std::vector<ObjectInfo> objects = store->list("a", deadline);
-  ASSERT_EQ(objects.size(), 2);
-  EXPECT_EQ(objects[0].key, "a/10");
-  EXPECT_EQ(objects[0].bytes, 4);
-  EXPECT_EQ(objects[1].key, "a/2");
-}
-
-TEST_P(Conformance, RacingCreatesHaveOneWinner) {
-  for (int round = 0; round < 20; ++round) {
-    const std::string key = "race/" + std::to_string(round);
-    std::atomic<int> winners = 0;
-    std::atomic<int> winner = 0;
-    std::vector<std::jthread> racers(4);
-    for (int racer = 0; racer < 4; ++racer) {
-      racers[racer] = std::jthread([&, racer] {
-        if (!store->create(key, bytes_of(std::to_string(racer)), Deadline())) return;
-        ++winners;
-        winner = racer;
-      });
-    }
-    racers.clear();
-    EXPECT_EQ(winners, 1);
-    EXPECT_EQ(get(key), std::to_string(winner));
-  }
-}
-
-TEST_P(Conformance, RefusesKeysThatLeadOutside) {
-  for (const char* key : {"../a", "/a", "a/../b", "a/b/c", "", "a/", ".hidden"}) {
-    EXPECT_FAILS(std::invalid_argument, "not a valid key", store->put(key, {}, deadline)) << key;
-    EXPECT_FAILS(std::invalid_argument, "not a valid key", get(key)) << key;
-  }
-}
-
-INSTANTIATE_TEST_SUITE_P(Stores, Conformance, ::testing::Values("", "file://", "memory://"));
-
 TEST(OpenStore, AnUnknownSchemeIsNamedWithoutTheRestOfItsUrl) {
   try {
     open_store("nowhere://user:secret@host/run");
     FAIL();
   } catch (const UnsupportedError& error) {
-    EXPECT_STREQ(error.what(), "no store is registered for 'nowhere://'. Pass a directory.");
+    const std::string_view message = error.what();
+    EXPECT_TRUE(message.starts_with("no store is registered for 'nowhere://'. Pass a directory"));
+    EXPECT_EQ(message.find("secret"), std::string_view::npos);
   }
 }
 

@@ -1,0 +1,229 @@
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <list>
+
+#include "base/back_off.h"
+#include "base/fail.h"
+#include "base/secrets.h"
+#include "store/builtin.h"
+#include "store/http_protocol.h"
+#include "store/http_range.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr int kParallelTransfers = 4;
+constexpr int kTries = 5;  // In a row, without a new byte.
+constexpr Seconds kLongestPause{2};
+constexpr Seconds kLongestRetryAfter{120};
+constexpr Seconds kStaticPollInterval{0.1};
+constexpr Seconds kPendingPause{0.01};
+constexpr std::size_t kMostUnfinished = 4 * kParallelTransfers;
+constexpr std::size_t kErrorPageBytes = 4096;
+
+struct Settings {
+  std::string token;
+  std::optional<std::string> ca_file;
+  Seconds longest_silence{30};
+};
+
+Settings settings_from(const StoreOptions& options) {
+  Settings settings;
+  std::optional<fs::path> token_file;
+  for (const auto& [name, value] : options) {
+    if (name == "token_file") {
+      token_file = value;
+    } else if (name == "ca_file") {
+      settings.ca_file = fs::absolute(File(value, File::Mode::kRead).path());
+    } else if (name == "stall_seconds") {
+      double seconds = 0;
+      const char* end = value.data() + value.size();
+      if (std::from_chars(value.data(), end, seconds).ptr != end || !(seconds > 0)) {
+        fail<std::invalid_argument>("stall_seconds must be above zero, not {}", quote(value));
+      }
+      settings.longest_silence = Seconds(seconds);
+    } else if (name != "token") {
+      fail<std::invalid_argument>(
+          "an HTTP store has no option {}. It has token, token_file, ca_file and stall_seconds",
+          quote(name));
+    }
+  }
+  const auto token = options.find("token");
+  settings.token = token == options.end() ? find_token(token_file)
+                                          : checked_token(token->second, "the option 'token'");
+  return settings;
+}
+
+bool has_object(const HttpAnswer& answer) {
+  return answer.status == 200 || answer.status == 206;
+}
+
+bool lacks_object(const HttpAnswer& answer) {
+  return answer.status == 404 || answer.status == 410;
+}
+
+bool may_get_better(const HttpAnswer& answer) {
+  if (answer.status == 408 || answer.status == 416 || answer.status == 429) return true;
+  return !answer.is_hopeless && (answer.status == 0 || has_object(answer) || answer.status >= 500);
+}
+
+class HttpStore final : public Store {
+ public:
+  HttpStore(const std::string& url, Settings settings)
+      : url_(split_http_url(url)),
+        name_(hide_secrets(url)),
+        settings_(std::move(settings)),
+        client_(settings_.ca_file) {}
+
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] int parallel_transfers() const override { return kParallelTransfers; }
+
+  std::optional<Buffer> get(const std::string& key, ByteRange range,
+                            const Deadline& deadline) override {
+    require_valid_key(key);
+    const std::string label = fmt::format("{} {} {}", key, range.offset, range.length);
+    HttpRange body = take_unfinished(label).value_or(HttpRange(range));
+    try {
+      return gather(key, body, deadline.for_waiting()) ? std::optional(body.release())
+                                                       : std::nullopt;
+    } catch (...) {
+      if (body.gathered_bytes() > 0) keep_unfinished(label, std::move(body));
+      throw;
+    }
+  }
+
+  void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override {
+    require_valid_key(key);
+    const Seconds end = deadline.runtime().now() + longest;
+    for (Seconds left = longest; left > Seconds(0); left = end - deadline.runtime().now()) {
+      const double wait_ms =
+          std::ceil(std::min<double>(1000 * left.count(), http_protocol::kLongestWaitMs));
+      const HttpAnswer answer =
+          send(key,
+               {.headers = {fmt::format("{}: {:.0f}", http_protocol::kWaitHeader, wait_ms)},
+                .longest_silence = settings_.longest_silence + Seconds(wait_ms / 1000)},
+               deadline);
+      if (has_object(answer)) return;
+      // Whatever is wrong here, the caller's next get reports it.
+      if (!lacks_object(answer) || !answer.header(http_protocol::kWaitHeader)) {
+        deadline.sleep(std::min(left, kStaticPollInterval), "waiting for a new version");
+        if (!lacks_object(answer)) return;
+      }
+    }
+  }
+
+ private:
+  // False if there is no such object.
+  bool gather(const std::string& key, HttpRange& body, const Deadline& deadline) {
+    std::uint64_t most_bytes = body.gathered_bytes();
+    std::string trouble;
+    for (int failures = 0;;) {
+      HttpAnswer answer;
+      try {
+        if (failures > 0) back_off(failures, kLongestPause, deadline);
+        answer = ask(key, body, deadline);
+      } catch (const TimeoutError& error) {
+        if (trouble.empty()) throw;
+        fail<TimeoutError>("{} Before that, {} failed: {}.", error.what(), quote(name_), trouble);
+      }
+      if (lacks_object(answer)) return false;
+      if (answer.status == 202 && answer.header(http_protocol::kPendingHeader)) {
+        deadline.sleep(kPendingPause, "waiting for a relay to fetch " + key);
+        continue;
+      }
+      trouble =
+          has_object(answer) || answer.status == 416 ? body.conclude(answer) : explain(answer);
+      if (trouble.empty()) return true;
+      failures = body.gathered_bytes() > most_bytes ? 0 : failures + 1;
+      most_bytes = std::max(most_bytes, body.gathered_bytes());
+      if (failures == kTries || !may_get_better(answer)) {
+        fail<StoreError>("cannot get {} from {}: {}.", key, quote(name_), trouble);
+      }
+    }
+  }
+
+  HttpAnswer ask(const std::string& key, HttpRange& body, const Deadline& deadline) {
+    std::size_t page_bytes = 0;
+    // An error page is read only to keep the connection. It may echo a secret, so it is not shown.
+    const auto take = [&](const HttpAnswer& answer, Bytes piece) {
+      return has_object(answer) ? body.take(answer, piece)
+                                : (page_bytes += piece.size()) <= kErrorPageBytes;
+    };
+    return send(key, {{}, body.ask(), take, settings_.longest_silence}, deadline);
+  }
+
+  HttpAnswer send(const std::string& key, HttpRequest request, const Deadline& deadline) {
+    Runtime& runtime = deadline.runtime();
+    deadline.sleep(Seconds(resume_at_) - runtime.now(), "waiting as long as the server asked");
+    request.url = url_.first + escaped(key) + url_.second;
+    if (!settings_.token.empty()) {
+      request.headers.push_back("Authorization: Bearer " + settings_.token);
+    }
+    HttpAnswer answer = client_.send(request, deadline);
+    const std::optional<std::string> pause = answer.header("Retry-After");
+    if (pause && (answer.status == 429 || answer.status == 503)) {
+      resume_at_ =
+          (runtime.now() + std::min(parse_retry_after(*pause), kLongestRetryAfter)).count();
+    }
+    return answer;
+  }
+
+  [[nodiscard]] std::string explain(const HttpAnswer& answer) const {
+    if (answer.is_hopeless && answer.failure.find("certificate") != std::string::npos) {
+      return answer.failure + ". To trust a private authority, set the store's option ca_file";
+    }
+    if (answer.status == 0 || answer.is_hopeless) return answer.failure;
+    if (answer.status == 401 || answer.status == 403) {
+      return fmt::format("access was refused with status {}. {}", answer.status,
+                         settings_.token.empty()
+                             ? "If it needs a token, set SPARSESYNC_TOKEN or the option token_file"
+                             : "Check the token");
+    }
+    return fmt::format("it answered with status {}{}", answer.status,
+                       answer.status == 502 ? ", so it cannot reach what lies behind it" : "");
+  }
+
+  static std::string escaped(const std::string& key) {
+    std::string out;
+    for (const unsigned char letter : key) {
+      const bool is_plain = letter < 128 && (std::isalnum(letter) != 0 || letter == '/' ||
+                                             letter == '-' || letter == '.');
+      out += is_plain ? std::string(1, static_cast<char>(letter)) : fmt::format("%{:02X}", letter);
+    }
+    return out;
+  }
+
+  std::optional<HttpRange> take_unfinished(const std::string& label) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(unfinished_.begin(), unfinished_.end(),
+                                    [&](const auto& entry) { return entry.first == label; });
+    if (found == unfinished_.end()) return std::nullopt;
+    HttpRange body = std::move(found->second);
+    unfinished_.erase(found);
+    return body;
+  }
+
+  void keep_unfinished(const std::string& label, HttpRange body) {
+    const std::lock_guard lock(mutex_);
+    unfinished_.emplace_back(label, std::move(body));
+    if (unfinished_.size() > kMostUnfinished) unfinished_.pop_front();
+  }
+
+  const std::pair<std::string, std::string> url_;
+  const std::string name_;
+  const Settings settings_;
+  HttpClient client_;
+  std::atomic<double> resume_at_ = 0;
+  std::mutex mutex_;
+  // What calls that failed or timed out had gathered, so that the next one goes on from there.
+  std::list<std::pair<std::string, HttpRange>> unfinished_;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> open_http_store(const std::string& url, const StoreOptions& options) {
+  return std::make_shared<HttpStore>(url, settings_from(options));
+}
+
+}  // namespace sparsesync
