@@ -6,7 +6,8 @@ namespace sparsesync::cli {
 
 void run_anchor(const Arguments& arguments, Console& console) {
   Work work(arguments.threads, Deadline(console.call()));
-  Courier courier(open_store(arguments.store), arguments.base, arguments.cache_dir);
+  Courier courier(open_named_store(arguments.store, arguments), arguments.base,
+                  arguments.cache_dir);
   const std::uint64_t newest = courier.reader().require_head(work.deadline)->version;
   const std::uint64_t version = arguments.version.value_or(newest);
   if (version > newest) {

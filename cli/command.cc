@@ -7,6 +7,7 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "base/secrets.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -41,12 +42,14 @@ class Parser {
     app_.set_version_flag("--version", SPARSESYNC_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
-        "A CHECKPOINT is a safetensors file, or a folder of them. A STORE is a directory.\n"
+        "A CHECKPOINT is a safetensors file, or a folder of them.\n"
+        "A STORE is a directory, or a URL: http://, https://, s3://, gs://, az:// or ray://.\n"
         "'sparsesync VERB --help' lists a verb's options.");
     add_file_verbs();
     add_publish();
     add_pull();
     add_upkeep_verbs();
+    add_serve();
   }
 
   int run(std::vector<std::string> words) {
@@ -57,7 +60,8 @@ class Parser {
       return app_.exit(request);
     } catch (const CLI::ParseError& error) {
       const auto chosen = app_.get_subcommands();
-      print_error(fmt::format("{}. See 'sparsesync {}--help'.", printable(error.what()),
+      print_error(fmt::format("{}. See 'sparsesync {}--help'.",
+                              printable(hide_secrets(error.what())),
                               chosen.empty() ? "" : chosen[0]->get_name() + " "));
       return kUsage;
     }
@@ -98,6 +102,10 @@ class Parser {
                            bool rebuilds = true) {
     CLI::App& verb = add_verb(name, purpose, run_verb, rebuilds);
     add_path(verb, "STORE", arguments_.store, "The stream's location")->required();
+    verb.add_option("--store-option", arguments_.store_options,
+                    "Such as token_file=PATH or endpoint=URL. Keep secrets in the environment")
+        ->allow_extra_args(false)
+        ->type_name("NAME=VALUE");
     if (rebuilds) add_path(verb, "--base", arguments_.base, "The checkpoint that is version 0");
     return verb;
   }
@@ -171,7 +179,8 @@ class Parser {
         ->transform(CLI::IsMember({"BF16", "F16"}, CLI::ignore_case));
     verb.add_option("--metadata", arguments_.metadata, "An object to store with each version")
         ->type_name("JSON");
-    verb.add_option("--bucket-bytes", arguments_.bucket_bytes, "The size of a transfer")
+    verb.add_option("--bucket-bytes", arguments_.bucket_bytes,
+                    "The size of a transfer (default: it follows the delta's size)")
         ->transform(whole_number(limits::kSmallestBucketBytes, limits::kBucketBytes))
         ->type_name("N");
     add_keep(verb, "Retain at least this many versions, and remove what they do not need");
@@ -202,6 +211,23 @@ class Parser {
     CLI::App& gc = add_store_verb("gc", "Remove all but the newest versions", run_gc);
     add_keep(gc, "How many versions to keep")->required();
     add_cache_dir(gc);
+  }
+
+  void add_serve() {
+    CLI::App& verb = add_store_verb("serve", "Serve a stream over HTTP, or relay one", run_serve);
+    verb.remove_option(verb.get_option("--timeout"));
+    verb.add_option("--listen", arguments_.listen,
+                    "The default is 127.0.0.1:7330. Any but a loopback address needs a token")
+        ->type_name("HOST:PORT");
+    add_path(verb, "--token-file", arguments_.token_file,
+             "The token that clients must send (default: SPARSESYNC_TOKEN)");
+    add_path(verb, "--upstream", arguments_.upstream,
+             "Relay this store, and keep the copies in the folder STORE")
+        ->type_name("STORE");
+    add_keep(verb, "A relay retains at least this many versions (default: 64)");
+    verb.add_option("--max-connections", arguments_.max_connections, "The default is 2048")
+        ->transform(whole_number(1, UINT32_MAX))
+        ->type_name("N");
   }
 
   CLI::App app_{"Sends only the weights that changed, bit for bit.", "sparsesync"};

@@ -39,13 +39,18 @@ Console::Console(bool prints_json, std::optional<double> timeout_seconds)
       is_terminal_(::isatty(STDERR_FILENO) == 1),
       next_progress_(system_runtime()->now() + kProgressInterval) {
   has_signal = false;
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    ::sigaction(kSignals[i], nullptr, &earlier_handlers_[i]);
+  }
+  claim_signals();
+}
+
+void Console::claim_signals() {
   struct sigaction action {};
   action.sa_handler = note_signal;
   // A second signal ends the process at once, which every verb survives too.
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-  for (std::size_t i = 0; i < kSignals.size(); ++i) {
-    ::sigaction(kSignals[i], &action, &earlier_handlers_[i]);
-  }
+  for (const int signal : kSignals) ::sigaction(signal, &action, nullptr);
 }
 
 Console::~Console() {
@@ -63,12 +68,17 @@ CallOptions Console::call() {
 }
 
 void Console::follow(const std::function<void()>& step) {
-  try {
+  until_interrupted([&](const Deadline& deadline) {
     sparsesync::follow(
-        step, [&](std::string_view message) { warn(message); },
-        Deadline({.on_progress = stop_if_interrupted}));
+        step, [&](std::string_view message) { warn(message); }, deadline);
+  });
+}
+
+void Console::until_interrupted(const std::function<void(const Deadline&)>& loop) {
+  try {
+    loop(Deadline({.on_progress = stop_if_interrupted}));
   } catch (const Interrupted&) {
-    // That is how following ends.
+    // That is how it ends.
   }
 }
 

@@ -30,6 +30,10 @@ class Console {
   CallOptions call();
   // Repeats `step` through passing failures, until a signal comes.
   void follow(const std::function<void()>& step);
+  // Runs `loop`, which must end by throwing what its deadline throws when a signal comes.
+  static void until_interrupted(const std::function<void(const Deadline&)>& loop);
+  // Takes the signals back from a library that took them.
+  static void claim_signals();
 
   void print(const Json& result, const std::string& text);
   void warn(std::string_view message);

@@ -6,7 +6,8 @@ namespace sparsesync::cli {
 
 void run_gc(const Arguments& arguments, Console& console) {
   Work work(arguments.threads, Deadline(console.call()));
-  Courier courier(open_store(arguments.store), arguments.base, arguments.cache_dir);
+  Courier courier(open_named_store(arguments.store, arguments), arguments.base,
+                  arguments.cache_dir);
   const Collected collected = collect_exactly(courier, arguments.keep.value(), work);
   std::string text =
       fmt::format("removed {} objects, {}", collected.objects, format_bytes(collected.bytes));

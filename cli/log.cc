@@ -6,7 +6,7 @@ namespace sparsesync::cli {
 
 void run_log(const Arguments& arguments, Console& console) {
   const Deadline deadline(console.call());
-  StreamReader reader(open_store(arguments.store));
+  StreamReader reader(open_named_store(arguments.store, arguments));
   const ManifestPtr head = reader.require_head(deadline);
   constexpr std::string_view kRow = "{:>7}  {:<12} {:>11} {:>9}  {:<32}  {}";
   std::string text =

@@ -24,7 +24,7 @@ class PublishVerb {
   PublishVerb(const Arguments& arguments, Console& console)
       : arguments_(arguments),
         console_(console),
-        store_(open_store(arguments.store)),
+        store_(open_named_store(arguments.store, arguments)),
         reader_(store_),
         is_full_(arguments.full) {
     require_valid_metadata(arguments.metadata);

@@ -1,5 +1,6 @@
 #include "base/fail.h"
 #include "hook.h"
+#include "store/builtin.h"
 #include "sync/puller.h"
 #include "verbs.h"
 
@@ -29,7 +30,11 @@ void announce(const Pulled& pulled, const Arguments& arguments, Console& console
 }  // namespace
 
 void run_pull(const Arguments& arguments, Console& console) {
-  Puller puller(open_store(arguments.store), arguments.path,
+  if (!scheme_of(arguments.path).empty()) {
+    fail<std::invalid_argument>("DIR must be a folder, not {}. Name the store first",
+                                quote(arguments.path));
+  }
+  Puller puller(open_named_store(arguments.store, arguments), arguments.path,
                 {.base = arguments.base, .threads = arguments.threads});
   const auto pull = [&] {
     return puller.pull(arguments.version, Deadline(console.call()),

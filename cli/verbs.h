@@ -7,11 +7,13 @@
 
 #include "console.h"
 #include "sparsesync/delta.h"
+#include "sparsesync/store.h"
 
 namespace sparsesync::cli {
 
 struct Arguments {
   std::string store;
+  std::vector<std::string> store_options;
   std::string path;  // The one checkpoint, delta or folder that a verb names first.
   std::vector<std::string> paths;
   std::string output;
@@ -19,6 +21,10 @@ struct Arguments {
   std::optional<std::string> cache_dir;
   std::optional<std::string> dtype;
   std::optional<std::string> exec;
+  std::optional<std::string> listen;
+  std::optional<std::string> upstream;
+  std::optional<std::string> token_file;
+  std::optional<std::uint64_t> max_connections;
   std::optional<std::uint64_t> version;
   std::optional<std::uint64_t> keep;
   std::optional<std::uint64_t> bucket_bytes;
@@ -38,6 +44,9 @@ struct Arguments {
   }
 };
 
+// With the options of --store-option.
+std::shared_ptr<Store> open_named_store(const std::string& url, const Arguments& arguments);
+
 void run_diff(const Arguments& arguments, Console& console);
 void run_apply(const Arguments& arguments, Console& console);
 void run_digest(const Arguments& arguments, Console& console);
@@ -48,5 +57,6 @@ void run_log(const Arguments& arguments, Console& console);
 void run_verify(const Arguments& arguments, Console& console);
 void run_anchor(const Arguments& arguments, Console& console);
 void run_gc(const Arguments& arguments, Console& console);
+void run_serve(const Arguments& arguments, Console& console);
 
 }  // namespace sparsesync::cli

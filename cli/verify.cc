@@ -6,7 +6,8 @@ namespace sparsesync::cli {
 
 void run_verify(const Arguments& arguments, Console& console) {
   Work work(arguments.threads, Deadline(console.call()));
-  Courier courier(open_store(arguments.store), arguments.base, arguments.cache_dir);
+  Courier courier(open_named_store(arguments.store, arguments), arguments.base,
+                  arguments.cache_dir);
   const Audit audit = audit_stream(courier, arguments.cache_dir, work);
   std::string text = fmt::format("versions {} to {}: {} rebuilt and verified, anchors: {}",
                                  audit.oldest, audit.newest, audit.rebuilt, audit.anchors);

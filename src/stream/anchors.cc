@@ -10,11 +10,6 @@
 namespace sparsesync {
 namespace {
 
-// BF16 compresses to about 70%. The fixed part keeps a tiny model from getting one every version.
-std::uint64_t expected_anchor_bytes(const Schema& schema) {
-  return schema.dense_bytes() / 10 * 7 + 16 * limits::kKiB;
-}
-
 std::optional<PayloadRef> recorded_anchor(StreamReader& reader, const Manifest& manifest,
                                           const Deadline& deadline) {
   try {
@@ -49,6 +44,11 @@ bool is_sound(Courier& courier, const Manifest& manifest, const PayloadRef& anch
     with_retries(deadline,
                  [&](bool) { return download(courier.fetcher(), manifest, anchor, {}, deadline); });
   });
+}
+
+// BF16 compresses to about 70%. The fixed part keeps a tiny model from getting one every version.
+std::uint64_t expected_anchor_bytes(const Schema& schema) {
+  return schema.dense_bytes() / 10 * 7 + 16 * limits::kKiB;
 }
 
 bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,

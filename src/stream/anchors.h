@@ -9,6 +9,7 @@ namespace sparsesync {
 [[nodiscard]] bool is_sound(Courier& courier, const Manifest& manifest, const PayloadRef& anchor,
                             const Deadline& deadline);
 
+std::uint64_t expected_anchor_bytes(const Schema& schema);
 // Whether replaying the deltas since the newest anchor costs more than a new anchor would.
 [[nodiscard]] bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,
                                  const Deadline& deadline);

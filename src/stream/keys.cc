@@ -18,6 +18,15 @@ std::optional<std::uint64_t> parse_number(std::string_view text) {
   return number;
 }
 
+std::optional<std::uint64_t> number_in(std::string_view folder, std::string_view key) {
+  if (key.substr(0, key.find('/')) != folder) return std::nullopt;
+  return parse_number(key.substr(key.find('/') + 1));
+}
+
+bool is_made_of(std::string_view text, std::string_view letters) {
+  return !text.empty() && text.find_first_not_of(letters) == std::string_view::npos;
+}
+
 std::string prefix_of(const Attempt& attempt) {
   return fmt::format("{}-{}{}-", numbered(kData, attempt.version),
                      attempt.is_side_anchor ? 'a' : 'v', to_hex(attempt.id));
@@ -33,14 +42,13 @@ std::vector<std::uint64_t> list_numbers(Store& store, const char* folder,
                                         const Deadline& deadline) {
   std::vector<std::uint64_t> numbers;
   for (const ObjectInfo& object : store.list(folder, deadline.for_waiting())) {
-    const auto number = parse_number(std::string_view(object.key).substr(object.key.find('/') + 1));
-    if (number) numbers.push_back(*number);
+    if (const auto number = number_in(folder, object.key)) numbers.push_back(*number);
   }
   return numbers;
 }
 
 std::string meta(const MetaRef& ref) {
-  return "meta/" + ref.hash;
+  return fmt::format("{}/{}", kMeta, ref.hash);
 }
 
 std::string table(const Attempt& attempt) {
@@ -69,6 +77,30 @@ std::optional<Attempt> attempt_of(std::string_view key) {
   if (!version || !id) return std::nullopt;
   const Attempt attempt{*version, name[kDigits + 1] == 'a', *id};
   return key.starts_with(prefix_of(attempt)) ? std::optional(attempt) : std::nullopt;
+}
+
+bool is_in_stream(std::string_view key) {
+  if (const std::optional<Attempt> attempt = attempt_of(key)) {
+    return key == table(*attempt) || is_bucket(key);
+  }
+  const std::string hash(key.substr(key.find('/') + 1));
+  return key == kIndex || version_of(key) || number_in(kEpochs, key) ||
+         (key == meta({hash}) && hash.size() == 32 && is_made_of(hash, "0123456789abcdef"));
+}
+
+bool is_bucket(std::string_view key) {
+  const std::optional<Attempt> attempt = attempt_of(key);
+  const std::string_view rest = attempt ? key.substr(prefix_of(*attempt).size()) : "";
+  const std::size_t dot = rest.find('.');
+  return dot != std::string_view::npos && rest.size() <= 2 * kDigits &&
+         is_made_of(rest.substr(0, dot), "0123456789") &&
+         is_made_of(rest.substr(dot + 1), "0123456789");
+}
+
+std::optional<std::uint64_t> version_of(std::string_view key) {
+  if (const std::optional<Attempt> attempt = attempt_of(key)) return attempt->version;
+  const std::optional<std::uint64_t> version = number_in(kManifests, key);
+  return version ? version : number_in(kAnchors, key);
 }
 
 std::string describe(const Store& store, const std::string& key) {

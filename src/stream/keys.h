@@ -16,6 +16,7 @@ inline constexpr const char* kManifests = "manifests";
 inline constexpr const char* kAnchors = "anchors";
 inline constexpr const char* kEpochs = "epochs";
 inline constexpr const char* kData = "data";
+inline constexpr const char* kMeta = "meta";
 
 // A manifest, an anchor record or an epoch.
 std::string numbered(std::string_view folder, std::uint64_t number);
@@ -31,6 +32,12 @@ std::string bucket(const Attempt& attempt, std::uint64_t writer, std::uint64_t n
 std::vector<std::string> buckets(const Attempt& attempt, const Table& table);
 // Absent for a key that is neither a table's nor a bucket's.
 std::optional<Attempt> attempt_of(std::string_view key);
+
+// Whether a stream can have an object of this key.
+bool is_in_stream(std::string_view key);
+bool is_bucket(std::string_view key);
+// Of a manifest, an anchor record, a table or a bucket.
+std::optional<std::uint64_t> version_of(std::string_view key);
 
 // How an object is called in errors.
 std::string describe(const Store& store, const std::string& key);

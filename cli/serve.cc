@@ -1,0 +1,105 @@
+#include <sys/resource.h>
+
+#include <cstdlib>
+#include <mutex>
+
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/secrets.h"
+#include "relay/relay.h"
+#include "relay/served_folder.h"
+#include "relay/server.h"
+#include "store/builtin.h"
+#include "verbs.h"
+
+namespace sparsesync::cli {
+namespace {
+
+// A connection holds a socket and a file. Returns how many of them the process can have.
+std::size_t raise_file_limit() {
+  constexpr rlim_t kOtherFiles = 128;
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &files);
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return (std::max(files.rlim_cur, 2 * kOtherFiles) - kOtherFiles) / 2;
+}
+
+class ScratchFolder {
+ public:
+  ScratchFolder() : path_(default_temporary_folder() / "sparsesync-relay-XXXXXX") {
+    if (::mkdtemp(path_.data()) == nullptr) fail_io("create", path_, errno);
+  }
+  ~ScratchFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+
+  [[nodiscard]] fs::path path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+void require_sensible(const Arguments& arguments, const std::optional<fs::path>& folder) {
+  if (arguments.upstream && !folder) {
+    fail<std::invalid_argument>(
+        "with --upstream, STORE is the folder where the relay keeps its copies, not {}",
+        quote(arguments.store));
+  }
+  if (folder && !arguments.upstream &&
+      (arguments.keep || arguments.base || !arguments.store_options.empty())) {
+    fail<std::invalid_argument>(
+        "--keep, --base and --store-option are for a relay. Add --upstream");
+  }
+  std::error_code ignored;
+  const auto source = arguments.upstream ? folder_of_store(*arguments.upstream) : std::nullopt;
+  if (source &&
+      fs::weakly_canonical(*source / "", ignored) == fs::weakly_canonical(*folder / "", ignored)) {
+    fail<std::invalid_argument>("a relay cannot be its own upstream. Name another folder");
+  }
+}
+
+}  // namespace
+
+void run_serve(const Arguments& arguments, Console& console) {
+  const std::optional<fs::path> folder = folder_of_store(arguments.store);
+  require_sensible(arguments, folder);
+  ServerOptions options{.token = find_token(arguments.token_file)};
+  options.listen = arguments.listen.value_or(options.listen);
+  options.most_connections =
+      std::min(arguments.max_connections.value_or(options.most_connections), raise_file_limit());
+  Server server(options);
+
+  std::mutex console_mutex;
+  const Warn warn = [&](std::string_view message) {
+    const std::lock_guard lock(console_mutex);
+    console.warn(message);
+  };
+  std::optional<ScratchFolder> scratch;
+  std::unique_ptr<ObjectSource> objects;
+  const std::string& source = arguments.upstream ? *arguments.upstream : arguments.store;
+  if (folder && !arguments.upstream) {
+    objects = std::make_unique<ServedFolder>(*folder);
+    if (!is_folder(*folder / "manifests")) {
+      warn(fmt::format("{} holds no stream yet.", quote_path(*folder)));
+    }
+  } else {
+    KeeperOptions keeping{.base = arguments.base, .threads = arguments.threads};
+    keeping.keep = arguments.keep.value_or(keeping.keep);
+    std::shared_ptr<Store> upstream = open_named_store(source, arguments);
+    objects = std::make_unique<Relay>(folder ? *folder : scratch.emplace().path(),
+                                      std::move(upstream), keeping, warn);
+  }
+  {
+    const std::lock_guard lock(console_mutex);
+    console.print({{"url", server.url()}},
+                  fmt::format("serving {} at {}", quote(source), server.url()));
+  }
+  Console::until_interrupted([&](const Deadline& deadline) { server.run(*objects, deadline); });
+}
+
+}  // namespace sparsesync::cli

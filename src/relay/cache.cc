@@ -1,0 +1,190 @@
+#include "relay/cache.h"
+
+#include "base/bounds.h"
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/frame.h"
+#include "store/builtin.h"
+#include "stream/keys.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr const char* kMarker = "relay";
+// Smaller objects are verified each time, and not remembered.
+constexpr std::uint64_t kSmallBytes = 4 * limits::kKiB;
+constexpr std::size_t kMostArrivals = 4096;
+constexpr std::size_t kMostAnchorRecords = 256;
+// The manifests come last, because the newest says whose objects these are.
+constexpr std::array<const char*, 4> kFolders = {keys::kAnchors, keys::kData, keys::kMeta,
+                                                 keys::kManifests};
+
+// A relay deletes from its folder, so it must never take over a publisher's.
+File claim_folder(const fs::path& folder) {
+  std::vector<std::string> names = list_folder(folder);
+  std::erase(names, "lost+found");
+  if (!names.empty() && !is_present(folder / kMarker)) {
+    fail<ConflictError>(
+        "{} is not empty, and not a relay's. With --upstream, STORE is where the relay keeps its "
+        "copies: name a new folder.",
+        quote_path(folder));
+  }
+  make_folders(folder);
+  File marker(folder / kMarker, File::Mode::kOpenOrCreate);
+  if (!marker.try_lock(File::Lock::kExclusive)) {
+    fail<ConflictError>("another relay is using {}. Give each its own folder.", quote_path(folder));
+  }
+  sweep_drafts(folder);
+  return marker;
+}
+
+bool is_intact(const std::string& key, Bytes bytes) {
+  return count_sound_frames(bytes) == (keys::is_bucket(key) ? 2 : 1);
+}
+
+}  // namespace
+
+Cache::Cache(const fs::path& folder, std::shared_ptr<Store> upstream, Warn warn)
+    : folder_(fs::absolute(folder)),
+      lock_(claim_folder(folder)),
+      local_(open_directory_store(folder)),
+      upstream_(std::move(upstream)),
+      warn_(std::move(warn)),
+      // Fetching ahead takes half of the lanes, and leaves the others to the workers.
+      transfers_(2 * std::max(upstream_->parallel_transfers(), 1), Deadline()) {}
+
+std::optional<Content> Cache::find(const std::string& key) {
+  std::optional<File> file = File::open_if_present(folder_ / key, File::Mode::kReadUnlessLink);
+  std::unique_lock lock(mutex_);
+  if (!file) {
+    const auto record = upstream_anchor_records_.find(key);
+    return record == upstream_anchor_records_.end() ? std::nullopt : std::optional(record->second);
+  }
+  const Content content(std::move(*file));
+  const auto is_verified = [&] {
+    const auto found = verified_tags_.find(key);
+    return found != verified_tags_.end() && found->second == content.tag();
+  };
+  if (is_verified()) return content;
+  lock.unlock();
+  std::unique_lock turn(verifying_, std::defer_lock);
+  if (content.size() > kSmallBytes) {
+    turn.lock();
+    const std::lock_guard again(mutex_);
+    if (is_verified()) return content;
+  }
+  if (!is_intact(key, content.read(0, content.size()))) {
+    warn_(fmt::format("{} is damaged, and is removed.", keys::describe(*local_, key)));
+    remove(key);
+    ++losses_;
+    return std::nullopt;
+  }
+  lock.lock();
+  if (content.size() > kSmallBytes) verified_tags_[key] = content.tag();
+  return content;
+}
+
+Cache::Arrival Cache::fetch(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = arrivals_.find(key); found != arrivals_.end()) return found->second;
+  if (arrivals_.size() >= kMostArrivals) fail<StoreError>("too many objects are being fetched.");
+  const auto promise = std::make_shared<std::promise<std::optional<Content>>>();
+  transfers_.add([this, key, promise](const Deadline& deadline) {
+    const auto forget = [&] {
+      const std::lock_guard again(mutex_);
+      arrivals_.erase(key);
+    };
+    try {
+      // It may have arrived since the caller looked.
+      std::optional<Content> content = find(key);
+      if (!content) content = fetch_now(key, deadline);
+      forget();
+      promise->set_value(std::move(content));
+    } catch (...) {
+      forget();
+      promise->set_exception(std::current_exception());
+    }
+  });
+  return arrivals_[key] = promise->get_future().share();
+}
+
+std::optional<Content> Cache::fetch_now(const std::string& key, const Deadline& deadline) {
+  const std::uint64_t generation = generation_;
+  std::optional<Buffer> bytes;
+  try {
+    bytes = upstream_->get(key, {0, limits::kBucketBytes}, deadline.for_waiting());
+  } catch (const Error& error) {
+    deadline.check("fetching from upstream");
+    note_failure(error.what());
+    throw StoreError(error.what());
+  }
+  note_contact();
+  if (!bytes) return std::nullopt;
+  fetched_bytes_ += bytes->size();
+  return admit(key, std::move(*bytes), generation);
+}
+
+// What is not kept is still passed on, so that the reader can say what is wrong with it.
+Content Cache::admit(const std::string& key, Buffer bytes, std::uint64_t generation) {
+  const std::shared_lock not_clearing(clearing_);
+  if (generation != generation_ || key == keys::kIndex || !is_intact(key, bytes)) {
+    return Content(std::move(bytes));
+  }
+  if (key.starts_with(keys::kAnchors)) {
+    const std::lock_guard lock(mutex_);
+    if (upstream_anchor_records_.size() >= kMostAnchorRecords) upstream_anchor_records_.clear();
+    return upstream_anchor_records_.insert_or_assign(key, Content(std::move(bytes))).first->second;
+  }
+  try {
+    local_->put(key, bytes, Deadline());
+    Content content(File(folder_ / key, File::Mode::kRead));
+    const std::lock_guard lock(mutex_);
+    if (content.size() > kSmallBytes) verified_tags_[key] = content.tag();
+    return content;
+  } catch (const Error& error) {
+    warn_(error.what());
+    return Content(std::move(bytes));
+  }
+}
+
+void Cache::remove(const std::string& key) {
+  local_->remove(key, Deadline());
+  const std::lock_guard lock(mutex_);
+  verified_tags_.erase(key);
+}
+
+void Cache::distrust() {
+  const std::lock_guard lock(mutex_);
+  ++losses_;
+  verified_tags_.clear();
+  upstream_anchor_records_.clear();
+}
+
+void Cache::clear() {
+  const std::lock_guard alone(clearing_);
+  ++generation_;
+  for (const char* folder : kFolders) {
+    for (const ObjectInfo& object : local_->list(folder, Deadline())) remove(object.key);
+  }
+  distrust();
+}
+
+void Cache::note_contact() {
+  if (is_cut_off_.exchange(false)) warn_("upstream answers again.");
+}
+
+void Cache::note_failure(std::string_view why) {
+  if (!is_cut_off_.exchange(true)) warn_(fmt::format("{} Serving what is here meanwhile.", why));
+}
+
+std::vector<Metric> Cache::metrics() {
+  std::uint64_t stored_bytes = 0;
+  for (const ObjectInfo& object : local_->list(keys::kData, Deadline()))
+    stored_bytes += object.bytes;
+  return {
+      {"sparsesync_upstream_up", "Whether upstream answered last time.", is_cut_off_ ? 0U : 1U},
+      {"sparsesync_upstream_bytes_total", "Bytes of objects that were fetched.", fetched_bytes_},
+      {"sparsesync_stored_bytes", "Bytes of deltas and anchors on disk.", stored_bytes}};
+}
+
+}  // namespace sparsesync

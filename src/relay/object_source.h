@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "sparsesync/runtime.h"
+
+namespace sparsesync {
+
+// An object that stays as it is for as long as it is held, even if it is removed or replaced.
+class Content {
+ public:
+  explicit Content(File file);
+  explicit Content(Buffer bytes);
+
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+  // Differs between two states of one object.
+  [[nodiscard]] const std::string& tag() const { return tag_; }
+  [[nodiscard]] Buffer read(std::uint64_t offset, std::uint64_t length) const;
+
+ private:
+  std::shared_ptr<const File> file_;
+  SharedBytes memory_;
+  std::uint64_t size_;
+  std::string tag_;
+};
+
+struct Lookup {
+  std::optional<Content> content;
+  bool is_pending = false;  // It is still on its way here.
+};
+
+struct Metric {
+  std::string name;  // With its labels. A counter's ends in _total.
+  std::string help;
+  std::uint64_t value = 0;
+};
+
+// What a server serves. Any thread may call.
+class ObjectSource {
+ public:
+  virtual ~ObjectSource() = default;
+
+  // Throws StoreError if it cannot tell.
+  virtual Lookup open(const std::string& key, const Deadline& deadline) = 0;
+  // As Store::wait_for, but it does not return early.
+  virtual void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) = 0;
+  virtual std::vector<Metric> metrics() = 0;
+};
+
+Metric version_metric(std::uint64_t version);
+
+}  // namespace sparsesync

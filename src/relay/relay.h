@@ -1,0 +1,39 @@
+#pragma once
+
+#include <thread>
+
+#include "relay/keeper.h"
+
+namespace sparsesync {
+
+// Serves another store's stream from a folder. One thread follows upstream, and one runs the
+// keeper.
+class Relay final : public ObjectSource {
+ public:
+  // `warn` is called from any thread.
+  Relay(const fs::path& folder, std::shared_ptr<Store> upstream, const KeeperOptions& options,
+        Warn warn);
+
+  Lookup open(const std::string& key, const Deadline& deadline) override;
+  void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override;
+  std::vector<Metric> metrics() override;
+
+ private:
+  void resume();
+  void follow_upstream(const Deadline& deadline);
+  bool take_next(const Deadline& deadline);
+  void find_head(const Deadline& deadline);
+  void announce(ManifestPtr head, const Deadline& deadline);
+  void keep_folder(const Deadline& deadline);
+  std::jthread start(void (Relay::*loop)(const Deadline&));
+
+  const Warn warn_;
+  Cache cache_;
+  const std::shared_ptr<SiteView> view_;
+  StreamReader upstream_;
+  Keeper keeper_;
+  std::jthread follower_;
+  std::jthread keeping_;
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,70 @@
+#include "relay/served_folder.h"
+
+#include <utility>
+
+#include "sparsesync/error.h"
+#include "store/builtin.h"
+
+namespace sparsesync {
+namespace {
+
+// Polling, because inotify misses what another host writes over NFS.
+constexpr Seconds kLookInterval{0.004};
+constexpr Seconds kWakeInterval{0.1};
+
+}  // namespace
+
+ServedFolder::ServedFolder(const fs::path& folder)
+    : folder_(fs::absolute(folder)), reader_(open_directory_store(folder)) {}
+
+Lookup ServedFolder::open(const std::string& key, const Deadline& /*deadline*/) {
+  std::optional<File> file = open_object(folder_, key, File::Mode::kReadUnlessLink);
+  if (!file) return {};
+  return {Content(std::move(*file))};
+}
+
+bool ServedFolder::is_there(const std::string& key) {
+  try {
+    return open(key, Deadline()).content.has_value();
+  } catch (const Error&) {
+    return true;  // The waiters' own look reports it.
+  }
+}
+
+void ServedFolder::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
+  const Seconds end = deadline.runtime().now() + longest;
+  std::unique_lock lock(mutex_);
+  std::erase_if(watches_, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Watch> watch = watches_[key].lock();
+  if (!watch || watch->has_appeared) watches_[key] = watch = std::make_shared<Watch>();
+  while (!watch->has_appeared && deadline.runtime().now() < end) {
+    deadline.check("waiting for a new version");
+    if (std::exchange(watch->has_lookout, true)) {
+      watch->changed.wait_for(lock, std::min(kWakeInterval, end - deadline.runtime().now()));
+      continue;
+    }
+    lock.unlock();
+    const bool has_appeared = is_there(key);
+    if (!has_appeared) deadline.runtime().sleep(kLookInterval);
+    lock.lock();
+    watch->has_lookout = false;
+    watch->has_appeared = has_appeared;
+  }
+  // Either all are done, or another takes over the looking.
+  watch->has_appeared ? watch->changed.notify_all() : watch->changed.notify_one();
+}
+
+std::vector<Metric> ServedFolder::metrics() {
+  const std::lock_guard lock(reader_mutex_);
+  try {
+    if (const ManifestPtr head = reader_.head(Deadline())) {
+      reader_.keep_only(head->version);
+      return {version_metric(head->version)};
+    }
+  } catch (const Error&) {
+    // A stream that cannot be read has no version.
+  }
+  return {};
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,176 @@
+#include "relay/site_view.h"
+
+#include <set>
+
+#include "base/fail.h"
+#include "store/builtin.h"
+#include "stream/keys.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr Seconds kWakeInterval{0.1};
+
+bool is_manifest_after(const std::string& key, const Manifest& head) {
+  return key.starts_with(keys::kManifests) && keys::version_of(key) > head.version;
+}
+
+}  // namespace
+
+bool Coverage::is_near(const Manifest& head) const {
+  return whole && whole->stream == head.stream && whole->root == head.root &&
+         head.replay_bytes <= whole->replay_bytes + anchor_bytes;
+}
+
+Lookup SiteView::open(const std::string& key, Seconds patience, const Deadline& deadline) {
+  const Seconds end = deadline.runtime().now() + patience;
+  await([&] { return has_heard_ || cache_.is_cut_off(); }, patience, deadline);
+  const ManifestPtr head = announced();
+  if (!head) {
+    if (cache_.is_cut_off()) fail<StoreError>("upstream cannot be reached.");
+    const std::lock_guard lock(mutex_);
+    return {.is_pending = !has_heard_};
+  }
+  if (key == keys::kIndex) return {make_index(*head, deadline)};
+  if (key.starts_with(keys::kEpochs) || is_manifest_after(key, *head)) return {};
+  if (std::optional<Content> content = cache_.find(key)) return {std::move(content)};
+  if (!is_worth_fetching(key)) return {};
+  const Cache::Arrival arrival = cache_.fetch(key);
+  while (arrival.wait_for(kWakeInterval) != std::future_status::ready) {
+    deadline.check("fetching from upstream");
+    if (deadline.runtime().now() >= end) return {.is_pending = true};
+  }
+  return {arrival.get()};
+}
+
+bool SiteView::is_worth_fetching(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  const std::optional<std::uint64_t> version = keys::version_of(key);
+  if (version && *version < floor_ && !key.starts_with(keys::kManifests)) return false;
+  if (!cache_.is_cut_off()) return true;
+  // A worker that is told that these are gone makes do with the relay's anchor.
+  const bool is_spare = key.starts_with(keys::kAnchors) || (version && *version < coverage_.start);
+  if (coverage_.whole && is_spare) return false;
+  fail<StoreError>("{} is not here, and upstream cannot be reached.", key);
+}
+
+// Upstream's anchors are left out where they would only draw workers across the link.
+Content SiteView::make_index(const Manifest& head, const Deadline& deadline) {
+  const std::vector<std::uint64_t> own = keys::list_numbers(*this, keys::kAnchors, deadline);
+  std::set<std::uint64_t> anchors(own.begin(), own.end());
+  const std::lock_guard lock(mutex_);
+  if (!coverage_.is_near(head) && !cache_.is_cut_off()) {
+    anchors.insert(upstream_anchors_.begin(), upstream_anchors_.end());
+  }
+  return Content(make_record(Index{head.version, {anchors.lower_bound(floor_), anchors.end()}}));
+}
+
+int SiteView::parallel_transfers() const {
+  return cache_.upstream().parallel_transfers();
+}
+
+std::optional<Buffer> SiteView::get(const std::string& key, ByteRange range,
+                                    const Deadline& deadline) {
+  Lookup found;
+  do {
+    found = open(key, Seconds(1), deadline);
+  } while (found.is_pending);
+  if (!found.content) return std::nullopt;
+  range = clip(range, found.content->size());
+  return found.content->read(range.offset, range.length);
+}
+
+void SiteView::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
+  const auto is_announced = [&] {
+    const ManifestPtr head = announced_locked();
+    return head && key.starts_with(keys::kManifests) && !is_manifest_after(key, *head);
+  };
+  await(is_announced, longest, deadline);
+}
+
+void SiteView::await_other_head(const ManifestPtr& seen, Seconds longest,
+                                const Deadline& deadline) {
+  await([&] { return head_ != seen; }, longest, deadline);
+}
+
+void SiteView::await(const std::function<bool()>& is_ready, Seconds longest,
+                     const Deadline& deadline) {
+  const Seconds end = deadline.runtime().now() + longest;
+  std::unique_lock lock(mutex_);
+  for (Seconds left = longest; !is_ready() && left > Seconds(0);
+       left = end - deadline.runtime().now()) {
+    deadline.check("waiting for a new version");
+    changed_.wait_for(lock, std::min(left, kWakeInterval));
+  }
+}
+
+void SiteView::put(const std::string& key, Bytes content, const Deadline& deadline) {
+  cache_.local().put(key, content, deadline);
+}
+
+bool SiteView::create(const std::string& key, Bytes content, const Deadline& deadline) {
+  return cache_.local().create(key, content, deadline);
+}
+
+std::vector<ObjectInfo> SiteView::list(const std::string& folder, const Deadline& deadline) {
+  return cache_.local().list(folder, deadline);
+}
+
+void SiteView::remove(const std::string& key, const Deadline& /*deadline*/) {
+  cache_.remove(key);
+}
+
+ManifestPtr SiteView::head() const {
+  const std::lock_guard lock(mutex_);
+  return head_;
+}
+
+ManifestPtr SiteView::announced() const {
+  const std::lock_guard lock(mutex_);
+  return announced_locked();
+}
+
+// A version is announced before its buckets are here, unless they cannot come.
+ManifestPtr SiteView::announced_locked() const {
+  return cache_.is_cut_off() && coverage_.whole ? coverage_.whole : head_;
+}
+
+void SiteView::set_head(ManifestPtr head) {
+  const std::lock_guard lock(mutex_);
+  if (!head || !head_ || head->stream != head_->stream) {
+    coverage_ = {};
+    floor_ = 0;
+  }
+  has_heard_ = true;
+  head_ = std::move(head);
+  changed_.notify_all();
+}
+
+Coverage SiteView::coverage() const {
+  const std::lock_guard lock(mutex_);
+  return coverage_;
+}
+
+void SiteView::set_coverage(Coverage coverage) {
+  const std::lock_guard lock(mutex_);
+  if (coverage.whole && (!head_ || coverage.whole->stream != head_->stream)) return;
+  coverage_ = std::move(coverage);
+}
+
+void SiteView::forget_coverage() {
+  const std::lock_guard lock(mutex_);
+  coverage_ = {};
+  floor_ = 0;
+}
+
+void SiteView::raise_floor(const Manifest& head, std::uint64_t oldest) {
+  const std::lock_guard lock(mutex_);
+  if (head_ && head_->stream == head.stream) floor_ = std::max(floor_, oldest);
+}
+
+void SiteView::set_upstream_anchors(std::vector<std::uint64_t> versions) {
+  const std::lock_guard lock(mutex_);
+  upstream_anchors_ = std::move(versions);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "relay/cache.h"
+#include "stream/records.h"
+
+namespace sparsesync {
+
+// How far a relay's folder serves without upstream.
+struct Coverage {
+  std::uint64_t start = 0;  // The anchor that `whole` is rebuilt from.
+  ManifestPtr whole;        // The newest version that can be rebuilt, if any can.
+  std::uint64_t anchor_bytes = 0;
+
+  // Whether the deltas that are missing cost less than an anchor from upstream.
+  [[nodiscard]] bool is_near(const Manifest& head) const;
+};
+
+// The stream as a relay's workers see it: upstream's objects through the cache, with the relay's
+// own anchors, index and retention. Writes go to the folder. Any thread may call.
+class SiteView final : public Store {
+ public:
+  explicit SiteView(Cache& cache) : cache_(cache) {}
+
+  // Gives up on an object that is still on its way after `patience`.
+  Lookup open(const std::string& key, Seconds patience, const Deadline& deadline);
+
+  [[nodiscard]] std::string name() const override { return cache_.upstream().name(); }
+  [[nodiscard]] int parallel_transfers() const override;
+  std::optional<Buffer> get(const std::string& key, ByteRange range,
+                            const Deadline& deadline) override;
+  void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override;
+  void put(const std::string& key, Bytes content, const Deadline& deadline) override;
+  bool create(const std::string& key, Bytes content, const Deadline& deadline) override;
+  std::vector<ObjectInfo> list(const std::string& folder, const Deadline& deadline) override;
+  void remove(const std::string& key, const Deadline& deadline) override;
+
+  // The newest version that is known of, and the newest that workers are told of.
+  [[nodiscard]] ManifestPtr head() const;
+  [[nodiscard]] ManifestPtr announced() const;
+  // Null if upstream has no stream. Its manifest must be in the cache.
+  void set_head(ManifestPtr head);
+  // Returns when head() is no longer `seen`, or after `longest`.
+  void await_other_head(const ManifestPtr& seen, Seconds longest, const Deadline& deadline);
+
+  [[nodiscard]] Coverage coverage() const;
+  void set_coverage(Coverage coverage);
+  // After a loss, anything may have to come from upstream again.
+  void forget_coverage();
+  // The payloads of older versions are gone for good.
+  void raise_floor(const Manifest& head, std::uint64_t oldest);
+  void set_upstream_anchors(std::vector<std::uint64_t> versions);
+
+ private:
+  [[nodiscard]] ManifestPtr announced_locked() const;
+  Content make_index(const Manifest& head, const Deadline& deadline);
+  bool is_worth_fetching(const std::string& key);
+  void await(const std::function<bool()>& is_ready, Seconds longest, const Deadline& deadline);
+
+  Cache& cache_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  bool has_heard_ = false;
+  ManifestPtr head_;
+  Coverage coverage_;
+  std::uint64_t floor_ = 0;
+  std::vector<std::uint64_t> upstream_anchors_;
+};
+
+}  // namespace sparsesync
