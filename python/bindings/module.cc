@@ -10,6 +10,8 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_weights(module);
   bind_deltas(module);
+  bind_stores(module);
+  bind_python_stores(module);
   bind_streams(module);
   module.def("run_command", [](const std::vector<nb::bytes>& encoded) {
     std::vector<std::string> words;

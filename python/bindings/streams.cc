@@ -26,6 +26,15 @@ nb::dict to_dict(const Report& report) {
   return fields;
 }
 
+// Dropping a publisher waits for its uploads, which may need the GIL.
+struct PublisherHolder {
+  std::unique_ptr<Publisher> publisher;
+
+  ~PublisherHolder() {
+    without_gil([&] { publisher.reset(); });
+  }
+};
+
 void bind_publisher(nb::module_& module) {
   nb::class_<PublisherOptions>(module, "PublisherOptions")
       .def(nb::init())
@@ -46,30 +55,32 @@ void bind_publisher(nb::module_& module) {
         const CallOptions call = interruptible(timeout);
         return to_dict(without_gil([&] { return self.result(call); }));
       });
-  nb::class_<Publisher>(module, "Publisher")
+  nb::class_<PublisherHolder>(module, "Publisher")
       .def("__init__",
-           [](Publisher* self, const std::shared_ptr<Store>& store, const PublisherOptions& options,
-              Timeout timeout) {
+           [](PublisherHolder* self, const std::shared_ptr<Store>& store,
+              const PublisherOptions& options, Timeout timeout) {
              const CallOptions call = interruptible(timeout);
-             without_gil([&] { new (self) Publisher(store, options, call); });
+             without_gil([&] {
+               new (self) PublisherHolder{std::make_unique<Publisher>(store, options, call)};
+             });
            })
       .def("publish",
-           [](Publisher& self, Source& weights, std::string metadata, bool full, Path side_files,
-              Timeout timeout) {
+           [](PublisherHolder& self, Source& weights, std::string metadata, bool full,
+              Path side_files, Timeout timeout) {
              const PublishOptions options{std::move(metadata), full, std::move(side_files),
                                           interruptible(timeout)};
-             return to_dict(without_gil([&] { return self.publish(weights, options); }));
+             return to_dict(without_gil([&] { return self.publisher->publish(weights, options); }));
            })
       .def("publish_async",
-           [](Publisher& self, Source& weights, std::string metadata, bool full, Path side_files,
-              Timeout timeout) {
+           [](PublisherHolder& self, Source& weights, std::string metadata, bool full,
+              Path side_files, Timeout timeout) {
              const PublishOptions options{std::move(metadata), full, std::move(side_files),
                                           interruptible(timeout)};
-             return without_gil([&] { return self.publish_async(weights, options); });
+             return without_gil([&] { return self.publisher->publish_async(weights, options); });
            })
-      .def("close", [](Publisher& self, Timeout timeout) {
+      .def("close", [](PublisherHolder& self, Timeout timeout) {
         const CallOptions call = interruptible(timeout);
-        without_gil([&] { self.close(call); });
+        without_gil([&] { self.publisher->close(call); });
       });
 }
 
@@ -113,11 +124,6 @@ void bind_subscriber(nb::module_& module) {
 }  // namespace
 
 void bind_streams(nb::module_& module) {
-  nb::class_<Store>(module, "Store", "Where a stream lies. open_store makes one.")
-      .def_prop_ro("name", &Store::name);
-  module.def("open_store", [](const nb::bytes& url, const StoreOptions& options) {
-    return open_store({url.c_str(), url.size()}, options);
-  });
   bind_publisher(module);
   bind_subscriber(module);
 }

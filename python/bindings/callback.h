@@ -1,0 +1,59 @@
+#pragma once
+
+#include <future>
+#include <system_error>
+#include <thread>
+
+#include "bindings.h"
+#include "gil.h"
+#include "sparsesync/bytes.h"
+#include "sparsesync/error.h"
+
+// Calls from the library into Python.
+namespace sparsesync::python {
+
+// A Python object that any thread may copy and drop.
+using Held = std::shared_ptr<nb::object>;
+Held hold(nb::object object);
+
+// Throws the library's error for a Python one. Needs the GIL.
+[[noreturn]] void rethrow_for_library(nb::python_error& error);
+
+// Takes the GIL for `call`, whose result must hold no Python object.
+template <typename Call>
+auto call_python(Call call) {
+  return with_gil([&] {
+    try {
+      return call();
+    } catch (nb::python_error& error) {
+      rethrow_for_library(error);
+    }
+  });
+}
+
+// The same on another thread, so that the deadline holds however long Python blocks. `call` may
+// outlive this, and must own what it uses.
+template <typename Call>
+auto call_python(Call call, const Deadline& deadline, const std::string& doing) {
+  std::packaged_task task([call = std::move(call)] { return call_python(call); });
+  auto result = task.get_future();
+  try {
+    std::thread(std::move(task)).detach();
+  } catch (const std::system_error& error) {
+    throw StoreError(std::string("cannot start a thread: ") + error.what());
+  }
+  const Deadline bounded = deadline.for_waiting();
+  while (result.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    bounded.check(doing);
+  }
+  return result.get();
+}
+
+inline nb::bytes to_python(Bytes bytes) {
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+// A copy of any contiguous buffer. Needs the GIL.
+Buffer from_python(nb::handle buffer);
+
+}  // namespace sparsesync::python
