@@ -3,7 +3,8 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libzstd-dev libxxhash-dev \
-	nlohmann-json3-dev libcli11-dev libfmt-dev libgtest-dev libgmock-dev librapidcheck-dev
+	nlohmann-json3-dev libcli11-dev libfmt-dev libcurl4-openssl-dev libboost-dev \
+	libgtest-dev libgmock-dev librapidcheck-dev
 CLANG_PACKAGES := clang clang-format clang-tidy libclang-rt-dev
 CXX_FILES = $(shell find include src cli python tests -name '*.cc' -o -name '*.h')
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
@@ -21,9 +22,10 @@ demo: setup .venv/.demo
 	$(BIN)/python examples/grpo/demo.py $(if $(MODEL),--model "$$MODEL")
 
 test: setup .venv/.test
+	@tools/install_services $(CURDIR)/build/services
 	cmake --build build/release --target sparsesync_tests
 	build/release/tests/sparsesync_tests --gtest_brief=1
-	$(BIN)/pytest --quiet
+	$(BIN)/pytest --quiet -rsfE
 
 bench: setup .venv/.bench
 	$(BIN)/python benchmarks/speed.py

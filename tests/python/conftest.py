@@ -1,12 +1,32 @@
+import os
+import secrets
 import subprocess
 
 import hypothesis
 import pytest
 
+import services
 from helpers import COMMAND
+from mocks import Link
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# No test may find the developer's credentials or cluster, or reach past loopback.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "RAY_", "SPARSESYNC_TOKEN")):
+        del os.environ[name]
+os.environ |= {
+    "AWS_CONFIG_FILE": "/nonexistent",
+    "AWS_SHARED_CREDENTIALS_FILE": "/nonexistent",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "no_proxy": "127.0.0.1",
+}
 
 
 @pytest.fixture
@@ -27,3 +47,41 @@ def start():
     for process in processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    servers = []
+
+    def start_server(*words, **options):
+        servers.append(services.Served(tmp_path / f"serve-{len(servers)}.log", *words, **options))
+        return servers[-1]
+
+    yield start_server
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def link_to():
+    links = []
+
+    def make_link(server):
+        links.append(Link(server.port))
+        return links[-1]
+
+    yield make_link
+    for link in links:
+        link.close()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with services.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as options:
+        yield options
+
+
+@pytest.fixture(scope="module")
+def ray_address(tmp_path_factory):
+    with services.ray_cluster(tmp_path_factory.mktemp("ray")) as address:
+        yield address
