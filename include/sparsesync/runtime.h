@@ -52,6 +52,7 @@ class Deadline {
   // This timeout with another stop token, and no progress callback, for a helper thread.
   [[nodiscard]] Deadline stopped_by(std::stop_token stop) const;
   [[nodiscard]] Seconds remaining() const;
+  [[nodiscard]] const std::stop_token& stop_token() const { return options_.stop; }
   [[nodiscard]] Runtime& runtime() const { return *runtime_; }
 
  private:

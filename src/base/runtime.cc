@@ -11,6 +11,8 @@ namespace {
 
 constexpr Seconds kLongestWait{600};
 constexpr Seconds kSleepSlice{0.05};
+// Whoever stops a helper thread then waits for it.
+constexpr Seconds kStoppableSleepSlice{0.005};
 
 class SystemRuntime final : public Runtime {
  public:
@@ -54,9 +56,10 @@ void Deadline::report(std::string_view doing, double share_done) const {
 
 void Deadline::sleep(Seconds duration, std::string_view doing) const {
   const Seconds end = runtime_->now() + duration;
+  const Seconds slice = options_.stop.stop_possible() ? kStoppableSleepSlice : kSleepSlice;
   for (Seconds left = duration; left > Seconds(0); left = end - runtime_->now()) {
     check(doing);
-    runtime_->sleep(std::min({left, kSleepSlice, remaining()}));
+    runtime_->sleep(std::min({left, slice, remaining()}));
   }
 }
 

@@ -13,6 +13,7 @@ Transfers::Transfers(int lanes, const Deadline& deadline)
 
 void Transfers::add(Task task) {
   const std::lock_guard lock(mutex_);
+  if (stop_.stop_requested()) return;
   waiting_.push_back(std::move(task));
   has_work_.notify_one();
   const std::size_t unfinished = is_done_.size() - done_in_a_row_ + waiting_.size();

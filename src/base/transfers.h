@@ -25,7 +25,9 @@ class Transfers {
   Transfers(const Transfers&) = delete;
   Transfers& operator=(const Transfers&) = delete;
 
+  // Any thread may call this one, a task too.
   void add(Task task);
+  [[nodiscard]] bool has_lanes() const { return !lanes_.empty(); }
   // Returns once the first `count` tasks are done, and otherwise throws the first failure.
   void wait(std::size_t count, const Deadline& deadline, std::string_view doing);
   // Stops the tasks that are under way, and waits for them. Returns how many ever started.

@@ -56,6 +56,16 @@ Directory parse_bucket(Bytes bytes, const BucketRef& bucket, const Schema& schem
   return directory;
 }
 
+BucketRef ref_of_lone_bucket(Bytes bytes, const Schema& schema, std::string_view what) {
+  if (schema.size() == 0) fail_damaged(what, "there is no tensor for it");
+  Bytes rest = bytes;
+  const Frame directory = take_frame(rest, FrameKind::kDirectory, what);
+  return {.bytes = bytes.size(),
+          .directory_bytes = bytes.size() - rest.size(),
+          .directory_checksum = directory.checksum,
+          .last_tensor = schema.size() - 1};
+}
+
 BucketBuilder::BucketBuilder(const Schema& schema, std::uint64_t writer, std::uint64_t bucket_bytes,
                              BucketSink sink)
     : schema_(schema), writer_(writer), bucket_bytes_(bucket_bytes), sink_(std::move(sink)) {
@@ -65,7 +75,7 @@ BucketBuilder::BucketBuilder(const Schema& schema, std::uint64_t writer, std::ui
 
 std::uint64_t BucketBuilder::limit_bytes() const {
   if (bucket_bytes_ != kGrowingBuckets) return bucket_bytes_;
-  return std::clamp(flushed_bytes_ / 4, kFirstBucketBytes, kGrownBucketBytes);
+  return std::clamp(flushed_bytes_ / 8, kFirstBucketBytes, kGrownBucketBytes);
 }
 
 void BucketBuilder::add(const Part& part, std::uint64_t tile, Bytes payload,

@@ -11,6 +11,8 @@
 // A bucket is a directory frame, and then a frame of the runs that it lists.
 namespace sparsesync {
 
+inline constexpr std::size_t kFramesInBucket = 2;
+
 // Chunks of one shard.
 struct Run {
   std::size_t tensor = 0;
@@ -31,11 +33,13 @@ Directory parse_directory(Bytes frame, const BucketRef& bucket, const Schema& sc
 Directory parse_bucket(Bytes bytes, const BucketRef& bucket, const Schema& schema,
                        std::string_view what);
 
+// What a table would say of the bucket, as far as the bucket itself shows it.
+BucketRef ref_of_lone_bucket(Bytes bytes, const Schema& schema, std::string_view what);
+
 using BucketSink = std::function<void(Buffer bucket)>;
 
-// As a bucket size: small buckets first, so that the next stage starts early, and then each a
-// quarter of all before it, so that few requests are made and the last is a small part of the
-// whole.
+// As a bucket size: small buckets first, so that the next stage starts early, and then each an
+// eighth of all before it, so that few requests are made and the last is a small part of the whole.
 inline constexpr std::uint64_t kGrowingBuckets = 0;
 inline constexpr std::uint64_t kFirstBucketBytes = 256 * limits::kKiB;
 inline constexpr std::uint64_t kGrownBucketBytes = 8 * limits::kMiB;

@@ -5,7 +5,6 @@
 
 #include "base/fail.h"
 #include "delta/intake.h"
-#include "delta/tile_patch.h"
 #include "tensor/patch.h"
 
 namespace sparsesync {
@@ -96,7 +95,7 @@ void Staged::give_up_patches() {
 }
 
 std::vector<std::size_t> Staged::add(Chain chain, const std::vector<std::size_t>& tensors,
-                                     Work& work, const BeforeWave& before_wave) {
+                                     Work& work, const ReplayHooks& hooks) {
   std::uint64_t least_bytes = patch_bytes_;
   for (const std::size_t tensor : tensors) least_bytes += least_patch_bytes(chain, tensor);
   if (least_bytes > budget_bytes_) give_up_patches();
@@ -104,7 +103,10 @@ std::vector<std::size_t> Staged::add(Chain chain, const std::vector<std::size_t>
   std::vector<TilePatch> totals(tensors.size());
   map_chunks(
       *schema_, whole_parts(*schema_, tensors), work, "verifying the update",
-      [&](const Chunk& tile) { return make_tile_patch(chain, layout_, tile); },
+      [&](const Chunk& tile) {
+        std::optional<TilePatch> known = hooks.recall ? hooks.recall(chain, tile) : std::nullopt;
+        return known ? std::move(*known) : make_tile_patch(chain, layout_, tile);
+      },
       [&](const Chunk& tile, TilePatch& result) {
         TilePatch& total = totals[tile.part];
         total.live_sum += result.live_sum;
@@ -118,7 +120,7 @@ std::vector<std::size_t> Staged::add(Chain chain, const std::vector<std::size_t>
         }
         if (undoable_ && patch_bytes_ > budget_bytes_) give_up_patches();
       },
-      before_wave);
+      hooks.before_wave);
 
   std::vector<std::size_t> failed;
   Leg leg;

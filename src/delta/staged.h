@@ -6,8 +6,16 @@
 #include <vector>
 
 #include "delta/chain.h"
+#include "delta/tile_patch.h"
 
 namespace sparsesync {
+
+// For a replay that overlaps the arrival of its payloads.
+struct ReplayHooks {
+  BeforeWave before_wave;  // It may add to the chain's payloads.
+  // A tile's result, if it has been worked out already. Any thread calls it.
+  std::function<std::optional<TilePatch>(const Chain&, const Chunk&)> recall;
+};
 
 // An update that is verified against the live weights before anything is written.
 class Staged {
@@ -21,6 +29,8 @@ class Staged {
 
   // The tensors to reach: those that are followed, with one name for each piece of memory.
   [[nodiscard]] const std::vector<std::size_t>& tensors() const { return tensors_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] std::uint64_t budget_bytes() const { return budget_bytes_; }
   // Throws MismatchError if tensors that are tied here are to get different values.
   void require_ties_hold(const TensorDigests& wanted) const;
 
@@ -28,10 +38,9 @@ class Staged {
   [[nodiscard]] TensorDigests measure(Work& work) const;
 
   // Replays some of tensors() without writing. Returns those that did not reach the chain's digest,
-  // which may be added again. `tensors` ascend, and `before_wave` may complete the chain's
-  // payloads.
+  // which may be added again. `tensors` ascend.
   std::vector<std::size_t> add(Chain chain, const std::vector<std::size_t>& tensors, Work& work,
-                               const BeforeWave& before_wave = {});
+                               const ReplayHooks& hooks = {});
   // As add() last found them, and zero for the others.
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
 

@@ -4,6 +4,7 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "base/frame.h"
+#include "delta/bucket.h"
 #include "store/builtin.h"
 #include "stream/keys.h"
 
@@ -39,7 +40,7 @@ File claim_folder(const fs::path& folder) {
 }
 
 bool is_intact(const std::string& key, Bytes bytes) {
-  return count_sound_frames(bytes) == (keys::is_bucket(key) ? 2 : 1);
+  return count_sound_frames(bytes) == (keys::is_bucket(key) ? kFramesInBucket : 1);
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ class ObjectSource {
 
   // Throws StoreError if it cannot tell.
   virtual Lookup open(const std::string& key, const Deadline& deadline) = 0;
-  // As Store::wait_for, but it does not return early.
+  // Returns early only once the key exists or, for a bucket, once its version is committed.
   virtual void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) = 0;
   virtual std::vector<Metric> metrics() = 0;
 };

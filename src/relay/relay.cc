@@ -74,6 +74,12 @@ bool Relay::take_next(const Deadline& deadline) {
   const ManifestPtr head = view_->head();
   const std::uint64_t version = head ? head->version + 1 : 0;
   const std::string key = keys::numbered(keys::kManifests, version);
+  if (head && (!lookahead_ || lookahead_->attempt() != expected_attempt(*head))) {
+    const auto take = [this](const Attempt&, const std::string& bucket, const Deadline& lane) {
+      return view_->fetch_early(bucket, lane);
+    };
+    lookahead_.emplace(cache_.upstream(), *head, take, deadline);
+  }
   cache_.upstream().wait_for(key, kQuietTime, deadline.for_waiting());
   const std::optional<Content> frame = cache_.fetch_now(key, deadline);
   if (!frame) return false;

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "relay/keeper.h"
+#include "stream/lookahead.h"
 
 namespace sparsesync {
 
@@ -32,6 +33,7 @@ class Relay final : public ObjectSource {
   const std::shared_ptr<SiteView> view_;
   StreamReader upstream_;
   Keeper keeper_;
+  std::optional<Lookahead> lookahead_;
   std::jthread follower_;
   std::jthread keeping_;
 };

@@ -126,11 +126,12 @@ bool Routes::is_let_in(const Query& query) const {
 
 Reply Routes::answer_object(const Query& query, const Deadline& deadline) const {
   const std::string key = query.path.substr(1);
-  const std::uint64_t wait_ms =
-      std::min(parse_number(query.wait).value_or(0), http_protocol::kLongestWaitMs);
+  const std::chrono::milliseconds wait(
+      std::min(parse_number(query.wait).value_or(0), http_protocol::kLongestWaitMs));
+  const Seconds start = deadline.runtime().now();
   Lookup found = objects_.open(key, deadline);
-  if (!found.content && !found.is_pending && wait_ms > 0) {
-    objects_.wait_for(key, std::chrono::milliseconds(wait_ms), deadline);
+  if (!found.content && !found.is_pending && wait.count() > 0) {
+    objects_.wait_for(key, wait, deadline);
     found = objects_.open(key, deadline);
   }
   if (found.content) return object_reply(query, *found.content);
@@ -138,8 +139,10 @@ Reply Routes::answer_object(const Query& query, const Deadline& deadline) const 
     return with_header(plain_reply(202, "The object is on its way. Ask again."),
                        fmt::format("{}: 1", http_protocol::kPendingHeader));
   }
-  return with_header(plain_reply(404, "The object does not exist."),
-                     fmt::format("{}: {}", http_protocol::kWaitHeader, wait_ms));
+  Reply absent = plain_reply(404, "The object does not exist.");
+  if (wait.count() == 0 || deadline.runtime().now() - start < wait) return absent;
+  return with_header(std::move(absent),
+                     fmt::format("{}: {}", http_protocol::kWaitHeader, wait.count()));
 }
 
 Reply Routes::answer_metrics() const {

@@ -4,6 +4,7 @@
 
 #include "sparsesync/error.h"
 #include "store/builtin.h"
+#include "stream/keys.h"
 
 namespace sparsesync {
 namespace {
@@ -25,7 +26,11 @@ Lookup ServedFolder::open(const std::string& key, const Deadline& /*deadline*/) 
 
 bool ServedFolder::is_there(const std::string& key) {
   try {
-    return open(key, Deadline()).content.has_value();
+    const auto has = [&](const std::string& name) {
+      return open(name, Deadline()).content.has_value();
+    };
+    return has(key) || (keys::is_bucket(key) &&
+                        has(keys::numbered(keys::kManifests, keys::version_of(key).value())));
   } catch (const Error&) {
     return true;  // The waiters' own look reports it.
   }

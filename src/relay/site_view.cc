@@ -1,7 +1,5 @@
 #include "relay/site_view.h"
 
-#include <set>
-
 #include "base/fail.h"
 #include "store/builtin.h"
 #include "stream/keys.h"
@@ -35,6 +33,11 @@ Lookup SiteView::open(const std::string& key, Seconds patience, const Deadline& 
   if (key.starts_with(keys::kEpochs) || is_manifest_after(key, *head)) return {};
   if (std::optional<Content> content = cache_.find(key)) return {std::move(content)};
   if (!is_worth_fetching(key)) return {};
+  return fetch(key, end - deadline.runtime().now(), deadline);
+}
+
+Lookup SiteView::fetch(const std::string& key, Seconds patience, const Deadline& deadline) {
+  const Seconds end = deadline.runtime().now() + patience;
   const Cache::Arrival arrival = cache_.fetch(key);
   while (arrival.wait_for(kWakeInterval) != std::future_status::ready) {
     deadline.check("fetching from upstream");
@@ -47,6 +50,8 @@ bool SiteView::is_worth_fetching(const std::string& key) {
   const std::lock_guard lock(mutex_);
   const std::optional<std::uint64_t> version = keys::version_of(key);
   if (version && *version < floor_ && !key.starts_with(keys::kManifests)) return false;
+  // The relay itself waits for these, so that each worker's look does not cross the link.
+  if (head_ && keys::attempt_of(key) == expected_attempt(*head_)) return false;
   if (!cache_.is_cut_off()) return true;
   // A worker that is told that these are gone makes do with the relay's anchor.
   const bool is_spare = key.starts_with(keys::kAnchors) || (version && *version < coverage_.start);
@@ -83,7 +88,8 @@ std::optional<Buffer> SiteView::get(const std::string& key, ByteRange range,
 void SiteView::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
   const auto is_announced = [&] {
     const ManifestPtr head = announced_locked();
-    return head && key.starts_with(keys::kManifests) && !is_manifest_after(key, *head);
+    const bool is_part = key.starts_with(keys::kManifests) || keys::is_bucket(key);
+    return early_.contains(key) || (head && is_part && keys::version_of(key) <= head->version);
   };
   await(is_announced, longest, deadline);
 }
@@ -142,8 +148,18 @@ void SiteView::set_head(ManifestPtr head) {
     floor_ = 0;
   }
   has_heard_ = true;
+  if (head != head_) early_.clear();
   head_ = std::move(head);
   changed_.notify_all();
+}
+
+bool SiteView::fetch_early(const std::string& key, const Deadline& deadline) {
+  if (!fetch(key, deadline.remaining(), deadline).content) return false;
+  if (!cache_.find(key)) fail<CorruptError>("{} is damaged, or cannot be kept here.", key);
+  const std::lock_guard lock(mutex_);
+  early_.insert(key);
+  changed_.notify_all();
+  return true;
 }
 
 Coverage SiteView::coverage() const {

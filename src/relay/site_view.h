@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <set>
 
 #include "relay/cache.h"
 #include "stream/records.h"
@@ -42,6 +43,8 @@ class SiteView final : public Store {
   [[nodiscard]] ManifestPtr announced() const;
   // Null if upstream has no stream. Its manifest must be in the cache.
   void set_head(ManifestPtr head);
+  // As Lookahead::Take.
+  bool fetch_early(const std::string& key, const Deadline& deadline);
   // Returns when head() is no longer `seen`, or after `longest`.
   void await_other_head(const ManifestPtr& seen, Seconds longest, const Deadline& deadline);
 
@@ -56,6 +59,7 @@ class SiteView final : public Store {
  private:
   [[nodiscard]] ManifestPtr announced_locked() const;
   Content make_index(const Manifest& head, const Deadline& deadline);
+  Lookup fetch(const std::string& key, Seconds patience, const Deadline& deadline);
   bool is_worth_fetching(const std::string& key);
   void await(const std::function<bool()>& is_ready, Seconds longest, const Deadline& deadline);
 
@@ -64,6 +68,7 @@ class SiteView final : public Store {
   std::condition_variable changed_;
   bool has_heard_ = false;
   ManifestPtr head_;
+  std::set<std::string> early_;
   Coverage coverage_;
   std::uint64_t floor_ = 0;
   std::vector<std::uint64_t> upstream_anchors_;

@@ -157,6 +157,8 @@ class HttpClient::Connection {
   std::optional<CURLcode> run(Exchange& exchange, const Deadline& deadline) {
     using Clock = std::chrono::steady_clock;
     Clock::time_point heard_at = Clock::now();
+    const std::stop_callback wake(deadline.stop_token(),
+                                  [this] { curl_multi_wakeup(multi_.get()); });
     while (true) {
       int running = 0;
       if (curl_multi_perform(multi_.get(), &running) != CURLM_OK) return CURLE_FAILED_INIT;

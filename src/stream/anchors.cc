@@ -68,7 +68,8 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest, Sourc
                            const AnchorOptions& options, Work& work) {
   const std::shared_ptr<const Schema> schema = reader.schema(manifest, work.deadline);
   const TensorDigests digests = reader.table(manifest, manifest.payload, work.deadline)->digests;
-  Upload upload(reader.store(), manifest.version, true, work.deadline);
+  Upload upload(reader.store(), {manifest.version, true, work.deadline.runtime().random()},
+                work.deadline);
   const Encoded encoded =
       encode(weights,
              {.expected = {schema.get()},

@@ -123,7 +123,7 @@ void Inbox::close(std::string why) {
 }
 
 int Inbox::parallel_transfers() const {
-  return options_.fallback ? options_.fallback->parallel_transfers() : 0;
+  return options_.fallback ? std::max(options_.fallback->parallel_transfers(), 1) : 1;
 }
 
 std::optional<Buffer> Inbox::get(const std::string& key, ByteRange range,

@@ -130,6 +130,7 @@ Chain Courier::fetch_all(ManifestPtr target, Work& work) {
 
 void Courier::finish(std::uint64_t version) {
   fetcher_.keep_only({});
+  fetcher_.forget_early_up_to(version);
   reader_.keep_only(version);
 }
 

@@ -1,5 +1,6 @@
 #include "stream/fetcher.h"
 
+#include "base/frame.h"
 #include "sparsesync/error.h"
 
 namespace sparsesync {
@@ -11,7 +12,10 @@ constexpr std::uint64_t kRequestBytes = 32 * limits::kKiB;
 }  // namespace
 
 Fetcher::Fetcher(StreamReader& reader, std::optional<fs::path> spool_folder)
-    : reader_(reader), spool_folder_(std::move(spool_folder)), spool_(spool_folder_) {}
+    : reader_(reader),
+      spool_folder_(std::move(spool_folder)),
+      spool_(spool_folder_),
+      early_{Attempt(), Spool(spool_folder_)} {}
 
 Fetcher::Runs Fetcher::fetch(const Bucket& bucket, const Schema& schema,
                              const std::vector<bool>& unwanted, const Deadline& deadline) {
@@ -74,9 +78,36 @@ SharedBytes Fetcher::get(const Bucket& bucket, ByteRange range, const Deadline& 
 
 std::optional<SharedBytes> Fetcher::find(const Bucket& bucket, ByteRange range) {
   const std::lock_guard lock(mutex_);
-  const Pieces& pieces = kept_[bucket.attempt][bucket.key];
+  Pieces& pieces = kept_[bucket.attempt][bucket.key];
+  if (const auto early = early_.buckets.extract(bucket.key)) {
+    reader_.count_download(early.mapped().bytes.size());
+    pieces[{0, early.mapped().bytes.size()}] = early.mapped();
+  }
   const auto found = pieces.find({range.offset, range.length});
   return found == pieces.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool Fetcher::fetch_early(const Attempt& attempt, const std::string& key,
+                          const Deadline& deadline) {
+  if (find_early(key)) return true;
+  std::optional<Buffer> bytes = reader_.store().get(key, {0, limits::kBucketBytes}, deadline);
+  if (!bytes) return false;
+  if (count_sound_frames(*bytes) != kFramesInBucket) fail_damaged(key, "it is not whole");
+  const std::lock_guard lock(mutex_);
+  if (early_.attempt != attempt) early_ = {attempt, Spool(spool_folder_)};
+  early_.buckets[key] = early_.spool.keep(std::move(*bytes));
+  return true;
+}
+
+std::optional<SharedBytes> Fetcher::find_early(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  const auto found = early_.buckets.find(key);
+  return found == early_.buckets.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Fetcher::forget_early_up_to(std::uint64_t version) {
+  const std::lock_guard lock(mutex_);
+  if (early_.attempt.version <= version) early_ = {Attempt(), Spool(spool_folder_)};
 }
 
 void Fetcher::keep_only(const std::set<Attempt>& attempts) {

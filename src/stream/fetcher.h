@@ -32,6 +32,12 @@ class Fetcher {
 
   void keep_only(const std::set<Attempt>& attempts);
 
+  // For buckets that no table names yet, of one attempt at a time. Any thread may call. fetch()
+  // uses them, and counts them as downloaded only then.
+  bool fetch_early(const Attempt& attempt, const std::string& key, const Deadline& deadline);
+  std::optional<SharedBytes> find_early(const std::string& key);
+  void forget_early_up_to(std::uint64_t version);
+
  private:
   Runs fetch_whole(const Bucket& bucket, const Schema& schema, const Deadline& deadline);
   Runs fetch_wanted(const Bucket& bucket, const Schema& schema, const std::vector<bool>& unwanted,
@@ -39,6 +45,11 @@ class Fetcher {
   SharedBytes get(const Bucket& bucket, ByteRange range, const Deadline& deadline);
   std::optional<SharedBytes> find(const Bucket& bucket, ByteRange range);
 
+  struct Early {
+    Attempt attempt;
+    Spool spool;
+    std::map<std::string, SharedBytes> buckets;
+  };
   using Pieces = std::map<std::pair<std::uint64_t, std::uint64_t>, SharedBytes>;
 
   StreamReader& reader_;
@@ -46,6 +57,7 @@ class Fetcher {
   std::mutex mutex_;
   Spool spool_;
   std::map<Attempt, std::map<std::string, Pieces>> kept_;
+  Early early_;
 };
 
 }  // namespace sparsesync

@@ -20,6 +20,7 @@ class StreamReader {
 
   [[nodiscard]] Store& store() const { return *store_; }
   [[nodiscard]] std::uint64_t downloaded_bytes() const { return downloaded_bytes_; }
+  void count_download(std::uint64_t bytes) { downloaded_bytes_ += bytes; }
 
   // The newest version, or null if there is no stream. Within one stream it never goes back. If
   // the location has been reused, the other calls answer for the new stream from here on.

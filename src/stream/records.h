@@ -62,6 +62,12 @@ struct Manifest {
 };
 using ManifestPtr = std::shared_ptr<const Manifest>;
 
+// The name of the first try at the next delta, if the same writer makes it. Readers can so find its
+// buckets before it is committed.
+inline Attempt expected_attempt(const Manifest& tip) {
+  return {tip.version + 1, false, tip.checksum};
+}
+
 struct AnchorRecord {
   std::uint64_t stream = 0;
   PayloadRef payload;

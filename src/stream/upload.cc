@@ -20,10 +20,10 @@ MetaRef upload_meta(Store& store, Bytes frame, const Deadline& deadline) {
 
 }  // namespace
 
-Upload::Upload(Store& store, std::uint64_t version, bool is_side_anchor, const Deadline& deadline)
+Upload::Upload(Store& store, const Attempt& attempt, const Deadline& deadline)
     : store_(store),
       clock_(deadline.stopped_by({})),
-      attempt_{version, is_side_anchor, deadline.runtime().random()},
+      attempt_(attempt),
       transfers_(store.parallel_transfers(), deadline) {}
 
 Upload::~Upload() {

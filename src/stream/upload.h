@@ -16,7 +16,7 @@ namespace sparsesync {
 class Upload {
  public:
   // The timeout of `deadline` covers the whole upload.
-  Upload(Store& store, std::uint64_t version, bool is_side_anchor, const Deadline& deadline);
+  Upload(Store& store, const Attempt& attempt, const Deadline& deadline);
   ~Upload();
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;

@@ -74,6 +74,11 @@ void StreamWriter::try_writes(const Deadline& deadline) {
   }
 }
 
+Attempt StreamWriter::start_attempt(bool is_delta, Runtime& runtime) {
+  if (is_delta && std::exchange(owns_expected_attempt_, false)) return expected_attempt(*tip_);
+  return {next_version(), false, runtime.random()};
+}
+
 void StreamWriter::settle(const Deadline& deadline) {
   if (conflict_) throw ConflictError(*conflict_);
   if (!is_in_doubt_) return;
@@ -138,6 +143,7 @@ void StreamWriter::take_over(ManifestPtr manifest) {
     give_up(fmt::format("another publisher has committed version {}", manifest->version));
   }
   stream_ = manifest->stream;
+  owns_expected_attempt_ = is_own && manifest->version >= next_version();
   tip_ = std::move(manifest);
   reader_.set_head(tip_);
 }

@@ -20,6 +20,9 @@ class StreamWriter {
   [[nodiscard]] const ManifestPtr& tip() const { return tip_; }
   [[nodiscard]] std::uint64_t next_version() const { return tip_ ? tip_->version + 1 : 0; }
 
+  // For the next version. No two calls, in any process, give the same.
+  Attempt start_attempt(bool is_delta, Runtime& runtime);
+
   // Finds out whether a commit that failed took effect. It makes no request otherwise.
   void settle(const Deadline& deadline);
   // Throws ConflictError, now and from then on, if another writer or stream has taken over.
@@ -41,6 +44,7 @@ class StreamWriter {
   std::uint64_t stream_;
   std::uint64_t epoch_ = 0;
   ManifestPtr tip_;
+  bool owns_expected_attempt_ = false;
   bool is_in_doubt_ = false;
   std::optional<std::string> conflict_;
 };

@@ -128,7 +128,7 @@ class Publisher::Impl {
       // While an earlier version is on its way, the link is busy and the next number is unsure.
       const Deadline uploading = is_async ? Deadline({}, options_.runtime) : work.deadline;
       shipment.delta = recorder_.record_change(
-          weights, is_idle ? sender_->start_upload(uploading) : nullptr, work);
+          weights, is_idle ? sender_->start_upload(true, uploading) : nullptr, work);
     } else {
       const auto stream = tip ? schema_of(*tip, is_full, work.deadline) : nullptr;
       recorder_.copy(weights, stream.get(), is_full, work);

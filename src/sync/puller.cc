@@ -48,6 +48,8 @@ Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions opti
 Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadline,
                     const Visit& while_held) {
   Work work(options_.threads, deadline);
+  if (lookahead_) lookahead_->settle(deadline);
+  lookahead_.reset();
   const std::uint64_t bytes_before = courier_.reader().downloaded_bytes();
   Pulled pulled{find(version, deadline)};
   if (!mirror_) mirror_ = std::make_unique<Mirror>(folder_);
@@ -65,6 +67,10 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
 bool Puller::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
   const ManifestPtr head = courier_.reader().require_head(deadline);
   if (!handled || head->stream != handled->stream || head->version > handled->version) return true;
+  if (!lookahead_) {
+    lookahead_.emplace(courier_.reader().store(), *head,
+                       std::bind_front(&Fetcher::fetch_early, &courier_.fetcher()), deadline);
+  }
   await_version(courier_.reader().store(), head->version + 1, Seconds(1), deadline);
   return false;
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "checkpoint/mirror.h"
+#include "stream/lookahead.h"
 #include "sync/stage.h"
 
 namespace sparsesync {
@@ -51,7 +52,9 @@ class Puller {
   fs::path folder_;
   PullerOptions options_;
   Courier courier_;
-  std::unique_ptr<Mirror> mirror_;  // Made once there is a stream, so that a typo leaves no folder.
+  std::unique_ptr<Mirror> mirror_;
+  std::optional<Lookahead>
+      lookahead_;  // Made once there is a stream, so that a typo leaves no folder.
 };
 
 }  // namespace sparsesync

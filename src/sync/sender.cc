@@ -34,9 +34,9 @@ std::shared_ptr<const Schema> Sender::schema(const Manifest& manifest, const Dea
   return with_retries(deadline, [&](bool) { return courier_.reader().schema(manifest, deadline); });
 }
 
-std::unique_ptr<Upload> Sender::start_upload(const Deadline& deadline) {
-  return std::make_unique<Upload>(courier_.reader().store(), writer_.next_version(), false,
-                                  deadline);
+std::unique_ptr<Upload> Sender::start_upload(bool is_delta, const Deadline& deadline) {
+  return std::make_unique<Upload>(courier_.reader().store(),
+                                  writer_.start_attempt(is_delta, deadline.runtime()), deadline);
 }
 
 Report Sender::send(Shipment& shipment, Work& work) {
@@ -69,7 +69,7 @@ std::optional<Report> Sender::try_to_commit(Shipment& shipment, Work& work) {
   Manifest manifest{.metadata = shipment.metadata, .kind = shipment.kind};
   std::optional<Encoded> encoded;
   const bool is_under_way = upload && upload->version() == writer_.next_version();
-  if (!is_under_way) upload = start_upload(deadline);
+  if (!is_under_way) upload = start_upload(shipment.delta.has_value(), deadline);
   if (shipment.delta && tip && to_hex(shipment.delta->encoded.table.from.value()) == tip->digest) {
     for (const SharedBytes& bucket : shipment.delta->buckets) {
       if (!is_under_way) upload->add_bucket(bucket);
@@ -84,7 +84,7 @@ std::optional<Report> Sender::try_to_commit(Shipment& shipment, Work& work) {
   }
   if (!encoded) {
     manifest.kind = VersionKind::kAnchor;
-    upload = start_upload(deadline);
+    upload = start_upload(false, deadline);
     encoded = upload_encoded(*shipment.snapshot, nullptr, nullptr, *upload, work);
   }
 

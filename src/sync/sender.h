@@ -40,7 +40,7 @@ class Sender {
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
 
   // For the version after the tip.
-  std::unique_ptr<Upload> start_upload(const Deadline& deadline);
+  std::unique_ptr<Upload> start_upload(bool is_delta, const Deadline& deadline);
   // Commits the version, and then sees to anchors and retention.
   Report send(Shipment& shipment, Work& work);
 

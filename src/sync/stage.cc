@@ -42,17 +42,6 @@ Schema select(const Schema& schema, const std::vector<std::string>& names, const
   return Schema(std::move(tensors));
 }
 
-std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,
-                                    const StageOptions& options) {
-  weights.refresh();
-  std::optional<Schema> only;
-  if (options.only != nullptr) only = select(*schema, *options.only, weights);
-  const Sides sides{"the stream", "the worker",
-                    "Give the worker the stream's dtypes and shapes, or name a subset in 'only'."};
-  return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
-                                  options.patch_bytes);
-}
-
 // `live` goes by `schema`, which a full version may have changed since the belief was formed.
 void check_belief(const Staged& staged, const Schema& schema, const TensorDigests& live,
                   const StageOptions& options) {
@@ -119,12 +108,17 @@ class Stager {
     }
     result_.result = {target_, schema_, delivery.chain.digests};
     result_.staged->require_ties_hold(delivery.chain.digests);
-    return result_.staged->add(
-        std::move(delivery.chain), request.tensors, work_, [&](const Chunk& last) {
-          if (!delivery.under_way) return;
-          if (catch_damage([&] { delivery.under_way->await(last.tensor, last.tile); }))
-            throw BadBucket();
-        });
+    ReplayHooks hooks;
+    if (delivery.under_way) {
+      hooks.before_wave = [&](const Chunk& last) {
+        if (catch_damage([&] { delivery.under_way->await(last.tensor, last.tile); }))
+          throw BadBucket();
+      };
+    }
+    if (options_.preview != nullptr && options_.preview->suits(*result_.staged)) {
+      hooks.recall = std::bind_front(&Preview::take, options_.preview);
+    }
+    return result_.staged->add(std::move(delivery.chain), request.tensors, work_, hooks);
   }
 
   std::vector<std::size_t> add_from_anchor(const Request& request) {
@@ -145,6 +139,17 @@ class Stager {
 };
 
 }  // namespace
+
+std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,
+                                    const StageOptions& options) {
+  weights.refresh();
+  std::optional<Schema> only;
+  if (options.only != nullptr) only = select(*schema, *options.only, weights);
+  const Sides sides{"the stream", "the worker",
+                    "Give the worker the stream's dtypes and shapes, or name a subset in 'only'."};
+  return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
+                                  options.patch_bytes);
+}
 
 StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
                             const StageOptions& options, Work& work) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "delta/staged.h"
+#include "delta/preview.h"
 #include "stream/courier.h"
 
 // Takes weights, whatever they hold, to a verified update. Subscribers and mirrors share it.
@@ -26,6 +26,7 @@ struct StageOptions {
   // Called as soon as the weights are found not to hold that, even if no repair follows.
   std::function<void()> on_disproved;
   bool is_retry = false;
+  Preview* preview = nullptr;  // Of these weights, with nothing committed since.
 };
 
 struct StagedVersion {
@@ -34,6 +35,10 @@ struct StagedVersion {
   std::vector<std::string> changed_tensors;
   std::optional<Holding> live;  // If the weights were measured to be a version.
 };
+
+// Looks the weights up again, and returns an update of them that is still empty.
+std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,
+                                    const StageOptions& options);
 
 StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
                             const StageOptions& options, Work& work);

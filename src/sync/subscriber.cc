@@ -6,7 +6,7 @@
 #include "base/waiting.h"
 #include "stream/await.h"
 #include "stream/retry.h"
-#include "sync/stage.h"
+#include "sync/head_start.h"
 
 namespace sparsesync {
 
@@ -36,13 +36,18 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
   // What one call has found out so far.
   struct Search {
     std::optional<std::uint64_t> wanted;
+    ManifestPtr head;
     bool has_verified = false;
     bool has_arrived = false;  // The version that was asked for exists.
     std::uint64_t next_version = 0;
     std::uint64_t bytes = 0;
+    std::optional<HeadStart> head_start;
+    std::uint64_t head_start_generation = 0;
   };
 
   std::shared_ptr<PreparedUpdate> look(Search& search, bool is_retry, Work& work);
+  void prepare_to_wait(Search& search, const Deadline& deadline);
+  void wait(Search& search, Seconds longest, Work& work, const Deadline& patience);
 
   void hold(std::optional<Holding> holding) {
     held_ = std::move(holding);
@@ -130,14 +135,15 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
   StreamReader& reader = courier_.reader();
   const ManifestPtr head = reader.head(work.deadline);
   search.has_arrived = false;
+  search.head = head;
   search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
   // An update that was prepared earlier saw other weights.
   const auto disprove = [&] {
     ++generation_;
     hold(std::nullopt);
   };
-  const StageOptions stage_options{options_.only ? &*options_.only : nullptr, options_.patch_bytes,
-                                   held_, disprove, is_retry};
+  StageOptions stage_options{options_.only ? &*options_.only : nullptr, options_.patch_bytes, held_,
+                             disprove, is_retry};
   if (!head || search.wanted > head->version) {
     if (!search.has_verified) check_holding(*weights_, stage_options, work);
     search.has_verified = true;
@@ -148,7 +154,12 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
   search.has_arrived = search.wanted.has_value();
   if (is_held() && search.has_verified) return nullptr;
 
+  if (search.head_start) {
+    Preview* preview = search.head_start->settle(work.deadline);
+    if (!is_retry && search.head_start_generation == generation_) stage_options.preview = preview;
+  }
   StagedVersion staged = stage_version(courier_, target, *weights_, stage_options, work);
+  search.head_start.reset();
   if (is_held() && !staged.changed_tensors.empty()) disprove();
   if (!held_) {
     // Nothing shows that an earlier update saw the weights that this one has.
@@ -162,6 +173,29 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
   if (is_held()) return nullptr;
   return std::make_shared<PreparedUpdate>(shared_from_this(), std::move(staged),
                                           reader.downloaded_bytes() - search.bytes);
+}
+
+// Only a worker in step can use the next buckets, and one with a subset needs few of them.
+void Subscriber::Impl::prepare_to_wait(Search& search, const Deadline& deadline) {
+  const bool is_in_step = held_ && search.head &&
+                          held_->manifest->checksum == search.head->checksum &&
+                          search.next_version == search.head->version + 1 && !options_.only;
+  if (!is_in_step || search.head_start_generation != generation_) search.head_start.reset();
+  if (is_in_step && !search.head_start) search.head_start.emplace(courier_, *held_, deadline);
+  search.head_start_generation = generation_;
+}
+
+void Subscriber::Impl::wait(Search& search, Seconds longest, Work& work, const Deadline& patience) {
+  if (!search.head_start) {
+    return await_version(courier_.reader().store(), search.next_version, longest, patience);
+  }
+  const auto enter = [&] {
+    auto turn = std::make_unique<Turnstile::Turn>(turnstile_, work.deadline);
+    if (search.head_start_generation != generation_) turn.reset();
+    return turn;
+  };
+  search.head_start->await(longest, *weights_, {.patch_bytes = options_.patch_bytes}, enter, work,
+                           patience);
 }
 
 std::shared_ptr<Update> Subscriber::Impl::obtain(const SyncOptions& options, bool commits) {
@@ -179,10 +213,10 @@ std::shared_ptr<Update> Subscriber::Impl::obtain(const SyncOptions& options, boo
           work.deadline, end, [&](bool is_retry) { return look(search, is_retry, work); });
       if (update && commits) update->commit_in_turn();
       if (update || search.has_arrived) return update;
+      if (!insists && options_.runtime->now() >= end) return nullptr;
+      prepare_to_wait(search, work.deadline);
     }
-    const Seconds left = insists ? patience.remaining() : end - options_.runtime->now();
-    if (!insists && left <= Seconds(0)) return nullptr;
-    await_version(courier_.reader().store(), search.next_version, left, patience);
+    wait(search, insists ? patience.remaining() : end - options_.runtime->now(), work, patience);
   }
 }
 

@@ -157,6 +157,104 @@ TEST_F(Pipeline, AWorkerGoesAroundADamagedBucketThatItMeetsInMidReplay) {
   EXPECT_EQ(worker.model, trainer);
 }
 
+// A worker waits on another thread while a version is published, and its commit is held back.
+class HeadStarting : public Pipeline {
+ protected:
+  void SetUp() override {
+    runtime = system_runtime();
+    trainer = Model::typical(0, 1024);
+    publisher = make_publisher({.bucket_bytes = 1024});
+    publish();
+    worker = trainer;
+    link->lanes = 3;
+    subscriber.emplace(link,
+                       std::make_shared<WatchedWeights>(worker, [&](std::size_t shard, const Box&) {
+                         if (!is_publishing) return;
+                         ++reads[shard];
+                         if (shard == 1) is_past_first_tensor.happen();
+                       }));
+    subscriber->sync();
+    link->before = [&](const Call& call) {
+      if (call.is("get", "-0.0")) is_looking_ahead.happen();
+    };
+  }
+
+  void start_waiting() {
+    update =
+        std::async(std::launch::async, [&] { return subscriber->sync({.wait = Seconds(120)}); });
+    ASSERT_TRUE(is_looking_ahead.wait());
+    is_publishing = true;
+  }
+  void before_commit(const std::function<void()>& action) {
+    uplink->before = HookedStore::once("create", "manifests", [this, action] {
+      EXPECT_TRUE(is_past_first_tensor.wait());
+      action();
+    });
+  }
+
+  Model worker;
+  std::shared_ptr<HookedStore> link = std::make_shared<HookedStore>(store);
+  std::optional<Subscriber> subscriber;
+  std::atomic<bool> is_publishing = false;
+  std::array<std::atomic<int>, 6> reads{};
+  Event is_looking_ahead;
+  Event is_past_first_tensor;
+  std::future<std::shared_ptr<Update>> update;
+};
+
+TEST_F(HeadStarting, AWorkerDecodesBeforeTheCommitAndDoesNothingTwice) {
+  std::atomic<std::uint64_t> bucket_bytes = 0;
+  link->on_result = [&](const Call& call, const std::optional<Buffer>& bytes) {
+    if (call.is("get", "data/") && bytes && bytes->size() > 1) bucket_bytes += bytes->size();
+  };
+  start_waiting();
+  before_commit([&] { EXPECT_TRUE(worker == versions[0]); });
+  const Report report = train_and_publish();
+  EXPECT_GE(update.get()->info().bytes, report.bytes);
+  EXPECT_TRUE(worker == trainer);
+  EXPECT_EQ(reads[0], TileGrid(trainer["a"].shape).count());
+  std::uint64_t stored_bytes = 0;
+  for (const ObjectInfo& object : objects("000001-v")) stored_bytes += object.bytes;
+  EXPECT_EQ(bucket_bytes, stored_bytes);
+}
+
+TEST_F(HeadStarting, WhatAFailedPublishLeftIsNotUsed) {
+  start_waiting();
+  before_commit([] { throw StoreError("injected failure"); });
+  EXPECT_FAILS(StoreError, "injected", train_and_publish());
+  EXPECT_EQ(subscriber->version(), 0);
+  trainer.copy_from(versions[0]);
+  trainer["a"].bytes[0] ^= 1;
+  publish();
+  EXPECT_EQ(update.get()->info().changed_tensors, std::vector<std::string>{"a"});
+  EXPECT_TRUE(worker == trainer);
+}
+
+TEST_F(HeadStarting, WeightsThatWereOverwrittenDuringTheWaitAreRepaired) {
+  start_waiting();
+  worker["a"].bytes[10] ^= 0x40;
+  before_commit([] {});
+  train_and_publish();
+  update.get();
+  EXPECT_TRUE(worker == trainer);
+}
+
+TEST_F(HeadStarting, ABucketThatCameEarlyAndDamagedIsFetchedAgain) {
+  std::atomic<bool> is_first = true;
+  link->on_result = [&](const Call& call, std::optional<Buffer>& bytes) {
+    if (call.is("get", "-0.1") && bytes && bytes->size() > 1 && is_first.exchange(false)) {
+      bytes->back() ^= 1;
+    }
+  };
+  start_waiting();
+  uplink->before = HookedStore::once("create", "manifests", [&] {
+    while (is_first) std::this_thread::yield();
+  });
+  train_and_publish();
+  update.get();
+  EXPECT_TRUE(worker == trainer);
+}
+
 TEST(Buckets, FollowTheSizeOfTheDelta) {
   Random random(1);
   const Schema schema = Schema::of(Model().add("w", DType::kU8, {8}, random).open()->shards());
@@ -173,10 +271,10 @@ TEST(Buckets, FollowTheSizeOfTheDelta) {
   };
   EXPECT_EQ(sizes_for(100'000).size(), 1);
   const std::vector<std::uint64_t> small = sizes_for(5'000'000);
-  EXPECT_EQ(small.size(), 12);
-  EXPECT_LE(std::ranges::max(small), 1'000'000);
+  EXPECT_EQ(small.size(), 16);
+  EXPECT_LE(std::ranges::max(small), 600'000);
   const std::vector<std::uint64_t> large = sizes_for(200'000'000);
-  EXPECT_LE(large.size(), 45);
+  EXPECT_LE(large.size(), 60);
   EXPECT_LE(std::ranges::max(large), 8 * limits::kMiB);
 }
 

@@ -38,9 +38,9 @@ TEST_F(Relaying, WorkersFollowThroughARelayThatAsksForEachPayloadOnce) {
   link->lanes = 2;
   std::mutex mutex;
   std::map<std::string, int> crossings;
-  link->after = [&](const Call& call) {
+  link->on_result = [&](const Call& call, const std::optional<Buffer>& bytes) {
     const std::lock_guard lock(mutex);
-    if (call.is("get", "data/")) ++crossings[call.key];
+    if (call.is("get", "data/") && bytes && bytes->size() > 1) ++crossings[call.key];
   };
   std::vector<Model> models(4, stranger());
   {
