@@ -13,7 +13,7 @@ JOBS := $(shell nproc)
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 
-.PHONY: setup demo test bench lint format sanitize simulate soak fuzz clean packages clang-packages
+.PHONY: setup demo test bench bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
 .NOTPARALLEL:
 
 setup: .venv/.sparsesync
@@ -30,6 +30,11 @@ test: setup .venv/.test
 bench: setup .venv/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_tensors.py
+	$(BIN)/python benchmarks/bucketing.py
+
+bench-link: setup .venv/.bench
+	@tools/install_packages iproute2
+	$(BIN)/python benchmarks/thin_link.py
 
 lint: setup .venv/.lint clang-packages
 	clang-format --dry-run --Werror $(CXX_FILES)
