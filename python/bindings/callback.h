@@ -31,10 +31,10 @@ auto call_python(Call call) {
   });
 }
 
-// The same on another thread, so that the deadline holds however long Python blocks. `call` may
-// outlive this, and must own what it uses.
+// The same on another thread, so that a deadline holds however long Python blocks. `call` may
+// outlive its caller, and must own what it uses.
 template <typename Call>
-auto call_python(Call call, const Deadline& deadline, const std::string& doing) {
+auto start_python(Call call) {
   std::packaged_task task([call = std::move(call)] { return call_python(call); });
   auto result = task.get_future();
   try {
@@ -42,11 +42,24 @@ auto call_python(Call call, const Deadline& deadline, const std::string& doing) 
   } catch (const std::system_error& error) {
     throw StoreError(std::string("cannot start a thread: ") + error.what());
   }
+  return result;
+}
+
+// `result` is still valid if the deadline throws.
+template <typename Result>
+Result await_python(std::future<Result>& result, const Deadline& deadline,
+                    const std::string& doing) {
   const Deadline bounded = deadline.for_waiting();
-  while (result.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+  while (result.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
     bounded.check(doing);
   }
   return result.get();
+}
+
+template <typename Call>
+auto call_python(Call call, const Deadline& deadline, const std::string& doing) {
+  auto result = start_python(std::move(call));
+  return await_python(result, deadline, doing);
 }
 
 inline nb::bytes to_python(Bytes bytes) {

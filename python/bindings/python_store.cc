@@ -1,15 +1,19 @@
 #include <nanobind/stl/pair.h>
 
 #include <algorithm>
+#include <list>
+#include <mutex>
 
 #include "base/fail.h"
 #include "callback.h"
 #include "store/builtin.h"
+#include "stream/keys.h"
 
 namespace sparsesync::python {
 namespace {
 
 constexpr int kParallelTransfers = 8;
+constexpr std::size_t kMostAbandoned = 2 * kParallelTransfers;
 // Each look is a request that a cloud charges for.
 constexpr Seconds kPollInterval{0.2};
 
@@ -27,11 +31,24 @@ class PythonStore final : public Store {
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& deadline) override {
+    require_valid_key(key);
     range = clip(range, INT64_MAX - 1);
-    return request(key, deadline, [range](nb::handle backend, const std::string& name) {
-      const nb::object found = backend.attr("get")(name, range.offset, range.length);
-      return found.is_none() ? std::nullopt : std::optional(from_python(found));
-    });
+    if (std::optional<Get> earlier = take_abandoned(key, range.offset)) {
+      try {
+        std::optional<Buffer> bytes = finish(*earlier, deadline);
+        if (bytes && (bytes->size() >= range.length || bytes->size() < earlier->range.length)) {
+          bytes->resize(std::min<std::uint64_t>(bytes->size(), range.length));
+          return bytes;
+        }
+      } catch (const StoreError&) {
+        // That was the earlier call's failure.
+      }
+    }
+    Get fresh{key, range, start_python([backend = backend_, key, range] {
+                const nb::object found = backend->attr("get")(key, range.offset, range.length);
+                return found.is_none() ? std::nullopt : std::optional(from_python(found));
+              })};
+    return finish(fresh, deadline);
   }
 
   void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override {
@@ -71,6 +88,36 @@ class PythonStore final : public Store {
   }
 
  private:
+  struct Get {
+    std::string key;
+    ByteRange range;
+    std::future<std::optional<Buffer>> result;
+  };
+
+  // A download that outlasts its call goes on, and the next call takes it over.
+  std::optional<Buffer> finish(Get& get, const Deadline& deadline) {
+    try {
+      return await_python(get.result, deadline, doing_);
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      // A record may change, and a request that hangs must not hold up the next look at it.
+      if (get.result.valid() && keys::attempt_of(get.key)) abandoned_.push_back(std::move(get));
+      if (abandoned_.size() > kMostAbandoned) abandoned_.pop_front();
+      throw;
+    }
+  }
+
+  std::optional<Get> take_abandoned(const std::string& key, std::uint64_t offset) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(abandoned_.begin(), abandoned_.end(), [&](const Get& get) {
+      return get.key == key && get.range.offset == offset;
+    });
+    if (found == abandoned_.end()) return std::nullopt;
+    Get get = std::move(*found);
+    abandoned_.erase(found);
+    return get;
+  }
+
   static Held copy_of(Bytes content) {
     return call_python([&] { return hold(to_python(content)); });
   }
@@ -87,6 +134,8 @@ class PythonStore final : public Store {
   std::string doing_;
   bool can_wait_;
   Held backend_;
+  std::mutex mutex_;
+  std::list<Get> abandoned_;
 };
 
 }  // namespace

@@ -21,6 +21,8 @@ _CLIENT_OPTIONS = {"allow_http", "connect_timeout", "proxy_url", "read_timeout",
 _RETRIES = {"max_retries": 4, "backoff": {"max_backoff": timedelta(seconds=2)}}
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _SECRET_NAME = re.compile("key|secret|token|password|sas", re.IGNORECASE)
+_ENDPOINT_NAME = re.compile("(aws_|azure_|azure_storage_)?endpoint(_url|_url_s3)?")
+_METADATA_PATH = re.compile("/latest/api/token|/computeMetadata/|/identity/oauth2/")
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 
 
@@ -109,6 +111,8 @@ class _CloudBackend:
             message = f"cannot {verb} {key} in {self.name!r}: {self._explain(error)}."
             if _NO_BUCKET.search(str(error)):
                 raise StoreError(f"{message} Create the bucket, or check its name.") from None
+            if _METADATA_PATH.search(message):
+                raise StoreError(f"{message} No credentials were found: set some.") from None
             if isinstance(
                 error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
             ):
@@ -147,7 +151,7 @@ def _settings(scheme: str, options: dict[str, str], variables: dict[str, str]) -
         _add_aws_profile(settings, variables)
     # Whoever names a plain endpoint means it.
     given = (*settings.items(), *variables.items())
-    if any("endpoint" in name and str(value).startswith("http://") for name, value in given):
+    if any(_ENDPOINT_NAME.fullmatch(name) and value.startswith("http://") for name, value in given):
         client.setdefault("allow_http", True)
     return settings | {"client_options": client, "retry_config": _RETRIES}
 
@@ -173,7 +177,7 @@ def _add_aws_profile(settings: dict[str, Any], variables: dict[str, str]) -> Non
     if is_given("region"):
         provider.config.pop("region", None)
     settings["credential_provider"] = provider
-    if not is_given("endpoint"):
+    if not any(map(_ENDPOINT_NAME.fullmatch, (*settings, *variables))):
         endpoint = session.client("s3").meta.endpoint_url
         if not endpoint.endswith(".amazonaws.com"):
             settings["endpoint"] = endpoint

@@ -1,10 +1,8 @@
 """ray://NAME: objects in Ray's object store, under the keys that one named actor keeps."""
 
 import asyncio
-import atexit
 import contextlib
 import re
-import time
 from typing import Any
 
 import ray
@@ -13,17 +11,7 @@ from sparsesync._errors import StoreError
 from sparsesync._store import Backend
 
 _NAMESPACE = "sparsesync"
-_LONGEST_EXIT_SECONDS = 10
-_under_way: set[object] = set()
-
-
-# A call that its caller has given up on goes on, and Ray ends the process with status 1 if it is
-# shut down under one. This runs before Ray's own handler.
-@atexit.register
-def _await_calls() -> None:
-    end = time.monotonic() + _LONGEST_EXIT_SECONDS
-    while _under_way and time.monotonic() < end:
-        time.sleep(0.01)
+_LONGEST_CALL_SECONDS = 600
 
 
 def open_backend(url: str, options: dict[str, str]) -> Backend:
@@ -123,14 +111,12 @@ class _RayBackend:
         return self._fetch(getattr(actor, method).remote(*arguments))
 
     def _fetch(self, reference: Any) -> Any:
-        _under_way.add(call := object())
         try:
-            return ray.get(reference)
+            # A call may outlast its caller, and Ray ends the process if it shuts down in ray.get.
+            return reference.future().result(_LONGEST_CALL_SECONDS)
         except ray.exceptions.RayError as error:
             self._actor = None
             raise StoreError(
                 f"{self.name!r} failed with Ray's {type(error).__name__}. If its actor has died, "
                 "so has its stream: start a new publisher."
             ) from None
-        finally:
-            _under_way.discard(call)

@@ -33,6 +33,7 @@ class Turnstile {
           turnstile.freed_, lock, [&] { return !turnstile.taken_; }, deadline,
           "waiting for another thread's call to end");
       turnstile.taken_ = true;
+      number_ = ++turnstile.turns_;
     }
     ~Turn() {
       const std::lock_guard lock(turnstile_.mutex_);
@@ -42,14 +43,19 @@ class Turnstile {
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
 
+    // One more than that of the turn before.
+    [[nodiscard]] std::uint64_t number() const { return number_; }
+
    private:
     Turnstile& turnstile_;
+    std::uint64_t number_ = 0;
   };
 
  private:
   std::mutex mutex_;
   std::condition_variable freed_;
   bool taken_ = false;
+  std::uint64_t turns_ = 0;
 };
 
 }  // namespace sparsesync

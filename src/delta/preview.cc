@@ -8,6 +8,7 @@ namespace sparsesync {
 namespace {
 
 constexpr std::size_t kTilesPerThread = 64;
+constexpr Seconds kFreshTime{1};
 
 }  // namespace
 
@@ -45,6 +46,7 @@ bool Preview::decode_some(const Staged& staged, Work& work) {
   if (patch_bytes_ > staged.budget_bytes()) return false;
   work.deadline.check("verifying the update");
   const std::vector<Chunk> tiles = next_tiles(staged, kTilesPerThread * work.pool.size());
+  const Seconds read_at = work.deadline.runtime().now();
   std::vector<TilePatch> patches(tiles.size());
   work.pool.run(tiles.size(), [&](std::size_t i) {
     patches[i] = make_tile_patch(chain_, staged.layout(), tiles[i]);
@@ -55,6 +57,7 @@ bool Preview::decode_some(const Staged& staged, Work& work) {
     for (const BlockPatch& patch : patches[i].patches) patch_bytes_ += memory_bytes(patch);
     results_.push_back({{tiles[i].tensor, tiles[i].tile},
                         used.empty() ? nullptr : used[0].bytes.data(),
+                        read_at,
                         std::move(patches[i])});
   }
   return !tiles.empty();
@@ -65,7 +68,8 @@ bool Preview::suits(const Staged& staged) const {
          (results_.empty() || staged.layout().source().shards() == shards_);
 }
 
-std::optional<TilePatch> Preview::take(const Chain& chain, const Chunk& tile) {
+std::optional<TilePatch> Preview::take(const Layout& live, Seconds now, const Chain& chain,
+                                       const Chunk& tile) {
   const Place place(tile.tensor, tile.tile);
   const auto result = std::partition_point(results_.begin(), results_.end(),
                                            [&](const Result& one) { return one.place < place; });
@@ -80,6 +84,11 @@ std::optional<TilePatch> Preview::take(const Chain& chain, const Chunk& tile) {
     }
   }
   if (payloads == 0 && result->payload != nullptr) return std::nullopt;
+  if (!patch || now - result->read_at <= kFreshTime) return patch;
+  thread_local Buffer scratch;
+  const Sum sum = BoxSums(live.schema()[tile.tensor], tile.box)
+                      .of_cells(live.read(tile.tensor, tile.box, scratch));
+  if (sum != patch->live_sum) return std::nullopt;
   return patch;
 }
 

@@ -24,14 +24,18 @@ class Preview {
 
   // Whether the results are for weights that lie as these do.
   [[nodiscard]] bool suits(const Staged& staged) const;
-  // Gives each result once. Threads may call at once, for different tiles.
-  std::optional<TilePatch> take(const Chain& chain, const Chunk& tile);
+  // Gives each result once. Threads may call at once, for different tiles. A tile that was read
+  // more than a second before `now` is read again, since an engine may have written to it
+  // meanwhile.
+  std::optional<TilePatch> take(const Layout& live, Seconds now, const Chain& chain,
+                                const Chunk& tile);
 
  private:
   using Place = std::pair<std::size_t, std::uint64_t>;  // A tensor and a tile.
   struct Result {
     Place place;
     const std::uint8_t* payload = nullptr;
+    Seconds read_at{0};
     std::optional<TilePatch> patch;
   };
 

@@ -73,12 +73,15 @@ bool Staged::overlaps(std::size_t tensor) const {
                      [&](std::size_t shard) { return shards_[shard].overlaps; });
 }
 
-std::uint64_t Staged::least_patch_bytes(const Chain& chain, std::size_t tensor) const {
+std::uint64_t Staged::least_patch_bytes(const Chain& chain, std::size_t tensor,
+                                        double changed_share) const {
   const TensorSpec& spec = (*schema_)[tensor];
   const std::uint64_t dense = 2 * tensor_bytes(spec.dtype, spec.shape);
   if (chain.starts[tensor].origin != Origin::kLive) return dense;
   if (chain.starts[tensor].first_delta >= chain.deltas.size()) return 0;
-  return std::min(dense, chain.deltas.back()->changed(tensor) * (4 + 2 * cell_bytes(spec.dtype)));
+  const auto likely = static_cast<std::uint64_t>(changed_share * static_cast<double>(dense));
+  return std::clamp(chain.deltas.back()->changed(tensor) * (4 + 2 * cell_bytes(spec.dtype)),
+                    std::min(likely, dense), dense);
 }
 
 template <typename Predicate>
@@ -97,7 +100,8 @@ void Staged::give_up_patches() {
 std::vector<std::size_t> Staged::add(Chain chain, const std::vector<std::size_t>& tensors,
                                      Work& work, const ReplayHooks& hooks) {
   std::uint64_t least_bytes = patch_bytes_;
-  for (const std::size_t tensor : tensors) least_bytes += least_patch_bytes(chain, tensor);
+  for (const std::size_t tensor : tensors)
+    least_bytes += least_patch_bytes(chain, tensor, hooks.changed_share);
   if (least_bytes > budget_bytes_) give_up_patches();
 
   std::vector<TilePatch> totals(tensors.size());

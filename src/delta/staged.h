@@ -12,7 +12,8 @@ namespace sparsesync {
 
 // For a replay that overlaps the arrival of its payloads.
 struct ReplayHooks {
-  BeforeWave before_wave;  // It may add to the chain's payloads.
+  BeforeWave before_wave;    // It may add to the chain's payloads.
+  double changed_share = 0;  // In the last delta, for as long as its payloads cannot tell.
   // A tile's result, if it has been worked out already. Any thread calls it.
   std::function<std::optional<TilePatch>(const Chain&, const Chunk&)> recall;
 };
@@ -59,7 +60,8 @@ class Staged {
   };
 
   [[nodiscard]] bool overlaps(std::size_t tensor) const;
-  [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, std::size_t tensor) const;
+  [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, std::size_t tensor,
+                                                double changed_share) const;
   template <typename Predicate>
   void drop_patches_of(Predicate is_dropped);
   void give_up_patches();

@@ -136,7 +136,13 @@ void Relay::keep_folder(const Deadline& deadline) {
       deadline.check("looking after the relay's folder");
       // The follower has told of an outage, and a try during one costs no request.
       const bool is_outage = cache_.is_cut_off();
-      if (!is_outage) warn_(error.what());
+      if (is_outage) {
+        Coverage coverage = view_->coverage();
+        coverage.is_stuck = true;
+        view_->set_coverage(std::move(coverage));
+      } else {
+        warn_(error.what());
+      }
       failures = is_outage ? 4 : std::min(failures + 1, 64);
       back_off(failures, kLongestKeeperPause, deadline);
     }

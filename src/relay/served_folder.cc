@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/folder.h"
 #include "sparsesync/error.h"
 #include "store/builtin.h"
 #include "stream/keys.h"
@@ -10,7 +11,9 @@ namespace sparsesync {
 namespace {
 
 // Polling, because inotify misses what another host writes over NFS.
-constexpr Seconds kLookInterval{0.004};
+constexpr Seconds kLookInterval{0.002};
+// Only a listing makes NFS forget that a file was missing, and it costs far more than a look.
+constexpr std::uint64_t kLooksPerListing = 25;
 constexpr Seconds kWakeInterval{0.1};
 
 }  // namespace
@@ -24,11 +27,11 @@ Lookup ServedFolder::open(const std::string& key, const Deadline& /*deadline*/) 
   return {Content(std::move(*file))};
 }
 
-bool ServedFolder::is_there(const std::string& key) {
+bool ServedFolder::is_there(const std::string& key, bool is_thorough) {
+  const auto has = [&](const std::string& name) {
+    return is_thorough ? open(name, Deadline()).content.has_value() : is_present(folder_ / name);
+  };
   try {
-    const auto has = [&](const std::string& name) {
-      return open(name, Deadline()).content.has_value();
-    };
     return has(key) || (keys::is_bucket(key) &&
                         has(keys::numbered(keys::kManifests, keys::version_of(key).value())));
   } catch (const Error&) {
@@ -48,8 +51,9 @@ void ServedFolder::wait_for(const std::string& key, Seconds longest, const Deadl
       watch->changed.wait_for(lock, std::min(kWakeInterval, end - deadline.runtime().now()));
       continue;
     }
+    const bool is_thorough = ++watch->looks % kLooksPerListing == 0;
     lock.unlock();
-    const bool has_appeared = is_there(key);
+    const bool has_appeared = is_there(key, is_thorough);
     if (!has_appeared) deadline.runtime().sleep(kLookInterval);
     lock.lock();
     watch->has_lookout = false;

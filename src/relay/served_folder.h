@@ -22,11 +22,12 @@ class ServedFolder final : public ObjectSource {
   // However many wait for a key, one of them looks for it.
   struct Watch {
     std::condition_variable changed;
+    std::uint64_t looks = 0;
     bool has_lookout = false;
     bool has_appeared = false;
   };
 
-  bool is_there(const std::string& key);
+  bool is_there(const std::string& key, bool is_thorough);
 
   fs::path folder_;
   std::mutex mutex_;

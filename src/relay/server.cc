@@ -106,7 +106,11 @@ bool Server::make_room() {
 void Server::serve(Connection& connection, const Routes& routes) {
   ++open_connections_;
   try {
-    const Deadline deadline({.stop = stop_.get_token()});
+    // A long poll whose client has left must not hold its connection to the end.
+    const auto stop_if_left = [&](double /*share*/) {
+      if (connection.socket.has_hung_up()) throw TimeoutError("the client has left");
+    };
+    const Deadline deadline({.stop = stop_.get_token(), .on_progress = stop_if_left});
     RequestReader reader(connection.socket);
     while (const std::optional<Query> query = reader.next()) {
       const Clock::time_point idle_since = connection.idle_since.exchange(kBusy);

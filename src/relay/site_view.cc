@@ -23,7 +23,11 @@ bool Coverage::is_near(const Manifest& head) const {
 Lookup SiteView::open(const std::string& key, Seconds patience, const Deadline& deadline) {
   const Seconds end = deadline.runtime().now() + patience;
   await([&] { return has_heard_ || cache_.is_cut_off(); }, patience, deadline);
-  const ManifestPtr head = announced();
+  return open_up_to(announced(), key, end - deadline.runtime().now(), deadline);
+}
+
+Lookup SiteView::open_up_to(const ManifestPtr& head, const std::string& key, Seconds patience,
+                            const Deadline& deadline) {
   if (!head) {
     if (cache_.is_cut_off()) fail<StoreError>("upstream cannot be reached.");
     const std::lock_guard lock(mutex_);
@@ -33,7 +37,7 @@ Lookup SiteView::open(const std::string& key, Seconds patience, const Deadline& 
   if (key.starts_with(keys::kEpochs) || is_manifest_after(key, *head)) return {};
   if (std::optional<Content> content = cache_.find(key)) return {std::move(content)};
   if (!is_worth_fetching(key)) return {};
-  return fetch(key, end - deadline.runtime().now(), deadline);
+  return fetch(key, patience, deadline);
 }
 
 Lookup SiteView::fetch(const std::string& key, Seconds patience, const Deadline& deadline) {
@@ -78,7 +82,8 @@ std::optional<Buffer> SiteView::get(const std::string& key, ByteRange range,
                                     const Deadline& deadline) {
   Lookup found;
   do {
-    found = open(key, Seconds(1), deadline);
+    deadline.check("fetching from upstream");
+    found = open_up_to(head(), key, Seconds(1), deadline);
   } while (found.is_pending);
   if (!found.content) return std::nullopt;
   range = clip(range, found.content->size());
@@ -138,7 +143,7 @@ ManifestPtr SiteView::announced() const {
 
 // A version is announced before its buckets are here, unless they cannot come.
 ManifestPtr SiteView::announced_locked() const {
-  return cache_.is_cut_off() && coverage_.whole ? coverage_.whole : head_;
+  return cache_.is_cut_off() && coverage_.whole && coverage_.is_stuck ? coverage_.whole : head_;
 }
 
 void SiteView::set_head(ManifestPtr head) {

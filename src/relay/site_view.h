@@ -14,6 +14,7 @@ struct Coverage {
   std::uint64_t start = 0;  // The anchor that `whole` is rebuilt from.
   ManifestPtr whole;        // The newest version that can be rebuilt, if any can.
   std::uint64_t anchor_bytes = 0;
+  bool is_stuck = false;  // The next version was tried, and needs upstream.
 
   // Whether the deltas that are missing cost less than an anchor from upstream.
   [[nodiscard]] bool is_near(const Manifest& head) const;
@@ -25,7 +26,7 @@ class SiteView final : public Store {
  public:
   explicit SiteView(Cache& cache) : cache_(cache) {}
 
-  // Gives up on an object that is still on its way after `patience`.
+  // For workers. It gives up on an object that is still on its way after `patience`.
   Lookup open(const std::string& key, Seconds patience, const Deadline& deadline);
 
   [[nodiscard]] std::string name() const override { return cache_.upstream().name(); }
@@ -59,6 +60,8 @@ class SiteView final : public Store {
  private:
   [[nodiscard]] ManifestPtr announced_locked() const;
   Content make_index(const Manifest& head, const Deadline& deadline);
+  Lookup open_up_to(const ManifestPtr& head, const std::string& key, Seconds patience,
+                    const Deadline& deadline);
   Lookup fetch(const std::string& key, Seconds patience, const Deadline& deadline);
   bool is_worth_fetching(const std::string& key);
   void await(const std::function<bool()>& is_ready, Seconds longest, const Deadline& deadline);

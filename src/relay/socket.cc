@@ -129,6 +129,10 @@ bool Socket::send(Bytes bytes, Seconds longest) const {
   return true;
 }
 
+bool Socket::has_hung_up() const {
+  return await(POLLRDHUP, Seconds(0));
+}
+
 void Socket::stop_receiving() const {
   ::shutdown(descriptor_, SHUT_RD);
 }

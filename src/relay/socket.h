@@ -42,6 +42,8 @@ class Socket {
   // False if the peer has gone, or takes nothing for `longest`.
   [[nodiscard]] bool send(Bytes bytes, Seconds longest) const;
 
+  [[nodiscard]] bool has_hung_up() const;
+
   // Any thread may call these, to wake one that waits.
   void stop_receiving() const;
   void stop_sending() const;

@@ -21,8 +21,14 @@ std::string validator_of(const HttpAnswer& answer) {
 
 }  // namespace
 
-HttpRange::HttpRange(ByteRange range)
-    : range_{std::min(range.offset, kFarthestByte), std::min(range.length, kFarthestByte / 2)} {}
+HttpRange::HttpRange(ByteRange range) : range_{std::min(range.offset, kFarthestByte)} {
+  set_length(range.length);
+}
+
+void HttpRange::set_length(std::uint64_t length) {
+  range_.length = std::min(length, kFarthestByte / 2);
+  if (bytes_.size() > length) bytes_.resize(length);
+}
 
 std::vector<std::string> HttpRange::ask() {
   has_started_ = false;

@@ -16,6 +16,9 @@ class HttpRange {
 
   [[nodiscard]] std::uint64_t gathered_bytes() const { return bytes_.size(); }
 
+  // Keeps what has been gathered, as far as it lies in the new length.
+  void set_length(std::uint64_t length);
+
   // The headers of a request for what is missing.
   std::vector<std::string> ask();
   // As HttpRequest::take.

@@ -82,8 +82,9 @@ class HttpStore final : public Store {
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& deadline) override {
     require_valid_key(key);
-    const std::string label = fmt::format("{} {} {}", key, range.offset, range.length);
+    const std::string label = fmt::format("{} {}", key, range.offset);
     HttpRange body = take_unfinished(label).value_or(HttpRange(range));
+    body.set_length(range.length);
     try {
       return gather(key, body, deadline.for_waiting()) ? std::optional(body.release())
                                                        : std::nullopt;

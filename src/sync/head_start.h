@@ -23,9 +23,12 @@ class HeadStart {
   Preview* settle(const Deadline& deadline);
 
  private:
+  void add_buckets(std::size_t count);
+
   Fetcher& fetcher_;
   std::shared_ptr<const Schema> schema_;
   std::optional<Preview> preview_;
+  bool has_work_ = false;
   Lookahead lookahead_;
 };
 

@@ -110,13 +110,17 @@ class Stager {
     result_.staged->require_ties_hold(delivery.chain.digests);
     ReplayHooks hooks;
     if (delivery.under_way) {
+      hooks.changed_share =
+          static_cast<double>(target_->changed) / static_cast<double>(schema_->total_cells() + 1);
       hooks.before_wave = [&](const Chunk& last) {
         if (catch_damage([&] { delivery.under_way->await(last.tensor, last.tile); }))
           throw BadBucket();
       };
     }
     if (options_.preview != nullptr && options_.preview->suits(*result_.staged)) {
-      hooks.recall = std::bind_front(&Preview::take, options_.preview);
+      hooks.recall =
+          std::bind_front(&Preview::take, options_.preview, std::cref(result_.staged->layout()),
+                          work_.deadline.runtime().now());
     }
     return result_.staged->add(std::move(delivery.chain), request.tensors, work_, hooks);
   }

@@ -1,5 +1,6 @@
 import os
 import secrets
+import socket
 import subprocess
 
 import hypothesis
@@ -16,7 +17,15 @@ hypothesis.settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "RAY_", "SPARSESYNC_TOKEN")):
         del os.environ[name]
+# A client without keys asks its host's metadata service. Here that is a port that we keep closed.
+NOWHERE = socket.socket()
+NOWHERE.bind(("127.0.0.1", 0))
+nowhere = "{}:{}".format(*NOWHERE.getsockname())
 os.environ |= {
+    "AWS_METADATA_ENDPOINT": f"http://{nowhere}",
+    "AZURE_MSI_ENDPOINT": f"http://{nowhere}",
+    "GCE_METADATA_HOST": nowhere,
+    "GCE_METADATA_IP": nowhere,
     "AWS_CONFIG_FILE": "/nonexistent",
     "AWS_SHARED_CREDENTIALS_FILE": "/nonexistent",
     "AWS_EC2_METADATA_DISABLED": "true",

@@ -8,7 +8,7 @@ import pytest
 
 import sparsesync
 from helpers import bits_of, load_bits, make_weights, run, run_json, run_python, save, trained
-from mocks import Bucket, http_server
+from mocks import Bucket, answer_range, http_server
 from services import S3_KEYS
 from sparsesync import StoreError, open_store
 
@@ -74,6 +74,14 @@ def test_mistakes_are_named_without_a_secret(url, s3):
         assert "hunter2" not in str(caught.value)
 
 
+def test_without_credentials_the_error_says_so(url, monkeypatch):
+    with http_server(lambda request: request.answer(404)) as mock:
+        monkeypatch.setenv("AWS_METADATA_ENDPOINT", mock)
+        store = open_store(url, endpoint=mock)
+        with pytest.raises(StoreError, match=f"{mock}/latest.*No credentials were found"):
+            store._get("index")
+
+
 @pytest.mark.parametrize("form", ["<?xml?><Error><Code>Denied</Code>{}</Error>", "plain: {}"])
 def test_a_server_that_repeats_the_request_leaks_nothing(url, form):
     def echo(request):
@@ -112,6 +120,23 @@ except sparsesync.TimeoutError as error:
         done = run_python(code, url, endpoint)
         over.set()
     assert (f"waiting for '{url}'" in done.stdout, done.stderr) == (True, "")
+
+
+def test_a_download_that_outlasts_its_call_is_not_made_again(url):
+    def slow(request):
+        requests.append(request.path)
+        over.wait()
+        answer_range(request, b"bucket", {"ETag": '"1"'})
+
+    key, requests, over = "data/000000000001-v0123456789abcdef-0.0", [], threading.Event()
+    with http_server(slow) as endpoint:
+        store = open_store(url, endpoint=endpoint, **S3_KEYS)
+        for _ in range(3):
+            with pytest.raises(sparsesync.TimeoutError):
+                store._get(key, timeout=0.1)
+        over.set()
+        assert store._get(key, 0, 6) == b"bucket"
+    assert len(requests) == 1
 
 
 def test_a_forked_child_is_told_and_a_parent_that_never_closes_still_commits(url, credentials):

@@ -100,7 +100,7 @@ def test_verbs_that_rebuild_weights_take_a_base_that_was_not_uploaded(chain, tmp
         ("apply 0 01 -o 01", "one of the deltas"),
         ("publish 0 1", "a store is a folder"),
         ("publish store 0 absent", "'absent'"),
-        ("publish s3://bucket/run 0", "'s3://'"),
+        ("publish ftp://host/run 0", "'ftp://'"),
         ("pull store mirror", "no stream at 'store'"),
         ("log store", "no stream at 'store'"),
         ("gc store --keep 1", "no stream at 'store'"),

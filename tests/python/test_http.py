@@ -60,7 +60,7 @@ def test_the_next_call_goes_on_where_a_failed_one_stopped():
         store = open_store(url)
         with pytest.raises(StoreError, match="status 500"):
             store._get("a")
-        assert store._get("a") == CONTENT
+        assert store._get("a", 0, len(CONTENT)) == CONTENT
     assert starts(handle) == [0, *[30_000] * 6]
 
 

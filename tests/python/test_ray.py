@@ -5,7 +5,17 @@ import sys
 import pytest
 
 import sparsesync
-from helpers import ROOT, bits_of, load_bits, make_weights, run, save, trained, wait_until
+from helpers import (
+    ROOT,
+    bits_of,
+    load_bits,
+    make_weights,
+    run,
+    run_python,
+    save,
+    trained,
+    wait_until,
+)
 
 
 def test_the_example_keeps_its_rollout_actors_equal_to_the_trainer(ray_address):
@@ -34,6 +44,21 @@ def test_a_stream_outlives_the_job_that_published_it(tmp_path, ray_address, star
     wait_until(lambda: load_bits(mirror) == bits_of(weights))
     follower.terminate()
     assert follower.wait(60) == 0
+
+
+def test_ray_can_be_shut_down_right_after_a_wait(ray_address):
+    code = """
+import sys, time, numpy, ray, sparsesync
+ray.init(sys.argv[1])
+sparsesync.Publisher("ray://brief").publish(weights := {"w": numpy.ones(3)})
+subscriber = sparsesync.Subscriber("ray://brief", weights)
+subscriber.sync()
+subscriber.sync(wait=0.2)
+ray.shutdown()
+time.sleep(1.5)
+print("alive")
+"""
+    assert run_python(code, ray_address).stdout == "alive\n"
 
 
 def test_a_lost_actor_is_an_error_and_a_new_publisher_can_start(ray_address):

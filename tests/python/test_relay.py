@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sparsesync
-from helpers import bits_of, load_bits, make_weights, save, trained, wait_until
+from helpers import bits_of, copy_of, load_bits, make_weights, save, trained, wait_until
+from mocks import http_server
 
 
 class Trainer:
@@ -132,6 +133,32 @@ def test_it_serves_late_joiners_while_upstream_is_down_even_after_a_restart(stor
     site.link.mend()
     assert worker.subscriber.sync(wait=120).version == trainer.version + 1
     assert bits_of(worker.weights) == bits_of(newest)
+
+
+def test_restarted_without_upstream_it_takes_no_worker_back(tmp_path, store, site, serve):
+    trainer = Trainer(store)
+    trainer.step(5)
+    relay = site()
+    await_whole(relay, trainer)
+    relay.kill()
+    with http_server(lambda request: request.answer(403)) as refusing:
+        relay = serve(tmp_path / "site", "--upstream", refusing, token="secret")
+        assert sparsesync.Subscriber(relay.url, copy_of(trainer.weights)).sync().version == 5
+        await_whole(relay, trainer)
+        assert Worker(relay, trainer).subscriber.sync().version == 5
+
+
+def test_a_bucket_reaches_the_site_before_its_version_is_committed(tmp_path, store, site):
+    trainer = Trainer(tmp_path / "ahead")
+    shutil.copytree(trainer.store, store, dirs_exist_ok=True)
+    relay = site()
+    await_whole(relay, trainer)
+    trainer.step()
+    [bucket] = trainer.store.glob("data/000000000001-*-0.0")
+    key = f"data/{bucket.name}"
+    sparsesync.open_store(store)._put(key, bucket.read_bytes())
+    wait_until(lambda: sparsesync.open_store(relay.url)._get(key) == bucket.read_bytes())
+    assert relay.metrics()["version"] == 0
 
 
 def test_it_builds_anchors_from_the_base_and_bounds_its_disk(tmp_path, store, site):

@@ -130,6 +130,13 @@ def test_a_long_poll_is_answered_by_the_commit(tmp_path, store, publisher, serve
     assert server.metrics()["version"] == 1
 
 
+def test_a_long_poll_ends_when_its_client_leaves(store, publisher, serve, connect):
+    server = serve(store)
+    client = connect(server, f"GET {SECOND} HTTP/1.1\r\nSparsesync-Wait: 10000\r\n\r\n".encode())
+    client.shutdown(socket.SHUT_WR)
+    assert client.recv(12) == b"HTTP/1.1 503"
+
+
 def test_slow_and_silent_clients_stall_no_other(store, publisher, serve, connect):
     (store / LARGE[1:]).write_bytes(bytes(64 << 20))
     server = serve(store, "--max-connections", 12)

@@ -239,6 +239,19 @@ TEST_F(HeadStarting, WeightsThatWereOverwrittenDuringTheWaitAreRepaired) {
   EXPECT_TRUE(worker == trainer);
 }
 
+TEST_F(HeadStarting, WeightsThatWereOverwrittenWhileTheCommitStalledAreRepaired) {
+  start_waiting();
+  before_commit([&] {
+    // It gets its turn, although the other thread is in mid-version.
+    EXPECT_EQ(subscriber->sync(), nullptr);
+    worker["a"].bytes[10] ^= 0x40;
+    runtime->sleep(Seconds(1.1));
+  });
+  train_and_publish();
+  update.get();
+  EXPECT_TRUE(worker == trainer);
+}
+
 TEST_F(HeadStarting, ABucketThatCameEarlyAndDamagedIsFetchedAgain) {
   std::atomic<bool> is_first = true;
   link->on_result = [&](const Call& call, std::optional<Buffer>& bytes) {
