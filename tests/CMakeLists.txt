@@ -19,8 +19,9 @@ function(add_test_program name)
   target_link_libraries(${name} PRIVATE test_options)
 endfunction()
 
+set(fuzz_sources fuzz/targets.cc fuzz/network_targets.cc)
 file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cc streams/*.cc simulation/*.cc)
-add_test_program(sparsesync_tests ${test_sources} support/faulty_disk.cc fuzz/targets.cc)
+add_test_program(sparsesync_tests ${test_sources} support/faulty_disk.cc ${fuzz_sources})
 target_link_libraries(sparsesync_tests PRIVATE GTest::gtest_main ${RAPIDCHECK_LIBRARY})
 foreach(call open opendir pwrite fsync rename renameat2 link unlink flock)
   target_link_options(sparsesync_tests PRIVATE -Wl,--wrap=${call})
@@ -30,7 +31,7 @@ add_test_program(sparsesync_thread_tests
   streams/threads_test.cc streams/async_test.cc streams/pipeline_test.cc streams/relay_test.cc)
 target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
 
-add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc fuzz/targets.cc)
+add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc ${fuzz_sources})
 target_link_options(sparsesync_fuzzer PRIVATE -fsanitize=fuzzer)
 
 add_test_program(make_golden golden/make_golden.cc)

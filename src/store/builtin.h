@@ -25,7 +25,8 @@ std::optional<std::filesystem::path> folder_of_store(const std::string& url);
 void poll_for(Store& store, const std::string& key, Seconds longest, Seconds interval,
               const Deadline& deadline);
 
-// Throws std::invalid_argument unless the key is one or two plain, visible names.
+// Whether the key is one or two plain, visible names. The second throws std::invalid_argument.
+[[nodiscard]] bool is_valid_key(std::string_view key);
 void require_valid_key(const std::string& key);
 // The part of `range` that lies within an object.
 ByteRange clip(ByteRange range, std::uint64_t object_bytes);

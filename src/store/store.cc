@@ -50,13 +50,15 @@ void Store::remove(const std::string& /*key*/, const Deadline& /*deadline*/) {
   fail_read_only(*this);
 }
 
-void require_valid_key(const std::string& key) {
+bool is_valid_key(std::string_view key) {
   const std::size_t slash = key.find('/');
-  if (is_key_part(std::string_view(key).substr(0, slash)) &&
-      (slash == std::string::npos || is_key_part(std::string_view(key).substr(slash + 1)))) {
-    return;
-  }
-  fail<std::invalid_argument>("{} is not a valid key of a store", quote(key));
+  return is_key_part(key.substr(0, slash)) &&
+         (slash == std::string_view::npos || is_key_part(key.substr(slash + 1)));
+}
+
+void require_valid_key(const std::string& key) {
+  if (!is_valid_key(key))
+    fail<std::invalid_argument>("{} is not a valid key of a store", quote(key));
 }
 
 ByteRange clip(ByteRange range, std::uint64_t object_bytes) {

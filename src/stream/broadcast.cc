@@ -107,8 +107,10 @@ Inbox::Inbox(BroadcastOptions options)
 void Inbox::deliver(Bytes message) {
   WireReader reader(message, "a broadcast");
   const auto action = reader.fixed<std::uint8_t>();
-  if (action != kPut && action != kRemove) reader.reject("something else uses its process group");
   const std::string key(text_of(reader.sized()));
+  if ((action != kPut && action != kRemove) || !is_valid_key(key)) {
+    reader.reject("something else uses its process group");
+  }
   if (action == kRemove) return memory_->remove(key, Deadline());
   memory_->put(key, reader.rest(), Deadline());
   forget_old_versions(*memory_, key, options_.keep);

@@ -206,8 +206,7 @@ void Puller::adopt(Work& work) {
   }
   fail<ConflictError>(
       "{} holds {}, which pull did not write and which is no version that the stream keeps. Pull "
-      "into "
-      "another folder, or remove it.",
+      "into another folder, or remove it.",
       quote_path(folder_), quote_some(mirror_->foreign_weights()));
 }
 

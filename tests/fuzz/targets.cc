@@ -7,6 +7,7 @@
 #include "codec/chunk.h"
 #include "delta/delta_file.h"
 #include "delta/encoder.h"
+#include "fuzz/network_targets.h"
 #include "sparsesync/error.h"
 #include "stream/keys.h"
 #include "support/model.h"
@@ -330,6 +331,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"folder_file", parse_folder_file, valid_folder_files},
       {"record", parse_record, valid_records},
       {"journal", parse_journal, valid_journals},
+      {"network", parse_message, valid_messages},
   };
   return targets;
 }

@@ -55,7 +55,7 @@ void publish_from_ranks(const std::shared_ptr<Store>& store, Model old, Model ne
   StreamReader reader(store);
   StreamWriter writer(reader, true, deadline);
   const std::shared_ptr<const Schema> schema = reader.schema(*writer.tip(), deadline);
-  Upload upload(*store, writer.next_version(), false, deadline);
+  Upload upload(*store, writer.start_attempt(false, deadline.runtime()), deadline);
   std::mutex mutex;
   Encoded encoded;
   run_ranks(ranks, [&](const std::shared_ptr<Group>& group) {
@@ -64,7 +64,7 @@ void publish_from_ranks(const std::shared_ptr<Store>& store, Model old, Model ne
     const Layout layout(*old_shards, *schema);
     const auto sink = [&](const Buffer& bucket) {
       const std::lock_guard lock(mutex);
-      upload.add_bucket(bucket, static_cast<std::uint64_t>(group->rank()));
+      upload.add_bucket(share(bucket), static_cast<std::uint64_t>(group->rank()));
     };
     const Encoded mine = encode(*open_arrays(columns_of(next, *group)),
                                 {.expected = {schema.get()},
@@ -79,7 +79,7 @@ void publish_from_ranks(const std::shared_ptr<Store>& store, Model old, Model ne
   manifest.kind = VersionKind::kDelta;
   manifest.digest = to_hex(encoded.table.to);
   manifest.changed = encoded.changed;
-  manifest.payload = upload.add_table(encoded.table);
+  manifest.payload = upload.finish(encoded.table, deadline);
   writer.commit(manifest, manifest.payload.bytes, upload, deadline);
 }
 
