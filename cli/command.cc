@@ -36,6 +36,15 @@ CLI::Validator not_empty() {
   return {[](const std::string& text) { return text.empty() ? "it is empty" : ""; }, ""};
 }
 
+// It may be a secret that lost its name, so it is not shown.
+CLI::Validator name_and_value() {
+  const auto check = [](const std::string& text) {
+    const std::size_t mark = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_");
+    return mark != 0 && mark != std::string::npos && text[mark] == '=' ? "" : "it takes name=VALUE";
+  };
+  return {check, ""};
+}
+
 class Parser {
  public:
   Parser() {
@@ -105,6 +114,7 @@ class Parser {
     verb.add_option("--store-option", arguments_.store_options,
                     "Such as token_file=PATH or endpoint=URL. Keep secrets in the environment")
         ->allow_extra_args(false)
+        ->check(name_and_value())
         ->type_name("NAME=VALUE");
     if (rebuilds) add_path(verb, "--base", arguments_.base, "The checkpoint that is version 0");
     return verb;

@@ -28,7 +28,13 @@ std::size_t raise_file_limit() {
 
 class ScratchFolder {
  public:
-  ScratchFolder() : path_(default_temporary_folder() / "sparsesync-relay-XXXXXX") {
+  ScratchFolder() : path_(default_temporary_folder() / (std::string(kPrefix) + "XXXXXX")) {
+    // What relays that were killed have left.
+    for (const std::string& name : list_folder(default_temporary_folder())) {
+      const fs::path other = default_temporary_folder() / name;
+      std::error_code ignored;
+      if (name.starts_with(kPrefix) && is_abandoned_cache(other)) fs::remove_all(other, ignored);
+    }
     if (::mkdtemp(path_.data()) == nullptr) fail_io("create", path_, errno);
   }
   ~ScratchFolder() {
@@ -41,6 +47,8 @@ class ScratchFolder {
   [[nodiscard]] fs::path path() const { return path_; }
 
  private:
+  static constexpr std::string_view kPrefix = ".sparsesync-serve-";
+
   std::string path_;
 };
 

@@ -1,16 +1,34 @@
 #include "base/fail.h"
+#include "base/folder.h"
+#include "store/http_protocol.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
+namespace {
+
+// HOST:PORT is a legal name for a folder, but is mostly a URL that lost its start.
+void question_bare_address(const std::string& store) {
+  const std::string_view first = std::string_view(store).substr(0, store.find('/'));
+  const std::size_t colon = first.rfind(':');
+  if (colon == std::string_view::npos || !http_protocol::parse_number(first.substr(colon + 1)) ||
+      is_present(store)) {
+    return;
+  }
+  constexpr const char* kAdvice =
+      "the store looks like an address. If it is one, start it with http://";
+  // Later messages would show a password.
+  if (first.find(':') < first.find('@') && first.find('@') < colon)
+    throw std::invalid_argument(kAdvice);
+  print_error(fmt::format("warning: {}", kAdvice));
+}
+
+}  // namespace
 
 std::shared_ptr<Store> open_named_store(const std::string& url, const Arguments& arguments) {
+  question_bare_address(url);
   StoreOptions options;
   for (const std::string& option : arguments.store_options) {
     const std::size_t mark = option.find('=');
-    // It may be a secret that lost its name, so it is not shown.
-    if (mark == std::string::npos || mark == 0) {
-      fail<std::invalid_argument>("--store-option takes NAME=VALUE");
-    }
     options[option.substr(0, mark)] = option.substr(mark + 1);
   }
   std::shared_ptr<Store> store = open_store(url, options);

@@ -45,6 +45,15 @@ bool is_intact(const std::string& key, Bytes bytes) {
 
 }  // namespace
 
+bool is_abandoned_cache(const fs::path& folder) {
+  try {
+    const std::optional<File> marker = File::open_if_present(folder / kMarker, File::Mode::kUpdate);
+    return marker && marker->try_lock(File::Lock::kExclusive);
+  } catch (const Error&) {
+    return false;  // Another user's.
+  }
+}
+
 Cache::Cache(const fs::path& folder, std::shared_ptr<Store> upstream, Warn warn)
     : folder_(fs::absolute(folder)),
       lock_(claim_folder(folder)),
@@ -138,12 +147,18 @@ Content Cache::admit(const std::string& key, Buffer bytes, std::uint64_t generat
   }
   try {
     local_->put(key, bytes, Deadline());
+    cannot_write_ = false;
+    // The folder may have been emptied under the relay.
+    if (!is_present(folder_ / kMarker)) local_->put(kMarker, {}, Deadline());
     Content content(File(folder_ / key, File::Mode::kRead));
     const std::lock_guard lock(mutex_);
     if (content.size() > kSmallBytes) verified_tags_[key] = content.tag();
     return content;
   } catch (const Error& error) {
-    warn_(error.what());
+    if (!cannot_write_.exchange(true)) {
+      warn_(fmt::format("{} Until the folder can be written, objects may be fetched many times.",
+                        error.what()));
+    }
     return Content(std::move(bytes));
   }
 }

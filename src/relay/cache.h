@@ -15,6 +15,9 @@ namespace sparsesync {
 
 using Warn = std::function<void(std::string_view)>;
 
+// Whether a relay has used the folder, and none does now.
+[[nodiscard]] bool is_abandoned_cache(const fs::path& folder);
+
 // A relay's folder: copies of upstream's objects, each fetched once and verified. Any thread may
 // call.
 class Cache {
@@ -58,6 +61,7 @@ class Cache {
   const std::shared_ptr<Store> upstream_;
   const Warn warn_;
   std::atomic<bool> is_cut_off_ = false;
+  std::atomic<bool> cannot_write_ = false;
   std::atomic<std::uint64_t> fetched_bytes_ = 0;
   std::atomic<std::uint64_t> losses_ = 0;
   std::mutex verifying_;  // One object at a time is read into memory.

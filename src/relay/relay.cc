@@ -97,17 +97,26 @@ void Relay::find_head(const Deadline& deadline) {
   if (known) upstream_.set_head(known);
   const ManifestPtr head = upstream_.head(deadline);
   cache_.note_contact();
+  if (!std::exchange(lacks_stream_, !head) && !head) {
+    warn_(fmt::format("there is no stream at {}. Waiting for one.", quote(view_->name())));
+  }
   if (!head) return view_->set_head(known);
   upstream_.keep_only(head->version);
   if (known && known->checksum == head->checksum) return announce(known, deadline);
-  if (known && (known->stream != head->stream || known->version == head->version)) {
-    warn_("upstream holds another stream now, so the copies of the old one are removed.");
+  if (known && !descends_from(*head, *known, deadline)) {
+    warn_("upstream holds another history now, so the copies of the old one are removed.");
     view_->set_head(nullptr);
     cache_.clear();
   }
   if (cache_.fetch_now(keys::numbered(keys::kManifests, head->version), deadline)) {
     announce(head, deadline);
   }
+}
+
+// A store that was restored from a backup keeps its stream, and may go on differently.
+bool Relay::descends_from(const Manifest& head, const Manifest& known, const Deadline& deadline) {
+  if (head.stream != known.stream || head.version <= known.version) return false;
+  return upstream_.manifest(known.version + 1, deadline)->parent == known.checksum;
 }
 
 void Relay::announce(ManifestPtr head, const Deadline& deadline) {
@@ -121,6 +130,7 @@ void Relay::announce(ManifestPtr head, const Deadline& deadline) {
 void Relay::keep_folder(const Deadline& deadline) {
   ManifestPtr done;
   std::uint64_t losses = 0;
+  std::string last_warning;
   for (int failures = 0;;) {
     view_->await_other_head(done, kLossInterval, deadline);
     if (const std::uint64_t now = cache_.losses(); std::exchange(losses, now) != now) {
@@ -140,8 +150,8 @@ void Relay::keep_folder(const Deadline& deadline) {
         Coverage coverage = view_->coverage();
         coverage.is_stuck = true;
         view_->set_coverage(std::move(coverage));
-      } else {
-        warn_(error.what());
+      } else if (std::exchange(last_warning, error.what()) != error.what()) {
+        warn_(last_warning);
       }
       failures = is_outage ? 4 : std::min(failures + 1, 64);
       back_off(failures, kLongestKeeperPause, deadline);

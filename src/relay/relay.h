@@ -24,6 +24,7 @@ class Relay final : public ObjectSource {
   void follow_upstream(const Deadline& deadline);
   bool take_next(const Deadline& deadline);
   void find_head(const Deadline& deadline);
+  bool descends_from(const Manifest& head, const Manifest& known, const Deadline& deadline);
   void announce(ManifestPtr head, const Deadline& deadline);
   void keep_folder(const Deadline& deadline);
   std::jthread start(void (Relay::*loop)(const Deadline&));
@@ -32,6 +33,7 @@ class Relay final : public ObjectSource {
   Cache cache_;
   const std::shared_ptr<SiteView> view_;
   StreamReader upstream_;
+  bool lacks_stream_ = false;
   Keeper keeper_;
   std::optional<Lookahead> lookahead_;
   std::jthread follower_;

@@ -23,7 +23,11 @@ bool Coverage::is_near(const Manifest& head) const {
 Lookup SiteView::open(const std::string& key, Seconds patience, const Deadline& deadline) {
   const Seconds end = deadline.runtime().now() + patience;
   await([&] { return has_heard_ || cache_.is_cut_off(); }, patience, deadline);
-  return open_up_to(announced(), key, end - deadline.runtime().now(), deadline);
+  Lookup found = open_up_to(announced(), key, end - deadline.runtime().now(), deadline);
+  // A link that has gone silent takes minutes to count as cut.
+  const std::lock_guard lock(mutex_);
+  if (is_spare_locked(key)) found.is_pending = false;
+  return found;
 }
 
 Lookup SiteView::open_up_to(const ManifestPtr& head, const std::string& key, Seconds patience,
@@ -50,6 +54,13 @@ Lookup SiteView::fetch(const std::string& key, Seconds patience, const Deadline&
   return {arrival.get()};
 }
 
+// A worker that is told that such an object is gone makes do with the relay's anchor.
+bool SiteView::is_spare_locked(const std::string& key) const {
+  const std::optional<std::uint64_t> version = keys::version_of(key);
+  return coverage_.whole && version &&
+         (key.starts_with(keys::kAnchors) || *version < coverage_.start);
+}
+
 bool SiteView::is_worth_fetching(const std::string& key) {
   const std::lock_guard lock(mutex_);
   const std::optional<std::uint64_t> version = keys::version_of(key);
@@ -57,9 +68,7 @@ bool SiteView::is_worth_fetching(const std::string& key) {
   // The relay itself waits for these, so that each worker's look does not cross the link.
   if (head_ && keys::attempt_of(key) == expected_attempt(*head_)) return false;
   if (!cache_.is_cut_off()) return true;
-  // A worker that is told that these are gone makes do with the relay's anchor.
-  const bool is_spare = key.starts_with(keys::kAnchors) || (version && *version < coverage_.start);
-  if (coverage_.whole && is_spare) return false;
+  if (is_spare_locked(key)) return false;
   fail<StoreError>("{} is not here, and upstream cannot be reached.", key);
 }
 

@@ -63,6 +63,7 @@ class SiteView final : public Store {
   Lookup open_up_to(const ManifestPtr& head, const std::string& key, Seconds patience,
                     const Deadline& deadline);
   Lookup fetch(const std::string& key, Seconds patience, const Deadline& deadline);
+  [[nodiscard]] bool is_spare_locked(const std::string& key) const;
   bool is_worth_fetching(const std::string& key);
   void await(const std::function<bool()>& is_ready, Seconds longest, const Deadline& deadline);
 

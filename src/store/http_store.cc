@@ -174,6 +174,9 @@ class HttpStore final : public Store {
     if (answer.is_hopeless && answer.failure.find("certificate") != std::string::npos) {
       return answer.failure + ". To trust a private authority, set the store's option ca_file";
     }
+    if (answer.failure.find("wrong version number") != std::string::npos) {
+      return "it does not speak TLS. Use http://, or put nginx in front";
+    }
     if (answer.status == 0 || answer.is_hopeless) return answer.failure;
     if (answer.status == 401 || answer.status == 403) {
       return fmt::format("access was refused with status {}. {}", answer.status,
@@ -181,8 +184,9 @@ class HttpStore final : public Store {
                              ? "If it needs a token, set SPARSESYNC_TOKEN or the option token_file"
                              : "Check the token");
     }
-    return fmt::format("it answered with status {}{}", answer.status,
-                       answer.status == 502 ? ", so it cannot reach what lies behind it" : "");
+    return fmt::format(
+        "it answered with status {}{}", answer.status,
+        answer.status == 502 ? ", so it cannot reach what lies behind it. See its log" : "");
   }
 
   static std::string escaped(const std::string& key) {

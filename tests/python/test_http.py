@@ -180,6 +180,9 @@ def test_secrets_reach_the_server_and_no_message(tmp_path):
             run("log", url, "--store-option", "hunter2", status=2),
             run("log", url, "--store-option", "token=hunter2\nHost: other", status=2),
             run("log", url, secret, status=2),
+            run("log", url, "--store-option", "token", "hunter2", status=2),
+            run("log", url, "--store-option", "token:hunter2==", status=2),
+            run("log", secret.removeprefix("http://"), status=2),
             run("log", secret.replace("hunter2", "hunter2 /#"), status=2),
             run("log", secret.replace("http", "ftp"), status=1),
             run("digest", secret, status=1),
@@ -205,7 +208,10 @@ def test_the_verbs_work_through_nginx_and_only_with_a_trusted_certificate(tmp_pa
     publisher = sparsesync.Publisher(store)
     publisher.publish(make_weights())
     publisher.publish(newest := trained(make_weights()))
-    with services.tls_front(tmp_path, serve(store, token="secret")) as (url, certificate):
+    server = serve(store, token="secret")
+    assert "does not speak TLS" in run("log", server.url.replace("http", "https"), status=1)
+    assert "start it with http://" in run("log", server.url.removeprefix("http://"), status=1)
+    with services.tls_front(tmp_path, server) as (url, certificate):
         trusting = ("--store-option", f"ca_file={certificate}")
         both = (*trusting, "--store-option", "token=secret")
         run("pull", url, tmp_path / "mirror", *both)

@@ -1,6 +1,8 @@
 """Relays as real processes, across links that can be cut."""
 
 import shutil
+import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,7 +96,8 @@ def test_a_link_cut_in_mid_bucket_loses_nothing(store, site):
 def test_a_relay_that_is_killed_and_started_again_loses_nothing(tmp_path, store, site, start):
     trainer = Trainer(store, rows=2048, bucket_bytes=16384)
     relay = site()
-    follower = start("pull", relay.url, tmp_path / "mirror", "--follow")
+    follower = start("pull", relay.url, tmp_path / "mirror", "--follow", stdout=subprocess.PIPE)
+    assert follower.stdout.readline().startswith("version 0")
     worker = Worker(relay, trainer)
     for _ in range(4):
         await_whole(relay, trainer)
@@ -213,6 +216,46 @@ def test_it_follows_a_location_that_is_reused(store, site):
     trainer.step()
     assert worker.subscriber.sync(wait=120).version == 1
     assert bits_of(worker.weights) == bits_of(trainer.weights)
+
+
+def test_it_does_not_mix_two_histories_after_upstream_is_restored(tmp_path, store, site):
+    trainer, relay = Trainer(store), site()
+    shutil.copytree(store, tmp_path / "backup")
+    trainer.step(3)
+    await_whole(relay, trainer)
+    site.link.cut()
+    shutil.rmtree(store)
+    (tmp_path / "backup").rename(store)
+    trainer.publisher, trainer.weights = (
+        sparsesync.Publisher(store, resume=True),
+        make_weights(0, 512),
+    )
+    trainer.step(6, share=0.03)
+    site.link.mend()
+    Worker(relay, trainer).catch_up()
+    assert "another history" in relay.log.read_text()
+
+
+def test_a_silent_upstream_does_not_hold_up_a_late_joiner(store, site):
+    trainer = Trainer(store)
+    trainer.step(12, share=0.5)
+    trainer.step(2)
+    relay = site("--store-option", "stall_seconds=3600")
+    await_whole(relay, trainer)
+    site.origin.process.send_signal(signal.SIGSTOP)
+    assert sparsesync.open_store(relay.url)._get("anchors/000000000001", timeout=120) is None
+    Worker(relay, trainer).catch_up()
+
+
+def test_a_relay_says_when_upstream_is_empty_and_clears_what_killed_ones_left(
+    tmp_path, store, site, serve, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    first, _ = serve(site.origin.url), serve(site.origin.url)
+    wait_until(lambda: "there is no stream at" in first.log.read_text())
+    first.kill()
+    serve(site.origin.url)
+    assert len(list(tmp_path.glob(".sparsesync-serve-*"))) == 2
 
 
 @pytest.mark.parametrize("pattern", ["data/*-a*-0.0", "data/*-v*-0.0", "manifests/*"])
