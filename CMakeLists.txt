@@ -40,6 +40,17 @@ target_link_libraries(sparsesync_internal INTERFACE fmt::fmt nlohmann_json::nloh
 
 file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cc)
 add_library(sparsesync STATIC ${library_sources})
+if(SPARSESYNC_SANITIZE)
+  # A folder at a time, which takes a quarter as long. Highway compiles each kernel's file repeatedly.
+  set_target_properties(sparsesync PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source ${library_sources})
+    string(REGEX MATCH "[^/]+/[^/]+$" path ${source})
+    cmake_path(GET path PARENT_PATH folder)
+    if(NOT folder STREQUAL kernels)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
+endif()
 add_library(sparsesync::sparsesync ALIAS sparsesync)
 target_include_directories(sparsesync PUBLIC include)
 target_include_directories(sparsesync SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})

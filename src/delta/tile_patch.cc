@@ -6,7 +6,7 @@
 namespace sparsesync {
 namespace {
 
-struct Scratch {
+struct TileScratch {
   Buffer live;
   Buffer replayed;
   Buffer shard;
@@ -32,7 +32,7 @@ void add_patch(TilePatch& result, BlockPatch patch, std::size_t shard, Box box) 
 }
 
 void compare_shards(const Layout& layout, const Chunk& tile, Bytes live, Bytes wanted,
-                    Scratch& scratch, TilePatch& result) {
+                    TileScratch& scratch, TilePatch& result) {
   const std::size_t width = cell_bytes(layout.schema()[tile.tensor].dtype);
   const std::vector<std::size_t>& shards = layout.shards(tile.tensor);
   for (const std::size_t shard : shards) {
@@ -56,7 +56,7 @@ void compare_shards(const Layout& layout, const Chunk& tile, Bytes live, Bytes w
 }  // namespace
 
 TilePatch make_tile_patch(const Chain& chain, const Layout& live, const Chunk& tile) {
-  thread_local Scratch scratch;
+  thread_local TileScratch scratch;
   const TensorSpec& tensor = live.schema()[tile.tensor];
   const std::vector<std::size_t>& shards = live.shards(tile.tensor);
   const BoxSums sums(tensor, tile.box);

@@ -63,14 +63,14 @@ Cache::Cache(const fs::path& folder, std::shared_ptr<Store> upstream, Warn warn)
       // Fetching ahead takes half of the lanes, and leaves the others to the workers.
       transfers_(2 * std::max(upstream_->parallel_transfers(), 1), Deadline()) {}
 
-std::optional<Content> Cache::find(const std::string& key) {
+std::optional<HeldObject> Cache::find(const std::string& key) {
   std::optional<File> file = File::open_if_present(folder_ / key, File::Mode::kReadUnlessLink);
   std::unique_lock lock(mutex_);
   if (!file) {
     const auto record = upstream_anchor_records_.find(key);
     return record == upstream_anchor_records_.end() ? std::nullopt : std::optional(record->second);
   }
-  const Content content(std::move(*file));
+  const HeldObject content(std::move(*file));
   const auto is_verified = [&] {
     const auto found = verified_tags_.find(key);
     return found != verified_tags_.end() && found->second == content.tag();
@@ -98,7 +98,7 @@ Cache::Arrival Cache::fetch(const std::string& key) {
   const std::lock_guard lock(mutex_);
   if (const auto found = arrivals_.find(key); found != arrivals_.end()) return found->second;
   if (arrivals_.size() >= kMostArrivals) fail<StoreError>("too many objects are being fetched.");
-  const auto promise = std::make_shared<std::promise<std::optional<Content>>>();
+  const auto promise = std::make_shared<std::promise<std::optional<HeldObject>>>();
   transfers_.add([this, key, promise](const Deadline& deadline) {
     const auto forget = [&] {
       const std::lock_guard again(mutex_);
@@ -106,7 +106,7 @@ Cache::Arrival Cache::fetch(const std::string& key) {
     };
     try {
       // It may have arrived since the caller looked.
-      std::optional<Content> content = find(key);
+      std::optional<HeldObject> content = find(key);
       if (!content) content = fetch_now(key, deadline);
       forget();
       promise->set_value(std::move(content));
@@ -118,7 +118,7 @@ Cache::Arrival Cache::fetch(const std::string& key) {
   return arrivals_[key] = promise->get_future().share();
 }
 
-std::optional<Content> Cache::fetch_now(const std::string& key, const Deadline& deadline) {
+std::optional<HeldObject> Cache::fetch_now(const std::string& key, const Deadline& deadline) {
   const std::uint64_t generation = generation_;
   std::optional<Buffer> bytes;
   try {
@@ -135,22 +135,23 @@ std::optional<Content> Cache::fetch_now(const std::string& key, const Deadline& 
 }
 
 // What is not kept is still passed on, so that the reader can say what is wrong with it.
-Content Cache::admit(const std::string& key, Buffer bytes, std::uint64_t generation) {
+HeldObject Cache::admit(const std::string& key, Buffer bytes, std::uint64_t generation) {
   const std::shared_lock not_clearing(clearing_);
   if (generation != generation_ || key == keys::kIndex || !is_intact(key, bytes)) {
-    return Content(std::move(bytes));
+    return HeldObject(std::move(bytes));
   }
   if (key.starts_with(keys::kAnchors)) {
     const std::lock_guard lock(mutex_);
     if (upstream_anchor_records_.size() >= kMostAnchorRecords) upstream_anchor_records_.clear();
-    return upstream_anchor_records_.insert_or_assign(key, Content(std::move(bytes))).first->second;
+    return upstream_anchor_records_.insert_or_assign(key, HeldObject(std::move(bytes)))
+        .first->second;
   }
   try {
     local_->put(key, bytes, Deadline());
     cannot_write_ = false;
     // The folder may have been emptied under the relay.
     if (!is_present(folder_ / kMarker)) local_->put(kMarker, {}, Deadline());
-    Content content(File(folder_ / key, File::Mode::kRead));
+    HeldObject content(File(folder_ / key, File::Mode::kRead));
     const std::lock_guard lock(mutex_);
     if (content.size() > kSmallBytes) verified_tags_[key] = content.tag();
     return content;
@@ -159,7 +160,7 @@ Content Cache::admit(const std::string& key, Buffer bytes, std::uint64_t generat
       warn_(fmt::format("{} Until the folder can be written, objects may be fetched many times.",
                         error.what()));
     }
-    return Content(std::move(bytes));
+    return HeldObject(std::move(bytes));
   }
 }
 

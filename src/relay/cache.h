@@ -22,7 +22,7 @@ using Warn = std::function<void(std::string_view)>;
 // call.
 class Cache {
  public:
-  using Arrival = std::shared_future<std::optional<Content>>;
+  using Arrival = std::shared_future<std::optional<HeldObject>>;
 
   // Throws ConflictError if the folder holds anything but a relay's objects, or is in use.
   Cache(const fs::path& folder, std::shared_ptr<Store> upstream, Warn warn);
@@ -32,11 +32,11 @@ class Cache {
   [[nodiscard]] Store& upstream() const { return *upstream_; }
 
   // A copy that turns out to be damaged is removed.
-  std::optional<Content> find(const std::string& key);
+  std::optional<HeldObject> find(const std::string& key);
   // Callers that ask at the same time share one request, which goes on if they leave.
   Arrival fetch(const std::string& key);
   // Absent if upstream lacks it. The request is made on this thread.
-  std::optional<Content> fetch_now(const std::string& key, const Deadline& deadline);
+  std::optional<HeldObject> fetch_now(const std::string& key, const Deadline& deadline);
 
   void remove(const std::string& key);
   // Has every copy verified again before it is next used.
@@ -53,7 +53,7 @@ class Cache {
   std::vector<Metric> metrics();
 
  private:
-  Content admit(const std::string& key, Buffer bytes, std::uint64_t generation);
+  HeldObject admit(const std::string& key, Buffer bytes, std::uint64_t generation);
 
   const fs::path folder_;
   const File lock_;
@@ -70,7 +70,7 @@ class Cache {
   std::mutex mutex_;
   std::map<std::string, std::string> verified_tags_;
   // Those in the folder are the relay's own.
-  std::map<std::string, Content> upstream_anchor_records_;
+  std::map<std::string, HeldObject> upstream_anchor_records_;
   std::map<std::string, Arrival> arrivals_;
   Transfers transfers_;  // Last, so that its threads end before what they use.
 };

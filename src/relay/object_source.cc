@@ -5,18 +5,18 @@
 
 namespace sparsesync {
 
-Content::Content(File file) : file_(std::make_shared<const File>(std::move(file))) {
+HeldObject::HeldObject(File file) : file_(std::make_shared<const File>(std::move(file))) {
   const File::Stamp stamp = file_->stamp();
   size_ = static_cast<std::uint64_t>(stamp.bytes);
   tag_ = fmt::format("{:x}-{:x}-{:x}", stamp.inode, stamp.bytes, stamp.written_ns);
 }
 
-Content::Content(Buffer bytes)
+HeldObject::HeldObject(Buffer bytes)
     : memory_(share(std::move(bytes))),
       size_(memory_.bytes.size()),
       tag_(to_hex(hash64(memory_.bytes))) {}
 
-Buffer Content::read(std::uint64_t offset, std::uint64_t length) const {
+Buffer HeldObject::read(std::uint64_t offset, std::uint64_t length) const {
   if (file_) return file_->read(offset, length);
   const Bytes part = memory_.bytes.subspan(offset, length);
   return {part.begin(), part.end()};

@@ -11,10 +11,10 @@
 namespace sparsesync {
 
 // An object that stays as it is for as long as it is held, even if it is removed or replaced.
-class Content {
+class HeldObject {
  public:
-  explicit Content(File file);
-  explicit Content(Buffer bytes);
+  explicit HeldObject(File file);
+  explicit HeldObject(Buffer bytes);
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
   // Differs between two states of one object.
@@ -29,7 +29,7 @@ class Content {
 };
 
 struct Lookup {
-  std::optional<Content> content;
+  std::optional<HeldObject> content;
   bool is_pending = false;  // It is still on its way here.
 };
 

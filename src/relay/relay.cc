@@ -15,7 +15,7 @@ constexpr Seconds kLossInterval{0.2};
 constexpr Seconds kLongestFollowerPause{2};
 constexpr Seconds kLongestKeeperPause{60};
 
-ManifestPtr manifest_in(const Content& content, std::uint64_t version, const std::string& what) {
+ManifestPtr manifest_in(const HeldObject& content, std::uint64_t version, const std::string& what) {
   return std::make_shared<const Manifest>(
       parse_manifest(content.read(0, content.size()), version, what));
 }
@@ -39,7 +39,7 @@ void Relay::resume() {
       keys::list_numbers(cache_.local(), keys::kManifests, Deadline());
   for (auto version = versions.rbegin(); version != versions.rend() && !view_->head(); ++version) {
     const std::string key = keys::numbered(keys::kManifests, *version);
-    const std::optional<Content> frame = cache_.find(key);
+    const std::optional<HeldObject> frame = cache_.find(key);
     if (frame) view_->set_head(manifest_in(*frame, *version, keys::describe(cache_.local(), key)));
   }
 }
@@ -81,7 +81,7 @@ bool Relay::take_next(const Deadline& deadline) {
     lookahead_.emplace(cache_.upstream(), *head, take, deadline);
   }
   cache_.upstream().wait_for(key, kQuietTime, deadline.for_waiting());
-  const std::optional<Content> frame = cache_.fetch_now(key, deadline);
+  const std::optional<HeldObject> frame = cache_.fetch_now(key, deadline);
   if (!frame) return false;
   ManifestPtr next = manifest_in(*frame, version, keys::describe(cache_.upstream(), key));
   if (head && next->parent != head->checksum) {

@@ -49,7 +49,7 @@ std::optional<ByteRange> parse_range(std::string_view text, std::uint64_t object
   return clip({*first, std::min(*last - *first, object_bytes) + 1}, object_bytes);
 }
 
-Reply object_reply(const Query& query, const Content& content) {
+Reply object_reply(const Query& query, const HeldObject& content) {
   const std::string tag = '"' + content.tag() + '"';
   // A location can be reused, so even a manifest must not be kept by a cache.
   Reply reply{200,
@@ -79,7 +79,7 @@ Reply plain_reply(int status, std::string_view text) {
   const ByteRange all{0, line.size()};
   return {status,
           {"Content-Type: text/plain; version=0.0.4; charset=utf-8", "Cache-Control: no-store"},
-          Content(std::move(line)),
+          HeldObject(std::move(line)),
           all};
 }
 

@@ -13,7 +13,7 @@ namespace sparsesync {
 struct Reply {
   int status = 200;
   std::vector<std::string> headers;
-  Content content;
+  HeldObject content;
   ByteRange range;
   bool is_object = false;
 };

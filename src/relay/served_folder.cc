@@ -14,7 +14,7 @@ namespace {
 constexpr Seconds kLookInterval{0.002};
 // Only a listing makes NFS forget that a file was missing, and it costs far more than a look.
 constexpr std::uint64_t kLooksPerListing = 25;
-constexpr Seconds kWakeInterval{0.1};
+constexpr Seconds kHandoverInterval{0.1};
 
 }  // namespace
 
@@ -24,7 +24,7 @@ ServedFolder::ServedFolder(const fs::path& folder)
 Lookup ServedFolder::open(const std::string& key, const Deadline& /*deadline*/) {
   std::optional<File> file = open_object(folder_, key, File::Mode::kReadUnlessLink);
   if (!file) return {};
-  return {Content(std::move(*file))};
+  return {HeldObject(std::move(*file))};
 }
 
 bool ServedFolder::is_there(const std::string& key, bool is_thorough) {
@@ -48,7 +48,7 @@ void ServedFolder::wait_for(const std::string& key, Seconds longest, const Deadl
   while (!watch->has_appeared && deadline.runtime().now() < end) {
     deadline.check("waiting for a new version");
     if (std::exchange(watch->has_lookout, true)) {
-      watch->changed.wait_for(lock, std::min(kWakeInterval, end - deadline.runtime().now()));
+      watch->changed.wait_for(lock, std::min(kHandoverInterval, end - deadline.runtime().now()));
       continue;
     }
     const bool is_thorough = ++watch->looks % kLooksPerListing == 0;

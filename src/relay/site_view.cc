@@ -39,7 +39,7 @@ Lookup SiteView::open_up_to(const ManifestPtr& head, const std::string& key, Sec
   }
   if (key == keys::kIndex) return {make_index(*head, deadline)};
   if (key.starts_with(keys::kEpochs) || is_manifest_after(key, *head)) return {};
-  if (std::optional<Content> content = cache_.find(key)) return {std::move(content)};
+  if (std::optional<HeldObject> content = cache_.find(key)) return {std::move(content)};
   if (!is_worth_fetching(key)) return {};
   return fetch(key, patience, deadline);
 }
@@ -73,14 +73,14 @@ bool SiteView::is_worth_fetching(const std::string& key) {
 }
 
 // Upstream's anchors are left out where they would only draw workers across the link.
-Content SiteView::make_index(const Manifest& head, const Deadline& deadline) {
+HeldObject SiteView::make_index(const Manifest& head, const Deadline& deadline) {
   const std::vector<std::uint64_t> own = keys::list_numbers(*this, keys::kAnchors, deadline);
   std::set<std::uint64_t> anchors(own.begin(), own.end());
   const std::lock_guard lock(mutex_);
   if (!coverage_.is_near(head) && !cache_.is_cut_off()) {
     anchors.insert(upstream_anchors_.begin(), upstream_anchors_.end());
   }
-  return Content(make_record(Index{head.version, {anchors.lower_bound(floor_), anchors.end()}}));
+  return HeldObject(make_record(Index{head.version, {anchors.lower_bound(floor_), anchors.end()}}));
 }
 
 int SiteView::parallel_transfers() const {

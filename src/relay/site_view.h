@@ -59,7 +59,7 @@ class SiteView final : public Store {
 
  private:
   [[nodiscard]] ManifestPtr announced_locked() const;
-  Content make_index(const Manifest& head, const Deadline& deadline);
+  HeldObject make_index(const Manifest& head, const Deadline& deadline);
   Lookup open_up_to(const ManifestPtr& head, const std::string& key, Seconds patience,
                     const Deadline& deadline);
   Lookup fetch(const std::string& key, Seconds patience, const Deadline& deadline);

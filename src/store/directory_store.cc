@@ -16,7 +16,8 @@ class DirectoryStore final : public Store {
   }
 
   [[nodiscard]] std::string name() const override { return name_; }
-  [[nodiscard]] int parallel_transfers() const override { return 4; }
+  // Enough to hide a flush. Each one more holds another bucket in memory.
+  [[nodiscard]] int parallel_transfers() const override { return 2; }
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& /*deadline*/) override {

@@ -15,7 +15,7 @@ class OneObject final : public ObjectSource {
  public:
   Lookup open(const std::string& key, const Deadline& /*deadline*/) override {
     require_valid_key(key);  // What this throws is a finding.
-    return {Content(Buffer(100))};
+    return {HeldObject(Buffer(100))};
   }
   void wait_for(const std::string&, Seconds, const Deadline&) override {}
   std::vector<Metric> metrics() override { return {}; }

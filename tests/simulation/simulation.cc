@@ -17,9 +17,9 @@ namespace {
 
 constexpr int kSteps = 120;
 
-class Simulation {
+class SimulatedRun {
  public:
-  Simulation(std::uint64_t seed, const fs::path& saved_base)
+  SimulatedRun(std::uint64_t seed, const fs::path& saved_base)
       : random_(seed),
         runtime_(std::make_shared<VirtualRuntime>(seed)),
         network_(truth_, *runtime_, random_),
@@ -296,7 +296,7 @@ Model simulated_base() {
 }
 
 Tally simulate(std::uint64_t seed, const fs::path& saved_base) {
-  return Simulation(seed, saved_base).run();
+  return SimulatedRun(seed, saved_base).run();
 }
 
 }  // namespace sparsesync::test
