@@ -130,6 +130,7 @@ def test_it_serves_late_joiners_while_upstream_is_down_even_after_a_restart(stor
             relay = site()
         wait_until(lambda relay=relay: relay.metrics()["upstream_up"] == 0)
         await_whole(relay, trainer)
+        wait_until(lambda relay=relay: relay.metrics()["version"] == trainer.version)
         worker = Worker(relay, trainer)
         assert worker.subscriber.sync().version == trainer.version
         assert bits_of(worker.weights) == bits_of(trainer.weights)
