@@ -31,7 +31,8 @@ foreach(call open opendir pwrite fsync rename renameat2 link unlink flock)
 endforeach()
 
 add_test_program(sparsesync_thread_tests
-  streams/threads_test.cc streams/async_test.cc streams/pipeline_test.cc streams/relay_test.cc)
+  streams/threads_test.cc streams/async_test.cc streams/pipeline_test.cc streams/relay_test.cc
+  streams/ranks_test.cc)
 target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
 
 add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc ${fuzz_sources})

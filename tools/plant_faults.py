@@ -19,8 +19,8 @@ FAULTS = [
     (
         "a worker does not check the digest of what it decoded",
         "src/delta/staged.cc",
-        "tensor_digest(totals[i].new_sum) != chain.digests[tensor]",
-        "false",
+        "reached[tensor] == leg.chain.digests[tensor]",
+        "true",
     ),
     (
         "a worker commits an update that was overtaken",
@@ -31,14 +31,14 @@ FAULTS = [
     (
         "a worker keeps its version when it finds its weights overwritten",
         "src/sync/subscriber.cc",
-        "++generation_;\n    hold(std::nullopt);",
+        "++generation_;\n  hold(std::nullopt);",
         "",
     ),
     (
         "undo keeps the newer version's number",
         "src/sync/subscriber.cc",
-        "write(&Staged::undo, before_);",
-        "write(&Staged::undo, after_);",
+        "is_forward ? after_ : before_",
+        "after_",
     ),
     (
         "a reader believes a store that lags",

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "sparsesync/bytes.h"
+#include "sparsesync/group.h"
 #include "sparsesync/runtime.h"
 #include "sparsesync/weights.h"
 
@@ -17,6 +18,8 @@ enum class Profile : std::uint8_t {
 struct DigestOptions {
   int threads = 1;
   CallOptions call;
+  std::shared_ptr<Group> group;  // The ranks that hold the weights between them, and all call.
+  std::optional<DType> dtype;    // As for a Publisher.
 };
 
 struct DiffOptions {

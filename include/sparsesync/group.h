@@ -8,13 +8,15 @@
 
 namespace sparsesync {
 
-// The ranks that hold one set of weights between them.
+// The ranks that hold one set of weights between them. Each Publisher or Subscriber needs its own.
 class Group {
  public:
   virtual ~Group() = default;
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
-  // Every rank's message, in rank order. Throws TimeoutError if a rank does not arrive.
+  // Every rank's message, in rank order. Throws TimeoutError if a rank does not arrive, and
+  // StoreError if one is known to be gone. A call that times out still counts: each rank's nth
+  // message goes with the others' nth.
   virtual std::vector<Buffer> all_gather(Buffer message, const Deadline& deadline) = 0;
 };
 

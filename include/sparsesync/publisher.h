@@ -9,6 +9,7 @@
 #include "sparsesync/delta.h"
 #include "sparsesync/runtime.h"
 #include "sparsesync/store.h"
+#include "sparsesync/tracker.h"
 #include "sparsesync/weights.h"
 
 namespace sparsesync {
@@ -31,6 +32,10 @@ struct PublisherOptions {
   // Keep the snapshot in a nameless file in this folder instead of in memory.
   std::optional<std::filesystem::path> snapshot_dir;
   std::shared_ptr<Runtime> runtime = system_runtime();
+  // The ranks that hold the weights between them. Every rank then makes every call but close().
+  std::shared_ptr<Group> group;
+  // Takes the place of the snapshot.
+  std::shared_ptr<Tracker> tracker;
 };
 
 struct PublishOptions {
@@ -66,7 +71,8 @@ class PendingPublish {
   virtual Report result(const CallOptions& call = {}) = 0;
 };
 
-// Appends versions to a stream. It holds one copy of the weights. Calls take turns.
+// Appends versions to a stream. Without a tracker, it holds one copy of its share of the weights.
+// Calls take turns.
 class Publisher {
  public:
   // With a base, and no stream yet, this commits version 0.
@@ -80,8 +86,8 @@ class Publisher {
   // Returns once the version is committed. After a failure, the next publish carries the change.
   Report publish(Source& weights, const PublishOptions& options = {});
 
-  // Returns once the weights have been read, and blocks while two versions are in flight. A
-  // failure that result() has not reported is thrown by the next publish, or by close().
+  // Returns once the weights have been read, and blocks while two versions are in flight, or one in
+  // a group. A failure that result() has not reported is thrown by the next publish, or by close().
   std::shared_ptr<PendingPublish> publish_async(Source& weights,
                                                 const PublishOptions& options = {});
 

@@ -6,4 +6,5 @@
 #include "sparsesync/publisher.h"
 #include "sparsesync/store.h"
 #include "sparsesync/subscriber.h"
+#include "sparsesync/tracker.h"
 #include "sparsesync/weights.h"

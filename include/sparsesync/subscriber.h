@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "sparsesync/group.h"
 #include "sparsesync/runtime.h"
 #include "sparsesync/store.h"
 #include "sparsesync/weights.h"
@@ -18,13 +19,16 @@ struct SubscriberOptions {
   std::optional<std::filesystem::path> base;
   // Follow just these tensors. Otherwise the names must match exactly.
   std::optional<std::vector<std::string>> only;
-  // Where large downloads are spooled. The default is TMPDIR.
+  // Where large downloads are spooled, by default in TMPDIR. Ranks that split tensors need it for
+  // a stream of the smallest profile, and those of one host then share a mirror in it.
   std::optional<std::filesystem::path> cache_dir;
   // An update whose patch is larger stays encoded, and has no undo. The default is 256 MiB, or a
   // tenth of the weights if that is more.
   std::optional<std::uint64_t> patch_bytes;
   int threads = 1;
   std::shared_ptr<Runtime> runtime = system_runtime();
+  // The ranks that hold the weights between them. Every rank then prepares, commits and undoes.
+  std::shared_ptr<Group> group;
 };
 
 struct SyncOptions {
@@ -39,7 +43,7 @@ struct UpdateInfo {
   std::uint64_t version = 0;
   std::string digest;
   std::string metadata;                      // A JSON object.
-  std::vector<std::string> changed_tensors;  // Sorted.
+  std::vector<std::string> changed_tensors;  // Sorted. Those that change on this rank.
   std::uint64_t bytes = 0;                   // Downloaded.
   bool undoable = true;
 };
@@ -53,7 +57,7 @@ class Update {
   // Writes the changed elements: nothing may read the weights meanwhile. Throws ConflictError if
   // another update was committed since this one was prepared, and MismatchError if an element no
   // longer holds its old bits. A failed write is undone, or leaves the subscriber with no version.
-  // The timeout covers only the wait for another thread's call.
+  // The timeout covers only the waits for another thread's call, and for other ranks.
   virtual void commit(const CallOptions& call = {}) = 0;
   // Takes back the newest commit.
   virtual void undo(const CallOptions& call = {}) = 0;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -43,6 +44,10 @@ class Source {
   // batch, or returns false after the last.
   virtual bool advance() { return false; }
   [[nodiscard]] virtual bool is_one_pass() const { return false; }
+
+  // Tells which names the other side has, before shards() is used. Weights that can go by several
+  // sets of names choose one here.
+  virtual void choose_names(const std::function<bool(std::string_view)>& /*is_known*/) {}
 };
 
 // The changed cells of one box of one shard.
@@ -61,6 +66,8 @@ class Target : public Source {
  public:
   // Called before each update is prepared. A target whose memory can move looks it up here.
   virtual void refresh() {}
+  // Is shown a version's metadata before the version is prepared, and may throw MismatchError.
+  virtual void vet(std::string_view /*metadata*/) {}
 
   // `undoable` is false when the update is too large to keep its old bits.
   virtual void begin(bool /*undoable*/) {}

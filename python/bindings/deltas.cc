@@ -9,8 +9,10 @@ void bind_deltas(nb::module_& module) {
   nb::enum_<Profile>(module, "Profile")
       .value("smallest", Profile::kSmallest)
       .value("sliceable", Profile::kSliceable);
-  module.def("digest", [](Source& weights, int threads, Timeout timeout) {
-    const DigestOptions options{threads, interruptible(timeout)};
+  module.def("digest", [](Source& weights, std::optional<std::shared_ptr<Group>> group,
+                          const std::optional<std::string>& dtype, int threads, Timeout timeout) {
+    const DigestOptions options{threads, interruptible(timeout), std::move(group).value_or(nullptr),
+                                dtype ? parse_dtype(*dtype) : std::nullopt};
     return without_gil([&] { return digest(weights, options); });
   });
   module.def("diff", [](Source& old_weights, Source& new_weights, Profile profile, int threads,

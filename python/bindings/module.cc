@@ -9,6 +9,8 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = SPARSESYNC_VERSION;
   bind_errors(module);
   bind_weights(module);
+  bind_groups(module);
+  bind_trackers(module);
   bind_deltas(module);
   bind_stores(module);
   bind_python_stores(module);

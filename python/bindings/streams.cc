@@ -46,6 +46,8 @@ void bind_publisher(nb::module_& module) {
       .def_rw("bucket_bytes", &PublisherOptions::bucket_bytes)
       .def_rw("threads", &PublisherOptions::threads)
       .def_rw("snapshot_dir", &PublisherOptions::snapshot_dir)
+      .def_rw("group", &PublisherOptions::group)
+      .def_rw("tracker", &PublisherOptions::tracker)
       .def("cast_to", [](PublisherOptions& self, const std::string& dtype) {
         self.dtype = parse_dtype(dtype).value();
       });
@@ -107,10 +109,11 @@ void bind_subscriber(nb::module_& module) {
       .def("__init__",
            [](Subscriber* self, std::shared_ptr<Store> store, std::shared_ptr<Target> weights,
               Path base, std::optional<std::vector<std::string>> only, Path cache_dir,
-              Count patch_bytes, int threads) {
-             new (self) Subscriber(
-                 std::move(store), std::move(weights),
-                 {std::move(base), std::move(only), std::move(cache_dir), patch_bytes, threads});
+              Count patch_bytes, int threads, std::optional<std::shared_ptr<Group>> group) {
+             new (self)
+                 Subscriber(std::move(store), std::move(weights),
+                            {std::move(base), std::move(only), std::move(cache_dir), patch_bytes,
+                             threads, system_runtime(), std::move(group).value_or(nullptr)});
            })
       .def("obtain",
            [](Subscriber& self, Count version, double wait, bool commits, Timeout timeout) {

@@ -16,6 +16,7 @@ from sparsesync._errors import (
 from sparsesync._publisher import PendingPublish, Publisher, Report
 from sparsesync._store import open_store
 from sparsesync._subscriber import Subscriber, Update
+from sparsesync._tracker import Tracker
 
 __all__ = [
     "ConflictError",
@@ -31,6 +32,7 @@ __all__ = [
     "StoreError",
     "Subscriber",
     "TimeoutError",
+    "Tracker",
     "UnsupportedError",
     "Update",
     "__version__",

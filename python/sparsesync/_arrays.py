@@ -1,7 +1,10 @@
 """Finds the memory of one array, without copying it or importing its library."""
 
+import itertools
+import math
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,6 +28,11 @@ class Shard:
     dtype: object = None
 
 
+# As a block's device. Any other is a GPU's number, plus one.
+HOST = 0
+_NOWHERE = -1
+
+
 class Block(NamedTuple):
     name: str
     address: int
@@ -34,7 +42,48 @@ class Block(NamedTuple):
     writable: bool
     whole_shape: Sequence[int] | None
     offset: Sequence[int]
-    owner: object
+    device: int
+    owner: Any  # Keeps the memory alive. It is a Remote unless that is the host's.
+
+
+class Remote(NamedTuple):
+    load: Callable[[], Any]
+    address: int  # Of the tensor that load() gives.
+    device: Any
+
+
+class Computed:
+    """Some boxes of a row-major torch tensor that exists only while it is read."""
+
+    # Addresses that no memory has, so that none seems to be tied to another.
+    _slots = itertools.count()
+
+    def __init__(
+        self,
+        load: Callable[[], Any],
+        shape: tuple[int, ...],
+        dtype: Any,
+        device: Any,
+        boxes: Sequence[tuple[Sequence[int], Sequence[int]]],
+    ) -> None:
+        self.shape, self.dtype, self._boxes = shape, dtype, boxes
+        self._owner = Remote(load, (1 << 62) + (next(self._slots) % (1 << 21) << 40), device)
+
+    def blocks(self, name: str) -> list[Block]:
+        shape, owner, dtype = self.shape, self._owner, _known(name, self.dtype)
+        strides = [self.dtype.itemsize * math.prod(shape[d + 1 :]) for d in range(len(shape))]
+        blocks = []
+        for offset, extent in self._boxes:
+            address = owner.address + sum(map(operator.mul, offset, strides))
+            blocks.append(
+                Block(name, address, dtype, extent, strides, False, shape, offset, _NOWHERE, owner)
+            )
+        return blocks
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def blocks_of(name: object, value: object) -> list[Block]:
@@ -48,7 +97,22 @@ def blocks_of(name: object, value: object) -> list[Block]:
         if not value:
             raise MismatchError(f"tensor {name!r} has no shards. Pass at least one.")
         return [_block_of(name, part) for part in value]
-    return [_block_of(name, value)]
+    if isinstance(value, Computed):
+        return value.blocks(name)
+    return _dtensor_blocks(name, value) if is_dtensor(value) else [_block_of(name, value)]
+
+
+def _dtensor_blocks(name: str, tensor: Any) -> list[Block]:
+    from sparsesync.torch._dtensor import local_blocks
+
+    def in_elements(sizes: Sequence[int]) -> list[int]:
+        is_packed = _known(name, tensor.dtype) == "F4"
+        return [*sizes[:-1], 2 * sizes[-1]] if is_packed else list(sizes)
+
+    return [
+        _block_of(name, Shard(view, in_elements(tensor.shape), in_elements(offset)))
+        for view, offset in local_blocks(name, tensor)
+    ]
 
 
 def _block_of(name: str, value: object) -> Block:
@@ -85,11 +149,7 @@ def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
             f"tensor {name!r} is a {type(tensor).__name__}, which hides its memory. "
             "Pass a plain tensor, or its blocks as Shards."
         )
-    if not tensor.is_cpu:
-        raise UnsupportedError(
-            f"tensor {name!r} is on {tensor.device}, and only host memory is supported. "
-            "Pass a copy on the CPU."
-        )
+    device = _device_number(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         raise UnsupportedError(f"tensor {name!r} is not dense, plain memory. Pass a dense copy.")
     width = tensor.element_size()
@@ -99,8 +159,21 @@ def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
     if tensor.numel() and not owner.nbytes():
         raise UnsupportedError(f"the memory of tensor {name!r} has been freed. Restore it first.")
     dtype = _known(name, tensor.dtype)
-    return Block(
-        name, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, True, None, (), owner
+    address = tensor.data_ptr()
+    if device != HOST:
+        alias = tensor.detach()
+        owner = Remote(lambda: alias, address, tensor.device)
+    return Block(name, address, dtype, tuple(tensor.shape), strides, True, None, (), device, owner)
+
+
+def _device_number(name: str, tensor: Any) -> int:
+    if tensor.is_cpu:
+        return HOST
+    if tensor.is_cuda:
+        return 1 + int(tensor.device.index)
+    raise UnsupportedError(
+        f"tensor {name!r} is on {tensor.device}, and only host memory and CUDA are supported. "
+        "Pass a copy on the CPU."
     )
 
 
@@ -110,7 +183,7 @@ def _numpy_block(name: str, array: Any, is_original: bool) -> Block:
     dtype = _known(name, array.dtype)
     writable = is_original and array.flags.writeable
     return Block(
-        name, array.ctypes.data, dtype, array.shape, array.strides, writable, None, (), array
+        name, array.ctypes.data, dtype, array.shape, array.strides, writable, None, (), HOST, array
     )
 
 
@@ -120,7 +193,7 @@ def _dlpack_block(name: str, exporter: object) -> Block:
         raise UnsupportedError(f"tensor {name!r} does not export host memory. Pass a CPU copy.")
     address, code, shape, strides, writable, owner = described
     dtype = dlpack_dtype_name(*code) or _known(name, f"DLPack {code}")
-    return Block(name, address, dtype, shape, strides, writable, None, (), owner)
+    return Block(name, address, dtype, shape, strides, writable, None, (), HOST, owner)
 
 
 _cached_dtype_name = cache(dtype_name)

@@ -1,11 +1,24 @@
+from typing import Any
+
 from sparsesync import _core
-from sparsesync._options import Profile, profile_named
+from sparsesync._options import Profile, cast_dtype, join, profile_named
 from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
 
 
-def digest(weights: Weights, *, threads: int = 1, timeout: float | None = None) -> str:
-    """32 hex digits, the same for any sharding, file split or order."""
-    return _core.digest(open_source(weights), threads, timeout)
+def digest(
+    weights: Weights,
+    *,
+    dtype: object = None,
+    group: Any = None,
+    threads: int = 1,
+    timeout: float | None = None,
+) -> str:
+    """32 hex digits, the same for any sharding, file split or order.
+
+    `dtype` and `group` are as for a Publisher.
+    """
+    source, name = open_source(weights), cast_dtype(dtype)
+    return _core.digest(source, join(group, timeout), name, threads, timeout)
 
 
 def diff(

@@ -2,9 +2,10 @@
 
 import operator
 import os
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from sparsesync import _core
+from sparsesync._dtypes import dtype_name
 
 Profile: TypeAlias = Literal["smallest", "sliceable"]
 
@@ -27,3 +28,18 @@ def path(name: str, value: object) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not a {type(value).__name__}")
     return os.path.expanduser(os.fsdecode(value))
+
+
+def cast_dtype(dtype: object) -> str | None:
+    if dtype is not None and dtype_name(dtype) is None:
+        raise ValueError(f"dtype must be BF16 or F16, not {dtype!r}")
+    return None if dtype is None else dtype_name(dtype)
+
+
+def join(group: Any, timeout: float | None) -> _core.Group | None:
+    """Collective."""
+    if group is None:
+        return None
+    from sparsesync.torch._group import Exchange
+
+    return _core.open_group(Exchange(group, timeout))

@@ -1,16 +1,19 @@
+import contextlib
 import dataclasses
 import json
 import os
+import pathlib
+import tempfile
 import warnings
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 from sparsesync import _core
-from sparsesync._dtypes import dtype_name
-from sparsesync._options import Profile, count, path, profile_named
+from sparsesync._options import Profile, cast_dtype, count, join, path, profile_named
 from sparsesync._store import as_store
-from sparsesync._weights import Path, Weights, open_source
+from sparsesync._tracker import Tracker
+from sparsesync._weights import Listable, Path, Weights, open_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +55,11 @@ class PendingPublish:
 
 
 class Publisher:
-    """Appends versions to a stream. It holds one copy of the weights.
+    """Appends versions to a stream. Without a `tracker`, it holds one copy of the weights.
 
     `base` is a checkpoint that becomes version 0, and sets the names, shapes and dtypes. `resume`
-    continues an existing stream and fences out its earlier publisher. docs/library.md has the rest.
+    continues an existing stream and fences out its earlier publisher. With a `group`, every rank
+    makes every call, and passes its own shards. docs/library.md has the rest.
     """
 
     def __init__(
@@ -70,6 +74,8 @@ class Publisher:
         keep: int | None = None,
         bucket_bytes: int | None = None,
         snapshot_dir: Path | None = None,
+        group: Any = None,
+        tracker: Tracker | None = None,
         threads: int = 1,
         timeout: float | None = None,
     ) -> None:
@@ -83,11 +89,18 @@ class Publisher:
         options.threads = threads
         if (size := count("bucket_bytes", bucket_bytes)) is not None:
             options.bucket_bytes = size
-        if dtype is not None:
-            if (name := dtype_name(dtype)) is None:
-                raise ValueError(f"dtype must be BF16 or F16, not {dtype!r}")
+        if (name := cast_dtype(dtype)) is not None:
             options.cast_to(name)
-        self._core = _core.Publisher(as_store(store), options, timeout)
+        if isinstance(tracker, Tracker):
+            options.tracker = tracker._core
+        elif tracker is not None:
+            raise TypeError(f"tracker must be a sparsesync.Tracker, not {tracker!r}")
+        opened = as_store(store)
+        if (ranks := join(group, timeout)) is not None:
+            options.group = ranks
+        self._group, self._threads = group, threads
+        self._stamped: tuple[object, dict[str, Any]] = (None, {})
+        self._core = _core.Publisher(opened, options, timeout)
         # Without it, a script that ends after publish_async would lose the version in silence.
         weakref.finalize(self, self._core.close, None)
 
@@ -100,7 +113,8 @@ class Publisher:
         timeout: float | None = None,
     ) -> Report:
         """Returns once the version is committed. After a failure, the next carries the change."""
-        return _report_from(self._core.publish(*_request(weights, metadata, full), timeout))
+        with self._request(weights, metadata, timeout) as (source, text, side_files):
+            return _report_from(self._core.publish(source, text, bool(full), side_files, timeout))
 
     def publish_async(
         self,
@@ -114,7 +128,8 @@ class Publisher:
 
         A failure that result() has not raised is raised by the next publish, or by close().
         """
-        pending = self._core.publish_async(*_request(weights, metadata, full), timeout)
+        with self._request(weights, metadata, timeout) as (source, text, side_files):
+            pending = self._core.publish_async(source, text, bool(full), side_files, timeout)
         return PendingPublish(pending, self)
 
     def close(self, timeout: float | None = None) -> None:
@@ -127,22 +142,35 @@ class Publisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextlib.contextmanager
+    def _request(
+        self, weights: Weights, metadata: Mapping[str, Any] | None, timeout: float | None
+    ) -> Iterator[tuple[_core.Source, str, Path | None]]:
+        if not isinstance(metadata, Mapping | None):
+            raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
+        if not isinstance(weights, Listable):
+            is_folder = isinstance(weights, str | os.PathLike) and os.path.isdir(weights)
+            text = _as_json(metadata or {})
+            yield open_source(weights), text, cast(Path, weights) if is_folder else None
+            return
+        if self._stamped[0] != weights.identity:
+            self._stamped = weights.identity, weights.stamp(self._group, self._threads, timeout)
+        stamp = self._stamped[1]
+        if taken := stamp.keys() & (metadata or {}).keys():
+            raise ValueError(f"the weights put {min(taken)!r} in the metadata. Use another key.")
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in weights.side_files().items():
+                pathlib.Path(folder, name).write_text(content)
+            yield open_source(weights), _as_json({**(metadata or {}), **stamp}), folder
 
-def _request(
-    weights: Weights, metadata: Mapping[str, Any] | None, full: bool
-) -> tuple[_core.Source, str, bool, Path | None]:
-    if not isinstance(metadata, Mapping | None):
-        raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
+
+def _as_json(metadata: Mapping[str, Any]) -> str:
     try:
-        text = json.dumps(
-            {**(metadata or {})}, allow_nan=False, default=_plain, separators=(",", ":")
-        )
+        return json.dumps({**metadata}, allow_nan=False, default=_plain, separators=(",", ":"))
     except ValueError as error:
         raise ValueError(
             f"metadata must be JSON, which has no NaN or infinity: {metadata}"
         ) from error
-    folder = weights if isinstance(weights, str | os.PathLike) and os.path.isdir(weights) else None
-    return open_source(weights), text, bool(full), folder
 
 
 def _plain(value: Any) -> object:

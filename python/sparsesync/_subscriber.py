@@ -3,9 +3,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._options import count, path
+from sparsesync._options import count, join, path
 from sparsesync._store import as_store
-from sparsesync._weights import LiveTarget, LiveWeights, Path
+from sparsesync._weights import Listable, LiveTarget, LiveWeights, Path
 
 
 class Update:
@@ -38,7 +38,8 @@ class Subscriber:
     """Keeps weights at a version of a stream, whatever they hold at first.
 
     `base` is a checkpoint of version 0, to read instead of downloading it. `only` names a subset of
-    the tensors to follow. docs/library.md has the rest.
+    the tensors to follow. With a `group`, every rank makes every call, and passes its own shards.
+    docs/library.md has the rest.
     """
 
     def __init__(
@@ -50,11 +51,14 @@ class Subscriber:
         only: Iterable[str] | None = None,
         cache_dir: Path | None = None,
         patch_bytes: int | None = None,
+        group: Any = None,
         threads: int = 1,
+        timeout: float | None = None,
     ) -> None:
         if isinstance(only, str):
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
-        self._target = LiveTarget(weights)
+        stamp = weights.stamp(group, threads, timeout) if isinstance(weights, Listable) else None
+        self._target = LiveTarget(weights, stamp)
         self._core = _core.Subscriber(
             as_store(store),
             self._target.core,
@@ -63,6 +67,7 @@ class Subscriber:
             path("cache_dir", cache_dir),
             count("patch_bytes", patch_bytes),
             threads,
+            join(group, timeout),
         )
 
     @property

@@ -1,13 +1,14 @@
 """Turns what a caller passes as `weights` into a source or a target."""
 
+import json
 import os
 import sys
 import weakref
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from sparsesync import _core
-from sparsesync._arrays import Block, blocks_of
+from sparsesync._arrays import HOST, Block, blocks_of
 from sparsesync._errors import UnsupportedError
 
 
@@ -17,49 +18,114 @@ class Module(Protocol):
     def named_modules(self) -> Iterator[tuple[str, Any]]: ...
 
 
+class Listing:
+    """The blocks of some weights, as they are at each call."""
+
+    def blocks(self) -> list[Block] | None:
+        raise NotImplementedError
+
+    def choose_names(self, is_known: Callable[[str], bool]) -> bool:
+        """As in sparsesync/weights.h. Returns whether the blocks are now others."""
+        return False
+
+
+class Listable:
+    """Weights that are a part of a model, or are computed from one."""
+
+    # Weights of the same identity have the same stamp.
+    identity: object = None
+
+    def listing(self, *, is_live: bool) -> Listing:
+        raise NotImplementedError
+
+    def stamp(self, group: Any, threads: int, timeout: float | None) -> dict[str, Any]:
+        """Collective. What each version's metadata is to say of them."""
+        return {}
+
+    def side_files(self) -> dict[str, str]:
+        return {}
+
+    def object_to(self, stamp: dict[str, Any], metadata: dict[str, Any]) -> str | None:
+        """Why they cannot take a version that has this metadata."""
+        return None
+
+
 Path: TypeAlias = str | os.PathLike[str]
-LiveWeights: TypeAlias = Module | Mapping[str, Any]
+LiveWeights: TypeAlias = Module | Mapping[str, Any] | Listable
 Weights: TypeAlias = LiveWeights | Iterable[tuple[str, Any]] | Path
+
+
+class Catalog:
+    """What the C++ side asks of weights."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self.choose_names = listing.choose_names
+        self.object_to: Callable[[str], str | None] = lambda metadata: None
+        self.mover: Any = None
+
+    def collect(self) -> list[Block] | None:
+        blocks = self._listing.blocks()
+        if devices := {block.owner.device for block in blocks or () if block.device != HOST}:
+            from sparsesync.torch._device import Mover
+
+            self.mover = self.mover or Mover()
+            self.mover.follow_caller(devices)
+        return blocks
+
+
+class _Pairs(Listing):
+    def __init__(self, pairs: Callable[[], Iterable[Any] | None]) -> None:
+        self._pairs = pairs
+
+    def blocks(self) -> list[Block] | None:
+        if (pairs := self._pairs()) is None:
+            return None
+        blocks = []
+        for pair in pairs:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(
+                    f"weights must come as (name, array), not as a {type(pair).__name__}"
+                )
+            blocks += blocks_of(*pair)
+        return blocks
 
 
 def open_source(weights: Weights) -> _core.Source:
     if isinstance(weights, str | os.PathLike):
         return _core.open_checkpoint(weights)
-    pairs = _named_arrays(weights)
-    if pairs is None and isinstance(weights, list | tuple | ItemsView):
-        pairs = weights
-    if pairs is not None:
-        blocks = _blocks(pairs)
-        return _core.open_source(lambda: blocks, False)
+    listing = _listing(weights, is_live=False)
+    if listing is None and isinstance(weights, list | tuple | ItemsView):
+        listing = _Pairs(lambda: weights)
+    if listing is not None:
+        return _core.open_source(Catalog(listing), False)
     if not isinstance(weights, Iterable) or isinstance(weights, bytes) or hasattr(weights, "shape"):
         raise TypeError(
             "weights must be a module, a mapping of names to arrays, an iterable of pairs or a "
             f"checkpoint's path, not a {type(weights).__name__}"
         )
     # One pair at a time, because a generator may yield every tensor from the same buffer.
-    batches = map(lambda pair: _blocks([pair]), weights)  # noqa: C417 - a genexpr keeps the pair
-    return _core.open_source(lambda: next(batches, None), True)
+    batches = map(lambda pair: [pair], weights)  # noqa: C417 - a genexpr keeps the pair
+    return _core.open_source(Catalog(_Pairs(lambda: next(batches, None))), True)
 
 
 class LiveTarget:
     """Weights to patch. `core` works for as long as this object lives."""
 
-    def __init__(self, weights: LiveWeights) -> None:
-        self._weights = weights
-        if isinstance(weights, Mapping) and not isinstance(weights, dict):
-            _require_same_memory(self._collect(), self._collect())
-        # Weakly, or a model that holds its own Subscriber could never be collected.
-        weak = weakref.proxy(self)
-        self.core = _core.open_target(lambda: weak._collect())
-
-    def _collect(self) -> list[Block]:
-        pairs = _named_arrays(self._weights)
-        if pairs is None:
+    def __init__(self, weights: LiveWeights, stamp: dict[str, Any] | None = None) -> None:
+        listing = _listing(weights, is_live=True)
+        if listing is None:
             raise TypeError(
                 "weights that are updated in place must be a module or a mapping of names to "
-                f"arrays, not a {type(self._weights).__name__}"
+                f"arrays, not a {type(weights).__name__}"
             )
-        return _blocks(pairs)
+        if isinstance(weights, Mapping) and not isinstance(weights, dict):
+            _require_same_memory(listing.blocks() or [], listing.blocks() or [])
+        self._catalog = Catalog(listing)
+        if stamp and isinstance(weights, Listable):
+            self._catalog.object_to = lambda text: weights.object_to(stamp, json.loads(text))
+        # Weakly, or a model that holds its own Subscriber could never be collected.
+        self.core = _core.open_target(weakref.proxy(self._catalog))
 
 
 def _require_same_memory(first: list[Block], second: list[Block]) -> None:
@@ -71,26 +137,12 @@ def _require_same_memory(first: list[Block], second: list[Block]) -> None:
             )
 
 
-def _blocks(pairs: Iterable[Any]) -> list[Block]:
-    blocks = []
-    for pair in pairs:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"weights must come as (name, array), not as a {type(pair).__name__}")
-        blocks += blocks_of(*pair)
-    return blocks
-
-
-def _named_arrays(weights: object) -> Iterable[Any] | None:
+def _listing(weights: object, *, is_live: bool) -> Listing | None:
+    if isinstance(weights, Listable):
+        return weights.listing(is_live=is_live)
     torch = sys.modules.get("torch")
     if torch and isinstance(weights, torch.nn.Module):
-        return _module_tensors(weights)
-    return weights.items() if isinstance(weights, Mapping) else None
+        from sparsesync.torch._module import ModuleListing
 
-
-def _module_tensors(root: Any) -> Iterator[tuple[str, Any]]:
-    # Not state_dict(): its hooks may return copies, and a patch to a copy is lost.
-    for path, module in root.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield prefix + name, tensor
+        return ModuleListing(weights, is_live=is_live)
+    return _Pairs(weights.items) if isinstance(weights, Mapping) else None

@@ -79,7 +79,7 @@ void DraftCheckpoint::install(const fs::path& folder) {
   for (std::size_t i = 0; i < names.size(); ++i) drafts_[i].replace(folder / names[i]);
 }
 
-std::size_t DraftCheckpoint::admit(const TensorSpec& tensor) {
+std::size_t DraftCheckpoint::admit(const TensorSpec& tensor, const Box& /*block*/) {
   return schema_.find(tensor.name).value();
 }
 

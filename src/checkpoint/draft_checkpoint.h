@@ -42,7 +42,7 @@ class DraftCheckpoint final : private Sink {
     const StoredTensor* tensor;
   };
 
-  std::size_t admit(const TensorSpec& tensor) override;
+  std::size_t admit(const TensorSpec& tensor, const Box& block) override;
   void overwrite(std::size_t slot, const Box& box, Bytes cells) override;
 
   Split split_;

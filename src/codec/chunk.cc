@@ -58,6 +58,11 @@ Route route_of(Bytes payload) {
   return static_cast<Route>(low_bits(payload[0], kRouteBits));
 }
 
+bool is_sliceable(Bytes payload) {
+  const Route route = route_of(payload);
+  return route == Route::kPlanes || route == Route::kRaw || (payload[0] >> kRouteBits & 1) == 0;
+}
+
 void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, DecodedChunk& out) {
   CellFormat format = cell_format(dtype);
   const Route route = route_of(payload);

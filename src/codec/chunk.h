@@ -18,6 +18,8 @@ Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells);
 Buffer encode_whole_chunk(DType dtype, Bytes cells);
 
 [[nodiscard]] Route route_of(Bytes payload);
+// Whether a cell comes out right even if the other cells' old values are wrong.
+[[nodiscard]] bool is_sliceable(Bytes payload);
 
 // Kept from one chunk to the next for its memory.
 struct DecodedChunk {

@@ -30,39 +30,61 @@ Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
           std::move(deltas)};
 }
 
-void apply_payloads(const Payloads& delta, const Chunk& tile, std::span<std::uint8_t> cells) {
-  const DType dtype = (*delta.schema())[tile.tensor].dtype;
-  for (const Payload& payload : delta.at(tile.tensor, tile.tile)) {
-    if (payload.shard == nullptr) {
-      decode_over(dtype, payload.bytes, cells);
+Box box_of(const Payload& payload, const Schema& schema) {
+  const Box tile = TileGrid(schema.cells(payload.tensor)).tile(payload.tile);
+  return payload.shard == nullptr ? tile : intersect(tile, *payload.shard).value();
+}
+
+void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::uint8_t> cells) {
+  const TensorSpec& tensor = (*delta.schema())[chunk.tensor];
+  const std::size_t width = cell_bytes(tensor.dtype);
+  for (const Payload& payload : delta.at(chunk.tensor, chunk.tile)) {
+    const Box box = box_of(payload, *delta.schema());
+    if (box == chunk.box) {
+      decode_over(tensor.dtype, payload.bytes, cells);
       continue;
     }
-    thread_local Buffer scratch;
-    const StridedBox where(intersect(tile.box, *payload.shard).value(), tile.box,
-                           cell_bytes(dtype));
-    const std::span<std::uint8_t> chunk(room_for(scratch, where.bytes()), where.bytes());
-    where.gather(cells.data(), chunk.data());
-    decode_over(dtype, payload.bytes, chunk);
-    where.spread(chunk.data(), cells.data());
+    if (!intersect(box, chunk.box)) continue;
+    if (!contains(chunk.box, box) && !is_sliceable(payload.bytes)) {
+      fail<CorruptError>("a chunk of tensor {} needs old values that another rank holds.",
+                         quote(tensor.name));
+    }
+    // Zeros stand in for the cells that are not at hand.
+    thread_local Buffer coded;
+    coded.assign(volume(box.extent) * width, 0);
+    copy_shared_cells(chunk.box, cells.data(), box, coded.data(), width);
+    decode_over(tensor.dtype, payload.bytes, coded);
+    copy_shared_cells(box, coded.data(), chunk.box, cells.data(), width);
   }
 }
 
-Bytes Chain::replay(const Chunk& tile, Bytes live, Buffer& scratch) const {
-  const Start start = starts[tile.tensor];
-  const std::size_t bytes = volume(tile.box.extent) * cell_bytes((*schema)[tile.tensor].dtype);
+Bytes Chain::replay(const Chunk& chunk, Bytes live, Buffer& scratch) const {
+  const Start start = starts[chunk.tensor];
+  const std::size_t width = cell_bytes((*schema)[chunk.tensor].dtype);
+  const std::size_t bytes = volume(chunk.box.extent) * width;
   const std::span<std::uint8_t> cells(room_for(scratch, bytes), bytes);
+  if (start.origin != Origin::kLive && start.first_delta < deltas.size()) {
+    // The whole tile is at hand, and with it the deltas decode in any profile.
+    Chunk tile = chunk;
+    tile.box = TileGrid(schema->cells(chunk.tensor)).tile(chunk.tile);
+    if (tile.box != chunk.box) {
+      thread_local Buffer whole;
+      copy_shared_cells(tile.box, replay(tile, {}, whole).data(), chunk.box, cells.data(), width);
+      return cells;
+    }
+  }
   Bytes current = live;
   if (start.origin == Origin::kBase) {
-    current = base->layout.read(tile.tensor, tile.box, scratch);
+    current = base->layout.read(chunk.tensor, chunk.box, scratch);
   } else if (start.origin == Origin::kAnchor) {
     std::memset(cells.data(), 0, bytes);
-    apply_payloads(*anchor, tile, cells);
+    apply_payloads(*anchor, chunk, cells);
     current = cells;
   }
   for (std::size_t delta = start.first_delta; delta < deltas.size(); ++delta) {
-    if (deltas[delta]->at(tile.tensor, tile.tile).empty()) continue;
+    if (deltas[delta]->at(chunk.tensor, chunk.tile).empty()) continue;
     if (current.data() != cells.data()) std::memcpy(cells.data(), current.data(), bytes);
-    apply_payloads(*deltas[delta], tile, cells);
+    apply_payloads(*deltas[delta], chunk, cells);
     current = cells;
   }
   return current;
@@ -71,20 +93,16 @@ Bytes Chain::replay(const Chunk& tile, Bytes live, Buffer& scratch) const {
 ChainSource::ChainSource(Chain chain, const Layout* live)
     : chain_(std::move(chain)), live_(live), shards_(chain_.schema->whole_shards()) {}
 
-Bytes ChainSource::read_tile(const Chunk& tile, Buffer& scratch) const {
-  const bool starts_live = chain_.starts[tile.tensor].origin == Origin::kLive;
-  return chain_.replay(tile, starts_live ? live_->read(tile.tensor, tile.box, scratch) : Bytes(),
-                       scratch);
-}
-
 Bytes ChainSource::read(std::size_t shard, const Box& box, Buffer& scratch) const {
   const TileGrid grid(shards_[shard].box.extent);
-  Chunk tile{.tensor = shard, .tile = grid.tile_at(box.offset)};
-  tile.box = grid.tile(tile.tile);
-  if (tile.box == box) return read_tile(tile, scratch);
+  Chunk chunk{.tensor = shard, .tile = grid.tile_at(box.offset), .box = box};
+  if (chain_.starts[shard].origin != Origin::kLive) return chain_.replay(chunk, {}, scratch);
+  if (!live_->is_split(shard)) chunk.box = grid.tile(chunk.tile);
+  if (chunk.box == box) return chain_.replay(chunk, live_->read(shard, box, scratch), scratch);
   Buffer whole;
-  const StridedBox where(box, tile.box, cell_bytes(shards_[shard].dtype));
-  where.gather(read_tile(tile, whole).data(), room_for(scratch, where.bytes()));
+  const StridedBox where(box, chunk.box, cell_bytes(shards_[shard].dtype));
+  where.gather(chain_.replay(chunk, live_->read(shard, chunk.box, whole), whole).data(),
+               room_for(scratch, where.bytes()));
   return {scratch.data(), where.bytes()};
 }
 

@@ -35,17 +35,19 @@ struct Chain {
   std::shared_ptr<const Payloads> anchor;
   std::vector<std::shared_ptr<const Payloads>> deltas;  // Oldest first.
 
-  // The result for one whole tile, in `scratch` or in place. `live` is the tile's live cells, if
-  // the tensor starts from them.
-  Bytes replay(const Chunk& tile, Bytes live, Buffer& scratch) const;
+  // The result for a chunk, in `scratch` or in place. `live` is the chunk's live cells, if the
+  // tensor starts from them. It throws CorruptError if a delta needs more of them than that.
+  Bytes replay(const Chunk& chunk, Bytes live, Buffer& scratch) const;
 };
 
 // Every tensor through every delta, from `base`, or from the live weights if that is null.
 Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
                std::shared_ptr<const Base> base);
 
-// Decodes what a delta has for one whole tile, over the tile's cells.
-void apply_payloads(const Payloads& delta, const Chunk& tile, std::span<std::uint8_t> cells);
+// The cells of its tile that a payload codes.
+Box box_of(const Payload& payload, const Schema& schema);
+// Decodes what a delta has for a chunk, over the chunk's cells.
+void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::uint8_t> cells);
 
 // The result of a chain. It decodes as it is read, and checks no digest.
 class ChainSource final : public Source {
@@ -60,8 +62,6 @@ class ChainSource final : public Source {
   void require_digests(const TensorDigests& digests) const;
 
  private:
-  Bytes read_tile(const Chunk& tile, Buffer& scratch) const;
-
   Chain chain_;
   const Layout* live_;
   std::vector<ShardInfo> shards_;

@@ -10,7 +10,7 @@
 #include "base/work.h"
 #include "tensor/box.h"
 #include "tensor/dtype.h"
-#include "tensor/schema.h"
+#include "tensor/layout.h"
 #include "tensor/tiles.h"
 
 namespace sparsesync {
@@ -20,6 +20,7 @@ struct Part {
   std::size_t tensor = 0;
   Box box;
   std::size_t shard = 0;
+  bool is_replica = false;  // Another shard, here or on another rank, stands for the block.
 };
 
 struct Chunk {
@@ -29,12 +30,25 @@ struct Chunk {
   Box box;
 };
 
-inline std::vector<Part> whole_parts(const Schema& schema, std::span<const std::size_t> tensors) {
+// What a layout holds of the tensors: each as a whole, or else block by block.
+inline std::vector<Part> held_parts(const Layout& layout, std::span<const std::size_t> tensors) {
   std::vector<Part> parts;
   parts.reserve(tensors.size());
-  for (const std::size_t tensor : tensors)
-    parts.push_back({tensor, whole_box(schema.cells(tensor))});
+  for (const std::size_t tensor : tensors) {
+    if (!layout.is_split(tensor)) {
+      if (layout.holds(tensor)) parts.push_back({tensor, whole_box(layout.schema().cells(tensor))});
+      continue;
+    }
+    for (const std::size_t shard : layout.shards(tensor)) {
+      if (!layout.is_replica(shard))
+        parts.push_back({tensor, layout.source().shards()[shard].box, shard});
+    }
+  }
   return parts;
+}
+
+inline Share share_of(const Team& team) {
+  return team.is_alone() ? Share::kWhole : Share::kPart;
 }
 
 // Is told the last chunk of a wave, before any of them is computed.

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "delta/part_sums.h"
 #include "delta/table.h"
-#include "sparsesync/group.h"
 
 namespace sparsesync {
 
@@ -12,7 +12,7 @@ namespace sparsesync {
 struct Contribution {
   std::vector<PartSum> old_sums;  // Of the parts that it coded.
   std::vector<PartSum> new_sums;  // Of replicas too.
-  std::vector<Twin> twins;
+  std::vector<Twin> twins;        // The same on every rank.
   std::vector<BucketRef> buckets;
   std::uint64_t changed = 0;
 };
@@ -20,11 +20,11 @@ struct Contribution {
 struct Encoded {
   Table table;
   std::uint64_t changed = 0;
+  TensorDigests old_digests;  // As computed from the old values that were used.
 };
 
 // Collective: every rank gets the same table, which leaves the profile unset. Throws MismatchError
 // unless the ranks' parts tile every tensor.
-Encoded merge_contributions(const Contribution& mine, const Schema& schema, bool is_anchor,
-                            Group& group, const Deadline& deadline);
+Encoded merge_contributions(Contribution mine, const Schema& schema, bool is_anchor, Work& work);
 
 }  // namespace sparsesync

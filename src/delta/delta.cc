@@ -7,8 +7,19 @@
 namespace sparsesync {
 
 std::string digest(Source& weights, const DigestOptions& options) {
-  Work work(options.threads, Deadline(options.call));
-  return to_hex(survey(weights, work).digest());
+  require_cast_dtype(options.dtype);
+  Work work(options.threads, Deadline(options.call), options.group);
+  Survey found;
+  work.as_team("take a digest", [&] {
+    if (work.team.is_alone()) {
+      found = survey(weights, work, {.dtype = options.dtype});
+      return;
+    }
+    const std::shared_ptr<const Division> division = divide(weights, nullptr, work);
+    const Schema schema = cast_schema(division->tensors, {.dtype = options.dtype});
+    found = survey(weights, work, {.expected = {&schema, Casting::kFromAnyFloat}});
+  });
+  return to_hex(found.digest());
 }
 
 Buffer diff(Source& old_weights, Source& new_weights, const DiffOptions& options) {
@@ -27,6 +38,7 @@ void apply(Target& weights, Bytes delta, const ApplyOptions& options) {
   const std::shared_ptr<const Payloads> payloads = read_delta({delta}, "the delta");
   const Table& table = payloads->table();
   const std::shared_ptr<const Schema>& schema = payloads->schema();
+  choose_names(weights, *schema);
   weights.refresh();
   Staged staged(weights, schema, nullptr,
                 {"the delta", "the weights", "Apply it to the model that it was made from."},

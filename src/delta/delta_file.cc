@@ -26,11 +26,13 @@ void require_delta_signature(Bytes bytes, std::string_view what) {
 DeltaSummary write_delta(Source& old_weights, Source& new_weights, const DiffOptions& options,
                          const std::function<void(Bytes)>& append) {
   Work work(options.threads, Deadline(options.call));
+  choose_names(old_weights, Schema::of(new_weights.shards()));
   std::optional<Snapshot> copy;
   if (old_weights.is_one_pass()) copy.emplace(old_weights, SurveyOptions{}, std::nullopt, work);
   const Source& old_source = copy ? copy->weights() : old_weights;
   const Schema schema = Schema::of(old_source.shards());
   const Layout old(old_source, schema);
+  choose_names(new_weights, schema);
 
   DeltaSummary summary{.elements = schema.total_cells(), .dense_bytes = schema.dense_bytes()};
   const auto write = [&](const Buffer& bytes) {

@@ -1,9 +1,5 @@
 #include "delta/digest.h"
 
-#include <algorithm>
-#include <tuple>
-
-#include "base/fail.h"
 #include "base/wire.h"
 #include "tensor/dtype.h"
 
@@ -50,31 +46,6 @@ Sum BoxSums::of_changes(const Changes& changes) const {
 Sum BoxSums::of_strip(const std::uint8_t* cells, std::size_t first, std::size_t count) const {
   return kernels::sum_cells(cell_bytes_, cells, count,
                             static_cast<std::uint64_t>(where_.start()) + first);
-}
-
-TensorDigests add_up(const Schema& schema, std::vector<PartSum> parts) {
-  std::sort(parts.begin(), parts.end(), [](const PartSum& a, const PartSum& b) {
-    return std::tie(a.tensor, a.box.offset, a.box.extent) <
-           std::tie(b.tensor, b.box.offset, b.box.extent);
-  });
-  TensorDigests digests;
-  auto part = parts.begin();
-  for (std::size_t tensor = 0; tensor < schema.size(); ++tensor) {
-    Sum total;
-    std::vector<const Box*> boxes;
-    for (; part != parts.end() && part->tensor == tensor; ++part) {
-      if (boxes.empty() || *boxes.back() != part->box) {
-        boxes.push_back(&part->box);
-        total += part->sum;
-      } else if (part->sum != std::prev(part)->sum) {
-        fail<MismatchError>("two copies of {} of tensor {} differ. Pass one, or make them equal.",
-                            describe(part->box), quote(schema[tensor].name));
-      }
-    }
-    require_tiling(schema[tensor].name, schema.cells(tensor), boxes);
-    digests.push_back(tensor_digest(total));
-  }
-  return digests;
 }
 
 }  // namespace sparsesync

@@ -35,14 +35,4 @@ class BoxSums {
   StridedBox where_;  // Counts cells, not bytes.
 };
 
-struct PartSum {
-  std::size_t tensor = 0;
-  Box box;
-  Sum sum;
-};
-
-// Adds up each tensor's parts, counting equal boxes once. Throws MismatchError if the parts do not
-// tile a tensor, or if replicas differ.
-TensorDigests add_up(const Schema& schema, std::vector<PartSum> parts);
-
 }  // namespace sparsesync

@@ -3,6 +3,7 @@
 #include <set>
 #include <tuple>
 
+#include "base/fail.h"
 #include "codec/chunk.h"
 #include "delta/twins.h"
 #include "kernels/cast.h"
@@ -37,13 +38,12 @@ class Encoder {
         options_(options),
         schema_(*options.expected.schema),
         work_(work),
-        buckets_(schema_, static_cast<std::uint64_t>(options.group->rank()), options.bucket_bytes,
-                 sink),
+        buckets_(schema_, static_cast<std::uint64_t>(work.team.rank()), options.bucket_bytes, sink),
         is_twin_(schema_.size()),
         is_started_(schema_.size()) {}
 
   Contribution run() {
-    Intake intake(weights_, options_.expected, options_.group->size() > 1);
+    Intake intake(weights_, options_.expected, share_of(work_.team));
     add_twins(options_.twins);
     do {
       encode_batch(intake.take_batch());
@@ -66,23 +66,23 @@ class Encoder {
     }
   }
 
-  Role role_of(std::span<const Part> parts, std::size_t index) {
-    const Part& part = parts[index];
+  Role role_of(const Part& part) {
     is_started_[part.tensor] = true;
     const bool is_replica =
         weights_.is_one_pass()
             ? !seen_.emplace(part.tensor, part.box.offset, part.box.extent).second
-            : repeats_previous(parts, index);
+            : part.is_replica;
     if (is_replica) return Role::kReplica;
     return is_twin_[part.tensor] ? Role::kTwin : Role::kCoded;
   }
 
   void encode_batch(const std::vector<Part>& parts) {
-    if (options_.twins.empty()) {
+    if (options_.twins.empty() && work_.team.is_alone()) {
       add_twins(find_tied_twins(weights_.shards(), parts, options_.old, options_.old_digests));
     }
     std::vector<Role> roles;
-    for (std::size_t i = 0; i < parts.size(); ++i) roles.push_back(role_of(parts, i));
+    roles.reserve(parts.size());
+    for (const Part& part : parts) roles.push_back(role_of(part));
     std::vector<Sum> old_sums(parts.size());
     std::vector<Sum> new_sums(parts.size());
     map_chunks(
@@ -105,7 +105,8 @@ class Encoder {
   [[nodiscard]] CodedChunk code(const Chunk& chunk, std::size_t shard, Role role) const {
     thread_local Scratch scratch;
     const TensorSpec& tensor = schema_[chunk.tensor];
-    const bool is_relative = options_.old != nullptr && role != Role::kReplica;
+    const bool is_lost = !options_.is_lost.empty() && options_.is_lost[chunk.tensor];
+    const bool is_relative = options_.old != nullptr && role != Role::kReplica && !is_lost;
     if (is_relative) {
       scratch.scan.start(scan_format(tensor.dtype, options_.profile),
                          options_.old->read(chunk.tensor, chunk.box, scratch.old));
@@ -168,9 +169,19 @@ class Encoder {
 }  // namespace
 
 Encoded encode(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work) {
-  Encoded encoded =
-      merge_contributions(Encoder(weights, options, sink, work).run(), *options.expected.schema,
-                          options.old == nullptr, *options.group, work.deadline);
+  const Schema& schema = *options.expected.schema;
+  Encoded encoded = merge_contributions(Encoder(weights, options, sink, work).run(), schema,
+                                        options.old == nullptr, work);
+  const TensorDigests& before =
+      options.old_digests != nullptr ? *options.old_digests : encoded.old_digests;
+  for (const auto& [tensor, original] : encoded.table.twins) {
+    if (encoded.table.digests[tensor] == encoded.table.digests[original] &&
+        (before.empty() || before[tensor] == before[original])) {
+      continue;
+    }
+    fail<MismatchError>("tensor {} changed while it was being read. Hold the weights still.",
+                        quote(schema[tensor].name));
+  }
   encoded.table.profile = options.profile;
   return encoded;
 }

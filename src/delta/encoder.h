@@ -15,16 +15,18 @@ struct EncodeOptions {
   Expectation expected;
   const Layout* old = nullptr;                 // Null for an anchor.
   const TensorDigests* old_digests = nullptr;  // If they are known.
-  std::vector<Twin> twins;  // Known ones. If there are none, tied tensors are looked for.
+  std::vector<Twin> twins;  // Known ones. If there are none, a lone rank looks for ties.
   Profile profile = Profile::kSmallest;
   std::uint64_t bucket_bytes = kGrownBucketBytes;
-  std::shared_ptr<Group> group = single_process();
+  // For each tensor, whether its old values are lost, so that it goes whole. Empty for none.
+  std::vector<bool> is_lost;
   // Holds the old values, and is moved on to the new ones. After a failure, `undo` takes it back.
   Snapshot* snapshot = nullptr;
   UndoLog* undo = nullptr;
 };
 
-// Reads the weights once, and gives this rank's buckets to `sink` on the calling thread.
+// Collective. Reads the weights once, and gives this rank's buckets to `sink` on the calling
+// thread.
 Encoded encode(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work);
 
 }  // namespace sparsesync

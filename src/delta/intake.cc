@@ -11,11 +11,18 @@ namespace {
 void require_no_overlap(const Schema& schema, std::span<const Part> parts) {
   std::vector<const Box*> boxes;
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    if (!repeats_previous(parts, i)) boxes.push_back(&parts[i].box);
+    if (!parts[i].is_replica) boxes.push_back(&parts[i].box);
     if (i + 1 < parts.size() && parts[i + 1].tensor == parts[i].tensor) continue;
     require_disjoint(schema[parts[i].tensor].name, boxes);
     boxes.clear();
   }
+}
+
+// Rounding the scale of a quantized weight would change every value that it scales.
+bool is_scale(std::string_view name) {
+  const std::string_view last = name.substr(name.rfind('.') + 1);
+  return last.ends_with("_scale_inv") || last.ends_with("_global_scale") ||
+         last.starts_with("weight_scale") || last == "input_scale";
 }
 
 DType cast_dtype(const ShardInfo& shard, const SurveyOptions& options) {
@@ -26,26 +33,9 @@ DType cast_dtype(const ShardInfo& shard, const SurveyOptions& options) {
       return (*options.preferred)[*tensor].dtype;
     }
   }
-  const bool is_cast =
-      options.dtype && can_cast(shard.dtype, *options.dtype, Casting::kFromAnyFloat);
+  const bool is_cast = options.dtype && !is_scale(shard.name) &&
+                       can_cast(shard.dtype, *options.dtype, Casting::kFromAnyFloat);
   return is_cast ? *options.dtype : shard.dtype;
-}
-
-Schema cast_schema(std::vector<ShardInfo> shards, const SurveyOptions& options) {
-  for (ShardInfo& shard : shards) shard.dtype = cast_dtype(shard, options);
-  return Schema::of(shards);
-}
-
-Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype) {
-  thread_local Buffer read_scratch;
-  thread_local Buffer cast_scratch;
-  const Bytes cells = source.read(shard, box, read_scratch);
-  const DType given = source.shards()[shard].dtype;
-  if (given == dtype) return cells;
-  const std::size_t count = volume(box.extent);
-  std::uint8_t* out = room_for(cast_scratch, count * cell_bytes(dtype));
-  kernels::cast_cells(given, cells.data(), count, dtype, out);
-  return {out, count * cell_bytes(dtype)};
 }
 
 void read_batch(const Source& source, const Schema& schema, std::span<const Part> parts, Sink* sink,
@@ -54,14 +44,17 @@ void read_batch(const Source& source, const Schema& schema, std::span<const Part
   std::vector<std::size_t> slots;
   for (const Part& part : parts) {
     sums.push_back({part.tensor, part.box});
-    if (sink != nullptr) slots.push_back(sink->admit(schema[part.tensor]));
+    if (sink != nullptr)
+      slots.push_back(part.is_replica ? 0 : sink->admit(schema[part.tensor], part.box));
   }
   map_chunks(
       schema, parts, work, "reading the weights",
       [&](const Chunk& chunk) {
         const TensorSpec& tensor = schema[chunk.tensor];
-        const Bytes cells = read_as(source, parts[chunk.part].shard, chunk.box, tensor.dtype);
-        if (sink != nullptr && !repeats_previous(parts, chunk.part)) {
+        thread_local Buffer scratch;
+        const Bytes cells =
+            read_as(source, parts[chunk.part].shard, chunk.box, tensor.dtype, scratch);
+        if (sink != nullptr && !parts[chunk.part].is_replica) {
           sink->overwrite(slots[chunk.part], chunk.box, cells);
         }
         return BoxSums(tensor, chunk.box).of_cells(cells);
@@ -71,13 +64,13 @@ void read_batch(const Source& source, const Schema& schema, std::span<const Part
 
 Survey survey_expected(Source& source, Work& work, const SurveyOptions& options) {
   const Schema& schema = *options.expected.schema;
-  Intake intake(source, options.expected);
+  Intake intake(source, options.expected, share_of(work.team));
   std::vector<PartSum> sums;
   do {
     read_batch(source, schema, intake.take_batch(), options.copy_to, work, sums);
   } while (source.advance());
   intake.finish();
-  return {schema, add_up(schema, std::move(sums))};
+  return {schema, add_up(schema, gather_sums(std::move(sums), schema, work))};
 }
 
 // Each batch is read against a schema of its own, and the tensors are numbered at the end.
@@ -100,11 +93,34 @@ Survey survey_unknown(Source& source, Work& work, const SurveyOptions& options) 
 
 }  // namespace
 
-Intake::Intake(const Source& source, const Expectation& expected, bool is_partial)
-    : source_(source),
-      expected_(expected),
-      is_partial_(is_partial),
-      given_names_(expected.schema->size()) {}
+Schema cast_schema(std::vector<ShardInfo> shards, const SurveyOptions& options) {
+  for (ShardInfo& shard : shards) shard.dtype = cast_dtype(shard, options);
+  return Schema::of(shards);
+}
+
+Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
+              Buffer& scratch) {
+  const DType given = source.shards()[shard].dtype;
+  if (given == dtype) return source.read(shard, box, scratch);
+  thread_local Buffer uncast;
+  const std::size_t count = volume(box.extent);
+  std::uint8_t* out = room_for(scratch, count * cell_bytes(dtype));
+  kernels::cast_cells(given, source.read(shard, box, uncast).data(), count, dtype, out);
+  return {out, count * cell_bytes(dtype)};
+}
+
+void require_expected(const std::vector<ShardInfo>& shards, const Expectation& expected) {
+  Differences differences;
+  match_shards(shards, *expected.schema, expected.casting, differences);
+  const Schema given = Schema::of(shards);
+  for (const TensorSpec& tensor : expected.schema->tensors()) {
+    if (!given.find(tensor.name)) differences.missing.push_back(tensor.name);
+  }
+  differences.require_none(expected.sides);
+}
+
+Intake::Intake(const Source& source, const Expectation& expected, Share share)
+    : source_(source), expected_(expected), share_(share), given_names_(expected.schema->size()) {}
 
 std::vector<Part> Intake::take_batch() {
   const Schema& schema = *expected_.schema;
@@ -128,6 +144,12 @@ std::vector<Part> Intake::take_batch() {
     return std::tie(a.tensor, a.box.offset, a.box.extent, a.shard) <
            std::tie(b.tensor, b.box.offset, b.box.extent, b.shard);
   });
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    parts[i].is_replica =
+        expected_.division != nullptr
+            ? expected_.division->is_replica[parts[i].shard]
+            : i > 0 && parts[i].tensor == parts[i - 1].tensor && parts[i].box == parts[i - 1].box;
+  }
   require_no_overlap(schema, parts);
   return parts;
 }
@@ -139,7 +161,7 @@ void Intake::finish() const {
 }
 
 void Intake::list_missing(Differences& differences) const {
-  for (std::size_t tensor = 0; tensor < given_names_.size() && !is_partial_; ++tensor) {
+  for (std::size_t tensor = 0; tensor < given_names_.size() && share_ == Share::kWhole; ++tensor) {
     if (!given_names_[tensor]) differences.missing.push_back((*expected_.schema)[tensor].name);
   }
 }
@@ -147,23 +169,6 @@ void Intake::list_missing(Differences& differences) const {
 Survey survey(Source& source, Work& work, const SurveyOptions& options) {
   return options.expected.schema != nullptr ? survey_expected(source, work, options)
                                             : survey_unknown(source, work, options);
-}
-
-TensorDigests digest_tensors(const Layout& layout, const std::vector<std::size_t>& held,
-                             Work& work) {
-  const Schema& schema = layout.schema();
-  std::vector<Sum> sums(schema.size());
-  map_chunks(
-      schema, whole_parts(schema, held), work, "reading the weights",
-      [&](const Chunk& chunk) {
-        thread_local Buffer scratch;
-        return BoxSums(schema[chunk.tensor], chunk.box)
-            .of_cells(layout.read(chunk.tensor, chunk.box, scratch));
-      },
-      [&](const Chunk& chunk, const Sum& sum) { sums[chunk.tensor] += sum; });
-  TensorDigests digests(schema.size());
-  for (const std::size_t tensor : held) digests[tensor] = tensor_digest(sums[tensor]);
-  return digests;
 }
 
 }  // namespace sparsesync

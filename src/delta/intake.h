@@ -4,9 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "delta/chunks.h"
-#include "delta/digest.h"
-#include "tensor/layout.h"
+#include "delta/division.h"
+#include "delta/part_sums.h"
 
 // Reads a caller's weights once, in whatever order and batches they come.
 namespace sparsesync {
@@ -16,16 +15,22 @@ struct Expectation {
   const Schema* schema = nullptr;
   Casting casting = Casting::kNone;
   Sides sides;
+  const Division* division = nullptr;  // Of these weights, if ranks may hold the same blocks.
 };
+
+// Throws MismatchError unless the shards have just the expected names, dtypes and shapes.
+void require_expected(const std::vector<ShardInfo>& shards, const Expectation& expected);
+
+// Source::read, with a cast if need be.
+Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
+              Buffer& scratch);
 
 // Matches one batch of shards after another to a schema.
 class Intake {
  public:
-  // With `is_partial`, other ranks may hold what this one lacks.
-  Intake(const Source& source, const Expectation& expected, bool is_partial = false);
+  Intake(const Source& source, const Expectation& expected, Share share = Share::kWhole);
 
-  // The current batch, sorted by tensor and box, so that replicas are neighbours. Throws
-  // MismatchError as early as it can.
+  // The current batch, sorted by tensor and box. Throws MismatchError as early as it can.
   std::vector<Part> take_batch();
   void finish() const;
 
@@ -34,21 +39,16 @@ class Intake {
 
   const Source& source_;
   Expectation expected_;
-  bool is_partial_;
+  Share share_;
   std::vector<std::optional<std::string>> given_names_;
 };
 
-[[nodiscard]] inline bool repeats_previous(std::span<const Part> parts, std::size_t part) {
-  return part > 0 && parts[part].tensor == parts[part - 1].tensor &&
-         parts[part].box == parts[part - 1].box;
-}
-
-// Receives weights as whole tensors.
+// Receives a copy of the weights.
 class Sink {
  public:
   virtual ~Sink() = default;
-  // Returns the tensor's slot. It may be asked about a tensor again.
-  virtual std::size_t admit(const TensorSpec& tensor) = 0;
+  // Returns the block's slot. It may be asked about a tensor again.
+  virtual std::size_t admit(const TensorSpec& tensor, const Box& block) = 0;
   // Several threads may write disjoint boxes at once.
   virtual void overwrite(std::size_t slot, const Box& box, Bytes cells) = 0;
 };
@@ -69,10 +69,10 @@ struct Survey {
   [[nodiscard]] Hash128 digest() const { return model_digest(schema, digests); }
 };
 
-Survey survey(Source& source, Work& work, const SurveyOptions& options = {});
+// The schema that shards make of their own.
+Schema cast_schema(std::vector<ShardInfo> shards, const SurveyOptions& options);
 
-// The digests of some tensors that a layout holds, and zero for the others.
-TensorDigests digest_tensors(const Layout& layout, const std::vector<std::size_t>& held,
-                             Work& work);
+// Collective. Several ranks need an expected schema.
+Survey survey(Source& source, Work& work, const SurveyOptions& options = {});
 
 }  // namespace sparsesync

@@ -9,23 +9,26 @@ namespace sparsesync {
 
 Snapshot::Snapshot(Source& source, SurveyOptions options, std::optional<fs::path> folder,
                    Work& work)
-    : folder_(std::move(folder)) {
+    : folder_(std::move(folder)), share_(share_of(work.team)) {
   options.copy_to = this;
-  survey_ = survey(source, work, options);
-  layout_.emplace(arrays_, survey_.schema);
+  lay_out(arrays_, survey(source, work, options), share_);
   slots_.clear();
 }
 
-std::size_t Snapshot::admit(const TensorSpec& tensor) {
-  const auto [entry, is_new] = slots_.emplace(tensor.name, slots_.size());
-  const ShardInfo info{tensor.name, tensor.dtype, tensor.shape,
-                       whole_box(cell_shape(tensor.dtype, tensor.shape)), true};
-  if (is_new) {
-    arrays_.add(info, allocate(tensor_bytes(tensor.dtype, tensor.shape)));
-  } else {
-    require_same_tensor(arrays_.shards()[entry->second], info);
+std::size_t Snapshot::admit(const TensorSpec& tensor, const Box& block) {
+  ShardInfo info{tensor.name, tensor.dtype, tensor.shape, block, true};
+  const std::size_t slot = arrays_.shards().size();
+  if (share_ == Share::kWhole) {
+    info.box = whole_box(cell_shape(tensor.dtype, tensor.shape));
+    const std::size_t earlier = slots_.emplace(tensor.name, slot).first->second;
+    if (earlier != slot) {
+      require_same_tensor(arrays_.shards()[earlier], info);
+      return earlier;
+    }
   }
-  return entry->second;
+  std::uint8_t* memory = allocate(volume(info.box.extent) * cell_bytes(tensor.dtype));
+  arrays_.add(std::move(info), memory);
+  return slot;
 }
 
 void Snapshot::overwrite(std::size_t slot, const Box& box, Bytes cells) {
@@ -53,7 +56,7 @@ std::uint8_t* Snapshot::allocate(std::uint64_t bytes) {
 
 void Snapshot::patch(const Chunk& chunk, const ChangeScan& scan, Bytes new_cells, UndoLog& log) {
   BlockPatch patch = make_patch(scan, new_cells);
-  patch.shard = layout_->shards(chunk.tensor)[0];
+  patch.shard = layout().shard_with(chunk.tensor, chunk.box).value();
   patch.box = chunk.box;
   Buffer record;
   record.reserve(memory_bytes(patch));

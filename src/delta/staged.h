@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "delta/chain.h"
+#include "delta/part_sums.h"
 #include "delta/tile_patch.h"
 
 namespace sparsesync {
@@ -18,30 +20,37 @@ struct ReplayHooks {
   std::function<std::optional<TilePatch>(const Chain&, const Chunk&)> recall;
 };
 
-// An update that is verified against the live weights before anything is written.
+// An update that is verified against the live weights before anything is written. Calls that take
+// a Work are collective, and digests are those of what the ranks hold between them.
 class Staged {
  public:
   // Given `only`, other tensors are left alone. Throws MismatchError, worded by `sides`, unless the
   // target has the schema's tensors, and UnsupportedError if it is read-only.
   Staged(Target& target, std::shared_ptr<const Schema> schema, const Schema* only,
-         const Sides& sides, std::optional<std::uint64_t> patch_bytes);
+         const Sides& sides, std::optional<std::uint64_t> patch_bytes, Share share = Share::kWhole);
   Staged(const Staged&) = delete;
   Staged& operator=(const Staged&) = delete;
 
-  // The tensors to reach: those that are followed, with one name for each piece of memory.
+  // The tensors to reach: those that are followed, on any rank.
   [[nodiscard]] const std::vector<std::size_t>& tensors() const { return tensors_; }
+  // Those that this rank patches: it holds some of each, under the first name of its memory.
+  [[nodiscard]] std::vector<std::size_t> own(std::vector<std::size_t> tensors) const;
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] std::uint64_t budget_bytes() const { return budget_bytes_; }
   // Throws MismatchError if tensors that are tied here are to get different values.
   void require_ties_hold(const TensorDigests& wanted) const;
 
   // The digests of the followed tensors, and zero for the others.
-  [[nodiscard]] TensorDigests measure(Work& work) const;
+  [[nodiscard]] TensorDigests measure(Work& work);
 
   // Replays some of tensors() without writing. Returns those that did not reach the chain's digest,
   // which may be added again. `tensors` ascend.
   std::vector<std::size_t> add(Chain chain, const std::vector<std::size_t>& tensors, Work& work,
                                const ReplayHooks& hooks = {});
+  // The same in two halves, of which only the second is collective.
+  void replay(Chain chain, const std::vector<std::size_t>& tensors, Work& work,
+              const ReplayHooks& hooks = {});
+  std::vector<std::size_t> verify(const std::vector<std::size_t>& tensors, Work& work);
   // As add() last found them, and zero for the others.
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
 
@@ -56,15 +65,26 @@ class Staged {
  private:
   struct Leg {
     Chain chain;
-    std::vector<std::size_t> tensors;
+    std::vector<Part> parts;
+    std::vector<Sum> sums;  // Of the results.
+  };
+  struct Sums {
+    std::vector<PartSum> live;
+    std::vector<PartSum> result;
   };
 
   [[nodiscard]] bool overlaps(std::size_t tensor) const;
-  [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, std::size_t tensor,
+  [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, const Part& part,
                                                 double changed_share) const;
   template <typename Predicate>
   void drop_patches_of(Predicate is_dropped);
   void give_up_patches();
+  Sums make_patches(const Chain& chain, std::span<const Part> parts, Work& work,
+                    const ReplayHooks& hooks);
+  void remember_shared(const Sums& sums, std::span<const std::size_t> tensors);
+  [[nodiscard]] TensorDigests digests_of(std::vector<PartSum> sums,
+                                         std::vector<PartSum> Sums::*kind,
+                                         std::span<const std::size_t> tensors, Work& work) const;
 
   void transact(Direction direction, int threads);
   std::uint64_t write(std::span<const BlockPatch> patches, Direction direction, Work& work);
@@ -77,14 +97,15 @@ class Staged {
   Layout layout_;
   std::uint64_t budget_bytes_;
   std::vector<std::size_t> tensors_;
-  std::vector<Twin> ties_;
+  std::map<std::size_t, std::size_t> ties_;  // From a second name to the first.
+  std::map<std::size_t, Sums> shared_;       // Of tensors that share memory in any way.
   std::vector<std::size_t> tensor_of_shard_;
   TensorDigests live_digests_;
-  TensorDigests wanted_digests_;
   std::vector<bool> is_changed_;
   std::vector<BlockPatch> patches_;
   std::uint64_t patch_bytes_ = 0;
   std::vector<Leg> legs_;
+  Sums replayed_;  // Of the last leg's parts, until it is verified.
   bool undoable_ = true;
   bool has_overlaps_ = false;
 };

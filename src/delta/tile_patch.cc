@@ -20,7 +20,7 @@ const Payload* single_sparse_payload(const Chain& chain, const Chunk& tile) {
   const Start start = chain.starts[tile.tensor];
   if (start.origin != Origin::kLive || start.first_delta + 1 != chain.deltas.size()) return nullptr;
   const std::span<const Payload> payloads = chain.deltas.back()->at(tile.tensor, tile.tile);
-  const bool is_single = payloads.size() == 1 && payloads[0].shard == nullptr &&
+  const bool is_single = payloads.size() == 1 && box_of(payloads[0], *chain.schema) == tile.box &&
                          route_of(payloads[0].bytes) == Route::kSparse;
   return is_single ? payloads.data() : nullptr;
 }

@@ -14,7 +14,8 @@ struct TilePatch {
   std::vector<BlockPatch> patches;  // For each shard that differs from the result.
 };
 
-// Compares one whole tile of the live weights with the chain's result. It writes nothing.
+// Compares a tile of the live weights, or a split tensor's part of it, with the chain's result. It
+// writes nothing.
 TilePatch make_tile_patch(const Chain& chain, const Layout& live, const Chunk& tile);
 
 }  // namespace sparsesync

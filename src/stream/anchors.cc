@@ -68,15 +68,18 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest, Sourc
                            const AnchorOptions& options, Work& work) {
   const std::shared_ptr<const Schema> schema = reader.schema(manifest, work.deadline);
   const TensorDigests digests = reader.table(manifest, manifest.payload, work.deadline)->digests;
-  Upload upload(reader.store(), {manifest.version, true, work.deadline.runtime().random()},
-                work.deadline);
+  const std::uint64_t id = work.team.leaders(work.deadline.runtime().random(), work.deadline);
+  Upload upload(reader.store(), {manifest.version, true, id}, work.deadline, work.team.rank());
   const Encoded encoded =
       encode(weights,
              {.expected = {schema.get()},
-              .twins = find_equal_twins(Layout(weights, *schema), digests, work),
+              .twins = options.twins ? *options.twins
+                                     : find_equal_twins(Layout(weights, *schema), digests, work),
               .bucket_bytes = options.bucket_bytes},
              upload.sink(work.deadline), work);
   require_digests(*schema, digests, encoded.table.digests);
+  upload.await_ranks(work);
+  if (!work.team.leads()) return 0;
   const PayloadRef payload = upload.finish(encoded.table, work.deadline);
   upload.set_kept(true);
   if (!record_anchor(reader, manifest, payload, options.replaces_damaged, work.deadline)) {

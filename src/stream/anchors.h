@@ -17,10 +17,11 @@ std::uint64_t expected_anchor_bytes(const Schema& schema);
 struct AnchorOptions {
   std::uint64_t bucket_bytes = kGrowingBuckets;
   bool replaces_damaged = false;
+  std::optional<std::vector<Twin>> twins;  // Needed in a group. A lone rank looks for them.
 };
 
 // `weights` must be the version, or else this throws CorruptError. Returns the bytes that it added,
-// which is zero if another anchor came first.
+// which is zero if another anchor came first. It is collective, and only the leader learns those.
 std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest, Source& weights,
                            const AnchorOptions& options, Work& work);
 

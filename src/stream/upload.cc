@@ -20,10 +20,11 @@ MetaRef upload_meta(Store& store, Bytes frame, const Deadline& deadline) {
 
 }  // namespace
 
-Upload::Upload(Store& store, const Attempt& attempt, const Deadline& deadline)
+Upload::Upload(Store& store, const Attempt& attempt, const Deadline& deadline, int writer)
     : store_(store),
       clock_(deadline.stopped_by({})),
       attempt_(attempt),
+      writer_(static_cast<std::uint64_t>(writer)),
       transfers_(store.parallel_transfers(), deadline) {}
 
 Upload::~Upload() {
@@ -41,7 +42,6 @@ Upload::~Upload() {
 }
 
 void Upload::put(std::string key, SharedBytes content) {
-  bytes_ += content.bytes.size();
   keys_.push_back(key);
   transfers_.add(
       [this, key = std::move(key), content = std::move(content)](const Deadline& deadline) {
@@ -50,8 +50,8 @@ void Upload::put(std::string key, SharedBytes content) {
       });
 }
 
-void Upload::add_bucket(SharedBytes bucket, std::uint64_t writer) {
-  put(keys::bucket(attempt_, writer, counts_[writer]++), std::move(bucket));
+void Upload::add_bucket(SharedBytes bucket) {
+  put(keys::bucket(attempt_, writer_, keys_.size()), std::move(bucket));
 }
 
 BucketSink Upload::sink(const Deadline& deadline) {
@@ -62,12 +62,23 @@ BucketSink Upload::sink(const Deadline& deadline) {
   };
 }
 
+void Upload::await_ranks(Work& work) {
+  if (work.team.is_alone()) return;
+  transfers_.wait(keys_.size(), work.deadline, "uploading");
+  work.team.barrier(work.deadline);
+  // A rank can time out at a barrier that the leader passes, and must then not tidy up.
+  is_kept_ = !work.team.leads();
+  work.team.barrier(work.deadline);
+}
+
 PayloadRef Upload::finish(const Table& table, const Deadline& deadline) {
   const SharedBytes frame = share(make_table_frame(table));
   put(keys::table(attempt_), frame);
   transfers_.wait(keys_.size(), deadline, "uploading");
   transfers_.cancel();
-  return {attempt_, frame.bytes.size(), checksum_of(frame.bytes), bytes_};
+  std::uint64_t bytes = frame.bytes.size();
+  for (const BucketRef& bucket : table.buckets) bytes += bucket.bytes;
+  return {attempt_, frame.bytes.size(), checksum_of(frame.bytes), bytes};
 }
 
 MetaRef upload_schema(Store& store, const Schema& schema, const Deadline& deadline) {

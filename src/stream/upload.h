@@ -11,24 +11,27 @@
 
 namespace sparsesync {
 
-// One attempt's objects, which go up beside the caller's work. They are removed again, as far as
-// possible, unless they are kept. One thread at a time may call.
+// One writer's objects of one attempt, which go up beside the caller's work. They are removed
+// again, as far as possible, unless they are kept. One thread at a time may call.
 class Upload {
  public:
   // The timeout of `deadline` covers the whole upload.
-  Upload(Store& store, const Attempt& attempt, const Deadline& deadline);
+  Upload(Store& store, const Attempt& attempt, const Deadline& deadline, int writer = 0);
   ~Upload();
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
 
   [[nodiscard]] std::uint64_t version() const { return attempt_.version; }
 
-  // Each writer's buckets come in the order of the table. It never waits, and a failure is thrown
-  // by a later call.
-  void add_bucket(SharedBytes bucket, std::uint64_t writer = 0);
+  // Buckets come in the order of the table. It never waits, and a failure is thrown by a later
+  // call.
+  void add_bucket(SharedBytes bucket);
   // For buckets that exist nowhere else: it waits for the store, so that few are held at once.
   [[nodiscard]] BucketSink sink(const Deadline& deadline);
-  // Returns once every object is stored.
+  // Collective. Returns once every rank's buckets are stored, and only the leader can remove its
+  // own.
+  void await_ranks(Work& work);
+  // The leader's. Returns once every object is stored.
   PayloadRef finish(const Table& table, const Deadline& deadline);
   // To be set before a record that names the objects may come to exist.
   void set_kept(bool is_kept) { is_kept_ = is_kept; }
@@ -39,9 +42,8 @@ class Upload {
   Store& store_;
   Deadline clock_;
   Attempt attempt_;
-  std::map<std::uint64_t, std::uint64_t> counts_;
+  std::uint64_t writer_;
   std::vector<std::string> keys_;
-  std::uint64_t bytes_ = 0;
   bool is_kept_ = false;
   Transfers transfers_;
 };

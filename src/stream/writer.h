@@ -20,6 +20,8 @@ class StreamWriter {
   [[nodiscard]] const ManifestPtr& tip() const { return tip_; }
   [[nodiscard]] std::uint64_t next_version() const { return tip_ ? tip_->version + 1 : 0; }
 
+  [[nodiscard]] std::uint64_t epoch() const { return epoch_; }
+
   // For the next version. No two calls, in any process, give the same.
   Attempt start_attempt(bool is_delta, Runtime& runtime);
 

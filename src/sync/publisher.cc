@@ -17,9 +17,7 @@ namespace {
 PublisherOptions checked(PublisherOptions options) {
   require_thread_count(options.threads);
   if (options.keep) require_valid_keep(*options.keep);
-  if (options.dtype && options.dtype != DType::kBF16 && options.dtype != DType::kF16) {
-    fail<std::invalid_argument>("dtype must be BF16 or F16, not {}", dtype_name(*options.dtype));
-  }
+  require_cast_dtype(options.dtype);
   if (options.bucket_bytes != kGrowingBuckets &&
       (options.bucket_bytes < limits::kSmallestBucketBytes ||
        options.bucket_bytes > limits::kBucketBytes)) {
@@ -54,38 +52,31 @@ class Publisher::Impl {
  public:
   Impl(std::shared_ptr<Store> store, PublisherOptions options, const CallOptions& call)
       : options_(checked(std::move(options))), recorder_(options_), outbox_(options_.runtime) {
-    Work work(options_.threads, Deadline(call, options_.runtime));
-    // A base that cannot be used is refused before another publisher is fenced out.
-    std::optional<Checkpoint> base;
-    if (options_.base) recorder_.learn_base(base.emplace(*options_.base));
-    if (base && options_.resume) require_base_of_stream(*base, store, work.deadline);
-    sender_.emplace(std::move(store), options_, work.deadline);
-    if (base && !sender_->tip(work.deadline)) publish_base(*base, work);
+    Work work = make_work(call);
+    const auto tracking = recorder_.take_turn(work.deadline);
+    recorder_.clear();
+    work.as_team(fmt::format("open a publisher {} a base, of the {} profile",
+                             options_.base ? "with" : "without",
+                             options_.profile == Profile::kSmallest ? "smallest" : "sliceable"),
+                 [&] { open(std::move(store), work); });
   }
 
   Report publish(Source& weights, const PublishOptions& options) {
-    Work work(options_.threads, Deadline(options.call, options_.runtime));
+    Work work = make_work(options.call);
     const Turnstile::Turn turn(turnstile_, work.deadline);
-    Shipment shipment = read(weights, options, false, work);
-    shipment.snapshot = recorder_.snapshot();
-    Report report = sender_->send(shipment, work);
-    recorder_.forget_all_but(0);
-    owes_full_version_ = false;
+    Report report;
+    ship(weights, options, false, work,
+         [&](Shipment& shipment) { report = send_now(shipment, work); });
     return report;
   }
 
   std::shared_ptr<PendingPublish> publish_async(Source& weights, const PublishOptions& options) {
-    Work work(options_.threads, Deadline(options.call, options_.runtime));
+    Work work = make_work(options.call);
     const Turnstile::Turn turn(turnstile_, work.deadline);
-    auto shipment = std::make_shared<Shipment>(read(weights, options, true, work));
-    if (!shipment->delta || sender_->wants_anchor()) shipment->snapshot = recorder_.snapshot();
-    must_drain_ = shipment->snapshot != nullptr;
-    return outbox_.add([this, shipment] {
-      Work background(options_.threads, Deadline({}, options_.runtime));
-      Report report = sender_->send(*shipment, background);
-      if (shipment->kind == VersionKind::kAnchor) owes_full_version_ = false;
-      return report;
-    });
+    std::function<Report()> upload;
+    ship(weights, options, true, work,
+         [&](Shipment& shipment) { upload = plan_upload(shipment, work); });
+    return outbox_.add(std::move(upload));
   }
 
   void close(const CallOptions& call) {
@@ -93,26 +84,80 @@ class Publisher::Impl {
     const Deadline deadline(call, options_.runtime);
     const Turnstile::Turn turn(turnstile_, deadline);
     outbox_.wait(0, deadline);
+    const auto tracking = recorder_.take_turn(deadline);
     is_closed_ = true;
     recorder_.clear();
+    recorder_.release_tracker();
     outbox_.report_failure();
   }
 
   [[nodiscard]] bool is_forked_copy() const { return ::getpid() != process_; }
 
  private:
-  void publish_base(Checkpoint& base, Work& work) {
+  [[nodiscard]] Work make_work(const CallOptions& call) const {
+    return {options_.threads, Deadline(call, options_.runtime), options_.group};
+  }
+
+  void open(std::shared_ptr<Store> store, Work& work) {
+    // A base that cannot be used is refused before another publisher is fenced out.
+    std::optional<Checkpoint> base;
+    if (options_.base) recorder_.learn_base(base.emplace(*options_.base));
+    if (base && options_.resume && work.team.leads())
+      require_base_of_stream(*base, store, work.deadline);
+    work.team.barrier(work.deadline);
+    sender_.emplace(std::move(store), options_, work);
+    if (!base || sender_->tip(work)) return;
     Shipment shipment{.kind = options_.upload_base ? VersionKind::kAnchor : VersionKind::kBase};
-    if (!base.listing().is_single_file)
-      shipment.side_files = read_side_files(base.listing().folder);
-    recorder_.copy_base(base, work);
-    shipment.snapshot = recorder_.snapshot();
-    sender_->send(shipment, work);
+    if (!base->listing().is_single_file)
+      shipment.side_files = read_side_files(base->listing().folder);
+    recorder_.read_base(*base, work);
+    send_now(shipment, work);
+    if (!recorder_.has_snapshot()) recorder_.clear();
+  }
+
+  void ship(Source& weights, const PublishOptions& options, bool is_async, Work& work,
+            const std::function<void(Shipment&)>& dispatch) {
+    if (is_closed_) fail<std::invalid_argument>("the publisher is closed");
+    if (is_forked_copy()) fail<std::invalid_argument>("a publisher cannot be used after a fork");
+    // An upload uses the group, whose exchanges must come in the same order on every rank.
+    if (!work.team.is_alone()) outbox_.wait(0, work.deadline);
+    const auto tracking = recorder_.take_turn(work.deadline);
+    work.as_team(fmt::format("publish{}{}", options.full ? " a full version" : "",
+                             is_async ? " in the background" : ""),
+                 [&] {
+                   Shipment shipment = read(weights, options, is_async, work);
+                   dispatch(shipment);
+                 });
+  }
+
+  Report send_now(Shipment& shipment, Work& work) {
+    shipment.edition = recorder_.edition();
+    shipment.division = recorder_.division();
+    Report report = sender_->send(shipment, work);
+    recorder_.forget_all_but(0);
+    owes_full_version_ = false;
+    return report;
+  }
+
+  std::function<Report()> plan_upload(Shipment& shipment, Work& work) {
+    must_drain_ = work.team.any(!shipment.delta || sender_->wants_anchor(), work.deadline);
+    if (must_drain_ && !recorder_.has_snapshot()) {
+      // The upload reads the trainer's own weights, so they are not done with until it ends.
+      outbox_.wait(0, work.deadline);
+      return [report = send_now(shipment, work)] { return report; };
+    }
+    if (must_drain_) shipment.edition = recorder_.edition();
+    shipment.division = recorder_.division();
+    return [this, cargo = std::make_shared<Shipment>(std::move(shipment))] {
+      Work background = make_work({});
+      Report report;
+      background.as_team("upload a version", [&] { report = sender_->send(*cargo, background); });
+      if (cargo->kind == VersionKind::kAnchor) owes_full_version_ = false;
+      return report;
+    };
   }
 
   Shipment read(Source& weights, const PublishOptions& options, bool is_async, Work& work) {
-    if (is_closed_) fail<std::invalid_argument>("the publisher is closed");
-    if (is_forked_copy()) fail<std::invalid_argument>("a publisher cannot be used after a fork");
     require_valid_metadata(options.metadata);
     Shipment shipment{.metadata = options.metadata};
     if (options.side_files) {
@@ -121,22 +166,34 @@ class Publisher::Impl {
     }
     const bool is_idle =
         make_room(is_async && !options.full ? Outbox::kDepth - 1 : 0, work.deadline);
-    const ManifestPtr tip = is_idle ? sender_->tip(work.deadline) : nullptr;
-    const bool is_full = options.full || owes_full_version_;
+    const ManifestPtr tip = is_idle ? sender_->tip(work) : nullptr;
+    const bool is_full = work.team.any(options.full || owes_full_version_, work.deadline);
     const Seconds start = options_.runtime->now();
-    if (!is_full && (!is_idle || (tip && recorder_.return_to(tip->digest)))) {
+    const bool knows_tip =
+        !is_full && recorder_.edition() && (!is_idle || (tip && recorder_.return_to(tip->digest)));
+    const auto stream = !knows_tip && tip ? schema_of(*tip, is_full, work.deadline) : nullptr;
+    if (knows_tip || stream)
+      choose_names(weights, knows_tip ? recorder_.edition()->schema() : *stream);
+    recorder_.share_out(weights, work);
+    if (!work.team.any(!knows_tip || !recorder_.edition(), work.deadline)) {
       // While an earlier version is on its way, the link is busy and the next number is unsure.
       const Deadline uploading = is_async ? Deadline({}, options_.runtime) : work.deadline;
       shipment.delta = recorder_.record_change(
-          weights, is_idle ? sender_->start_upload(true, uploading) : nullptr, work);
+          weights, is_idle ? sender_->start_upload(true, uploading, work) : nullptr, work);
     } else {
-      const auto stream = tip ? schema_of(*tip, is_full, work.deadline) : nullptr;
-      recorder_.copy(weights, stream.get(), is_full, work);
+      start_afresh(weights, is_full, work);
       if (is_full) shipment.kind = VersionKind::kAnchor;
-      owes_full_version_ = is_full;
     }
     shipment.encode_time = options_.runtime->now() - start;
     return shipment;
+  }
+
+  void start_afresh(Source& weights, bool is_full, Work& work) {
+    make_room(0, work.deadline);
+    const ManifestPtr tip = sender_->tip(work);
+    const auto stream = tip ? schema_of(*tip, is_full, work.deadline) : nullptr;
+    recorder_.start_from(weights, stream.get(), is_full, work);
+    owes_full_version_ = is_full;
   }
 
   // A full version writes the schema again, so it mends a damaged one.

@@ -46,7 +46,7 @@ Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions opti
 }
 
 Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadline,
-                    const Visit& while_held) {
+                    const Visit& while_held, Trust trust) {
   Work work(options_.threads, deadline);
   if (lookahead_) lookahead_->settle(deadline);
   lookahead_.reset();
@@ -56,12 +56,21 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
   const Unlocker unlocker(*mirror_);
   with_retries(deadline, [&](bool is_retry) {
     if (is_retry) pulled.manifest = find(version, deadline);
-    settle(pulled, !version, is_retry, work);
+    settle(pulled, !version, is_retry, trust, work);
   });
   courier_.finish(pulled.manifest->version);
   pulled.bytes = courier_.reader().downloaded_bytes() - bytes_before;
   if (while_held) while_held(pulled);
   return pulled;
+}
+
+void Puller::hold_at(const Manifest& manifest, const std::function<void()>& while_held) {
+  const Unlocker unlocker(*mirror_);
+  if (!mirror_->try_lock(File::Lock::kShared) || mirror_->state().claim != claim_of(manifest)) {
+    fail<ConflictError>("the mirror {} has moved on from version {}. Prepare again.",
+                        quote_path(folder_), manifest.version);
+  }
+  while_held();
 }
 
 bool Puller::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
@@ -92,7 +101,7 @@ ManifestPtr Puller::find(std::optional<std::uint64_t> version, const Deadline& d
 
 // Ends with the shared lock held. It never blocks on a lock: while it waits to write, another
 // process may write the same version, and then hold it for long.
-void Puller::settle(Pulled& pulled, bool takes_newer, bool is_retry, Work& work) {
+void Puller::settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust, Work& work) {
   const Deadline patience = work.deadline.for_waiting();
   const auto lock = [&](File::Lock kind) {
     if (!mirror_->try_lock(kind)) return false;
@@ -109,7 +118,7 @@ void Puller::settle(Pulled& pulled, bool takes_newer, bool is_retry, Work& work)
     if (lock(File::Lock::kShared)) {
       const Claim wanted = claim_of(*pulled.manifest);
       if (mirror_->state().claim == wanted && disproved != wanted) {
-        if (written == wanted || verify(*pulled.manifest, work)) return;
+        if (written == wanted || trust == Trust::kClaim || verify(*pulled.manifest, work)) return;
         disproved = wanted;
       }
       mirror_->unlock();

@@ -31,9 +31,13 @@ class Puller {
   Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions options);
 
   // Brings the mirror to the version, or to the newest, and verifies it. No process changes the
-  // folder until `while_held` returns. A version that is still to come is waited for.
+  // folder until `while_held` returns. A version that is still to come is waited for. A caller that
+  // checks what it reads may take the mirror's word for what it holds.
+  enum class Trust : std::uint8_t { kNone, kClaim };
   Pulled pull(std::optional<std::uint64_t> version, const Deadline& deadline,
-              const Visit& while_held = nullptr);
+              const Visit& while_held = nullptr, Trust trust = Trust::kNone);
+  // Comes after pull(). Throws ConflictError unless the mirror is still at the version.
+  void hold_at(const Manifest& manifest, const std::function<void()>& while_held);
 
   // Whether the stream has moved on from `handled`, which may be null. It waits for up to a second,
   // and throws NotFoundError while there is no stream.
@@ -41,7 +45,7 @@ class Puller {
 
  private:
   ManifestPtr find(std::optional<std::uint64_t> version, const Deadline& deadline);
-  void settle(Pulled& pulled, bool takes_newer, bool is_retry, Work& work);
+  void settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust, Work& work);
   bool verify(const Manifest& manifest, Work& work);
   void update(const ManifestPtr& target, bool is_retry, Work& work);
   bool patch(const ManifestPtr& target, bool is_retry, Work& work);

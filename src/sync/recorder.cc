@@ -1,13 +1,29 @@
 #include "sync/recorder.h"
 
 #include "base/fail.h"
-#include "delta/encoder.h"
 
 namespace sparsesync {
 
 Casting casting_for(const PublisherOptions& options) {
   if (options.dtype) return Casting::kFromAnyFloat;
   return options.base ? Casting::kFromF32 : Casting::kNone;
+}
+
+Recorder::Recorder(const PublisherOptions& options) : options_(options) {
+  if (!options.tracker) return;
+  ChangeLog& log = options.tracker->log();
+  if (log.has_publisher.exchange(true)) {
+    fail<std::invalid_argument>("the tracker serves another publisher. Close that one first");
+  }
+  log_ = &log;
+}
+
+std::unique_ptr<Turnstile::Turn> Recorder::take_turn(const Deadline& deadline) {
+  return log_ != nullptr ? std::make_unique<Turnstile::Turn>(log_->turnstile, deadline) : nullptr;
+}
+
+void Recorder::release_tracker() {
+  if (log_ != nullptr) std::exchange(log_, nullptr)->has_publisher = false;
 }
 
 void Recorder::learn_base(const Source& base) {
@@ -20,8 +36,28 @@ void Recorder::learn_base(const Source& base) {
   }
 }
 
-void Recorder::copy_base(Source& base, Work& work) {
-  snapshot_ = std::make_shared<Snapshot>(base, SurveyOptions{}, options_.snapshot_dir, work);
+void Recorder::read_base(Source& base, Work& work) {
+  share_out(base, work);
+  if (!division_) {
+    edition_ = snapshot_ =
+        std::make_shared<Snapshot>(base, SurveyOptions{}, options_.snapshot_dir, work);
+    return;
+  }
+  // The trainer's shards will not be these, and the first publish reads the base again.
+  const Expectation expected{&base_schema_.value(),
+                             Casting::kNone,
+                             {"this rank's base", "the others'", "Give every rank the same base."},
+                             division_.get()};
+  require_expected(division_->tensors, expected);
+  edition_ = std::make_shared<LiveEdition>(base, expected, TensorDigests(), share_of(work.team));
+  edition_->set_digests(digest_together(edition_->layout(), base_schema_->all(), work));
+}
+
+void Recorder::share_out(const Source& weights, Work& work) {
+  if (work.team.is_alone() && log_ == nullptr) return;
+  std::shared_ptr<const Division> division = divide(weights, division_, work);
+  if (division != division_) clear();
+  division_ = std::move(division);
 }
 
 Expectation Recorder::expect(const Schema* schema) const {
@@ -29,7 +65,8 @@ Expectation Recorder::expect(const Schema* schema) const {
           casting_for(options_),
           {"the stream", "the weights",
            "To cast floats, give the publisher a dtype or a base. To change the stream, publish a "
-           "full version."}};
+           "full version."},
+          division_.get()};
 }
 
 bool Recorder::honours_dtype(const Schema& schema) const {
@@ -45,72 +82,133 @@ bool Recorder::honours_dtype(const Schema& schema) const {
 bool Recorder::fits(const Source& weights, const Schema& schema) const {
   if (weights.is_one_pass() || !honours_dtype(schema)) return false;
   try {
-    Intake(weights, expect(&schema)).take_batch();
+    require_expected(division_ ? division_->tensors : weights.shards(), expect(&schema));
     return true;
   } catch (const MismatchError&) {
     return false;
   }
 }
 
-void Recorder::copy(Source& weights, const Schema* stream, bool full, Work& work) {
+void Recorder::start_from(Source& weights, const Schema* stream, bool full, Work& work) {
   if (stream != nullptr && !full && !honours_dtype(*stream)) {
     fail<MismatchError>("dtype is {}, but the stream has no such tensor. Publish a full version.",
                         dtype_name(options_.dtype.value()));
   }
   const bool keeps_schema = stream != nullptr && (!full || fits(weights, *stream));
+  SurveyOptions how{.expected = expect(keeps_schema ? stream : nullptr),
+                    .preferred = base_schema_ ? &*base_schema_ : nullptr,
+                    .dtype = options_.dtype};
+  Schema own;
+  if (division_ && !keeps_schema) {
+    own = cast_schema(division_->tensors, how);
+    how.expected.schema = &own;
+  }
+  if (division_) require_expected(division_->tensors, how.expected);
   // One copy of the weights at a time.
   clear();
-  snapshot_ =
-      std::make_shared<Snapshot>(weights,
-                                 SurveyOptions{.expected = expect(keeps_schema ? stream : nullptr),
-                                               .preferred = base_schema_ ? &*base_schema_ : nullptr,
-                                               .dtype = options_.dtype},
-                                 options_.snapshot_dir, work);
+  if (log_ == nullptr) {
+    edition_ = snapshot_ = std::make_shared<Snapshot>(weights, how, options_.snapshot_dir, work);
+    return;
+  }
+  edition_ = std::make_shared<LiveEdition>(weights, how.expected,
+                                           survey(weights, work, how).digests, share_of(work.team));
+  log_->follow(edition_.get(), how.expected.casting);
 }
 
 std::optional<EncodedDelta> Recorder::record_change(Source& weights, std::unique_ptr<Upload> upload,
                                                     Work& work) {
-  Step& step = steps_.emplace_back(options_.snapshot_dir, snapshot_->digests());
-  EncodedDelta delta{.upload = std::move(upload)};
-  Spool spool(options_.snapshot_dir);
+  if (division_) require_expected(division_->tensors, expect(&edition_->schema()));
+  Step& step = steps_.emplace_back(options_.snapshot_dir, edition_->digests());
+  EncodedDelta delta;
   try {
-    delta.encoded = encode(
-        weights,
-        {.expected = expect(&snapshot_->schema()),
-         .old = &snapshot_->layout(),
-         .old_digests = &step.digests_before,
-         .profile = options_.profile,
-         .bucket_bytes = options_.bucket_bytes,
-         .snapshot = snapshot_.get(),
-         .undo = &step.undo},
-        [&](Buffer bucket) {
-          delta.buckets.push_back(spool.keep(std::move(bucket)));
-          if (delta.upload) delta.upload->add_bucket(delta.buckets.back());
-        },
-        work);
+    delta =
+        log_ != nullptr
+            ? encode_tracked(weights, std::move(upload), work)
+            : encode_step(
+                  weights,
+                  {.old = &snapshot_->layout(), .snapshot = snapshot_.get(), .undo = &step.undo},
+                  std::move(upload), work);
   } catch (...) {
     take_back_last_step();
     throw;
   }
   // The digest of the old values is computed, not assumed. A bit that flipped in the snapshot, or
   // weights that moved while they were read, show here.
-  const bool was_sound = delta.encoded.table.from == snapshot_->digest();
-  snapshot_->set_digests(delta.encoded.table.digests);
+  const bool was_sound = delta.encoded.table.from == edition_->digest();
+  edition_->set_digests(delta.encoded.table.digests);
   if (was_sound) return delta;
   steps_.clear();
-  snapshot_->set_digests(digest_tensors(snapshot_->layout(), snapshot_->schema().all(), work));
+  edition_->set_digests(digest_together(edition_->layout(), edition_->schema().all(), work));
   return std::nullopt;
 }
 
+EncodedDelta Recorder::encode_step(Source& weights, EncodeOptions how,
+                                   std::unique_ptr<Upload> upload, Work& work) {
+  how.expected = expect(&edition_->schema());
+  how.old_digests = &edition_->digests();
+  how.profile = options_.profile;
+  how.bucket_bytes = options_.bucket_bytes;
+  if (division_) how.twins = division_->twins(edition_->schema(), how.old_digests);
+  EncodedDelta delta{.upload = std::move(upload)};
+  Spool spool(options_.snapshot_dir);
+  const auto sink = [&](Buffer bucket) {
+    delta.buckets.push_back(spool.keep(std::move(bucket)));
+    if (delta.upload) delta.upload->add_bucket(delta.buckets.back());
+  };
+  delta.encoded = encode(weights, how, sink, work);
+  return delta;
+}
+
+// Encoding digests the old values anyway, so a write that the tracker missed is looked for in
+// advance only where there was one last time. Finding another means encoding again.
+EncodedDelta Recorder::encode_tracked(Source& weights, std::unique_ptr<Upload> upload, Work& work) {
+  edition_ = std::make_shared<LiveEdition>(weights, expect(&edition_->schema()),
+                                           edition_->digests(), share_of(work.team));
+  const Schema& schema = edition_->schema();
+  const Undone undone(*edition_, *log_);
+  const Layout old(undone, schema, nullptr, share_of(work.team));
+  EncodeOptions how{.old = &old, .is_lost = std::vector<bool>(schema.size())};
+  std::vector<std::size_t> lost;
+  const auto find_lost = [&](const TensorDigests& found, const std::vector<std::size_t>& tensors) {
+    const std::size_t known = lost.size();
+    for (const std::size_t tensor : tensors) {
+      if (how.is_lost[tensor] || found[tensor] == edition_->digests()[tensor]) continue;
+      how.is_lost[tensor] = true;
+      lost.insert(std::upper_bound(lost.begin(), lost.end(), tensor), tensor);
+    }
+    return lost.size() > known;
+  };
+  Buffer listed;
+  for (const std::size_t tensor : suspects_) put_varint(listed, tensor);
+  // A rank that timed out in the last call has an older list.
+  if (work.team.agrees(std::move(listed), work.deadline) && !suspects_.empty()) {
+    find_lost(digest_together(old, suspects_, work), suspects_);
+  }
+  EncodedDelta delta = encode_step(weights, how, std::move(upload), work);
+  if (find_lost(delta.encoded.old_digests, schema.all())) {
+    delta = {};
+    delta = encode_step(weights, how, nullptr, work);
+    if (find_lost(delta.encoded.old_digests, schema.all())) {
+      fail<MismatchError>("the weights changed while they were being read. Hold them still.");
+    }
+  }
+  delta.encoded.table.from = edition_->digest();
+  log_->missed = schema.names(lost);
+  suspects_ = std::move(lost);
+  steps_.back().tracked = log_->take();
+  return delta;
+}
+
 void Recorder::take_back_last_step() {
-  snapshot_->undo(steps_.back().undo);
-  snapshot_->set_digests(std::move(steps_.back().digests_before));
+  if (snapshot_) snapshot_->undo(steps_.back().undo);
+  if (log_ != nullptr) log_->give_back(std::move(steps_.back().tracked));
+  edition_->set_digests(std::move(steps_.back().digests_before));
   steps_.pop_back();
 }
 
 bool Recorder::return_to(const std::string& digest) {
-  if (!snapshot_) return false;
-  while (to_hex(snapshot_->digest()) != digest) {
+  if (!edition_) return false;
+  while (to_hex(edition_->digest()) != digest) {
     if (steps_.empty()) return false;
     take_back_last_step();
   }
@@ -124,7 +222,10 @@ void Recorder::forget_all_but(std::size_t steps) {
 
 void Recorder::clear() {
   steps_.clear();
+  suspects_.clear();
   snapshot_.reset();
+  edition_.reset();
+  if (log_ != nullptr) log_->follow(nullptr, Casting::kNone);
 }
 
 }  // namespace sparsesync

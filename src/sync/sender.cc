@@ -4,7 +4,6 @@
 #include "delta/encoder.h"
 #include "delta/twins.h"
 #include "stream/anchors.h"
-#include "stream/planner.h"
 #include "stream/retry.h"
 
 namespace sparsesync {
@@ -13,20 +12,25 @@ namespace {
 // Each is lost to a commit that was already on its way, so few can follow one another.
 constexpr int kCommitTries = 4;
 
-Encoded without_buckets(const Snapshot& snapshot, std::optional<Hash128> from) {
-  return {{.from = from, .to = snapshot.digest(), .digests = snapshot.digests()}};
+Encoded without_buckets(const Edition& edition, std::optional<Hash128> from, Profile profile) {
+  return {{profile, from, edition.digest(), edition.digests()}};
+}
+
+std::vector<Twin> twins_of(const Shipment& shipment, Work& work) {
+  const Edition& edition = *shipment.edition;
+  return work.team.is_alone() ? find_equal_twins(edition.layout(), edition.digests(), work)
+                              : shipment.division->twins(edition.schema(), &edition.digests());
 }
 
 }  // namespace
 
-Sender::Sender(std::shared_ptr<Store> store, const PublisherOptions& options,
-               const Deadline& deadline)
+Sender::Sender(std::shared_ptr<Store> store, const PublisherOptions& options, Work& work)
     : options_(options),
       courier_(std::move(store), options.base, options.snapshot_dir),
-      writer_(courier_.reader(), options.resume, deadline) {}
+      writer_(courier_.reader(), options.resume, work) {}
 
-ManifestPtr Sender::tip(const Deadline& deadline) {
-  writer_.settle(deadline);
+ManifestPtr Sender::tip(Work& work) {
+  writer_.settle(work);
   return writer_.tip();
 }
 
@@ -34,9 +38,9 @@ std::shared_ptr<const Schema> Sender::schema(const Manifest& manifest, const Dea
   return with_retries(deadline, [&](bool) { return courier_.reader().schema(manifest, deadline); });
 }
 
-std::unique_ptr<Upload> Sender::start_upload(bool is_delta, const Deadline& deadline) {
-  return std::make_unique<Upload>(courier_.reader().store(),
-                                  writer_.start_attempt(is_delta, deadline.runtime()), deadline);
+std::unique_ptr<Upload> Sender::start_upload(bool is_delta, const Deadline& deadline, Work& work) {
+  return std::make_unique<Upload>(courier_.reader().store(), writer_.start_attempt(is_delta, work),
+                                  deadline, work.team.rank());
 }
 
 Report Sender::send(Shipment& shipment, Work& work) {
@@ -48,7 +52,7 @@ Report Sender::send(Shipment& shipment, Work& work) {
     if (!report) continue;
     owed_side_files_.clear();
     try {
-      look_after_stream(shipment.snapshot.get(), *report, work);
+      work.team.together(work.deadline, [&] { look_after_stream(shipment, *report, work); });
     } catch (const Error& error) {
       report->warning = error.what();
     }
@@ -64,48 +68,52 @@ std::optional<Report> Sender::try_to_commit(Shipment& shipment, Work& work) {
   const Seconds start = deadline.runtime().now();
   Store& store = courier_.reader().store();
   std::unique_ptr<Upload> upload = shipment.delta ? std::move(shipment.delta->upload) : nullptr;
-  writer_.require_in_charge(deadline);
+  writer_.require_in_charge(work);
   const ManifestPtr tip = writer_.tip();
   Manifest manifest{.metadata = shipment.metadata, .kind = shipment.kind};
   std::optional<Encoded> encoded;
   const bool is_under_way = upload && upload->version() == writer_.next_version();
-  if (!is_under_way) upload = start_upload(shipment.delta.has_value(), deadline);
+  if (!is_under_way) upload = start_upload(shipment.delta.has_value(), deadline, work);
   if (shipment.delta && tip && to_hex(shipment.delta->encoded.table.from.value()) == tip->digest) {
     for (const SharedBytes& bucket : shipment.delta->buckets) {
       if (!is_under_way) upload->add_bucket(bucket);
     }
     encoded = shipment.delta->encoded;
-  } else if (!shipment.snapshot) {
+  } else if (!shipment.edition) {
     fail<StoreError>("this version was encoded against one that failed. Publish again.");
   } else if (shipment.kind == VersionKind::kBase) {
-    encoded = without_buckets(*shipment.snapshot, std::nullopt);
+    encoded = without_buckets(*shipment.edition, std::nullopt, options_.profile);
   } else if (shipment.kind == VersionKind::kDelta && tip) {
-    encoded = upload_difference(*shipment.snapshot, *upload, work);
+    // The buckets that are on their way lead from other weights.
+    if (is_under_way) upload = start_upload(false, deadline, work);
+    encoded = upload_difference(shipment, upload, work);
   }
   if (!encoded) {
     manifest.kind = VersionKind::kAnchor;
-    upload = start_upload(false, deadline);
-    encoded = upload_encoded(*shipment.snapshot, nullptr, nullptr, *upload, work);
+    upload = start_upload(false, deadline, work);
+    encoded = upload_encoded(shipment, nullptr, nullptr, *upload, work);
   }
 
   const bool is_delta = manifest.kind == VersionKind::kDelta;
   const std::shared_ptr<const Schema> old_schema = is_delta ? schema(*tip, deadline) : nullptr;
-  const Schema& tensors = is_delta ? *old_schema : shipment.snapshot->schema();
-  manifest.digest = to_hex(encoded->table.to);
-  manifest.changed = encoded->changed;
-  manifest.schema = is_delta ? tip->schema : upload_schema(store, tensors, deadline);
-  manifest.side_files = upload_owed_files(shipment.kind != VersionKind::kDelta, deadline);
-  manifest.payload = upload->finish(encoded->table, deadline);
-  if (!writer_.commit(manifest, replay_cost(manifest.payload.bytes, tensors), *upload, deadline)) {
-    return std::nullopt;
-  }
+  const Schema& tensors = is_delta ? *old_schema : shipment.edition->schema();
+  const auto finish = [&] {
+    manifest.digest = to_hex(encoded->table.to);
+    manifest.changed = encoded->changed;
+    manifest.schema = is_delta ? tip->schema : upload_schema(store, tensors, deadline);
+    manifest.side_files = upload_owed_files(shipment.kind != VersionKind::kDelta, deadline);
+    manifest.payload = upload->finish(encoded->table, deadline);
+    return manifest;
+  };
+  if (!writer_.commit(finish, tensors, *upload, work)) return std::nullopt;
+  const Manifest& committed = *writer_.tip();
   return Report{
-      .version = writer_.tip()->version,
-      .digest = manifest.digest,
+      .version = committed.version,
+      .digest = committed.digest,
       .full = !is_delta,
-      .changed = manifest.changed,
+      .changed = committed.changed,
       .elements = tensors.total_cells(),
-      .bytes = manifest.payload.bytes + writer_.tip()->frame_bytes,
+      .bytes = committed.payload.bytes + committed.frame_bytes,
       .dense_bytes = tensors.dense_bytes(),
       .encode_seconds = shipment.encode_time.count(),
       .upload_seconds = (deadline.runtime().now() - start).count(),
@@ -114,44 +122,66 @@ std::optional<Report> Sender::try_to_commit(Shipment& shipment, Work& work) {
 
 // Without the old weights at hand, it rebuilds them from the new ones, the base and the stream.
 // Returns nothing if that cannot be done.
-std::optional<Encoded> Sender::upload_difference(Snapshot& snapshot, Upload& upload, Work& work) {
-  const ManifestPtr tip = writer_.tip();
-  if (to_hex(snapshot.digest()) == tip->digest) return without_buckets(snapshot, snapshot.digest());
-  try {
-    if (*schema(*tip, work.deadline) != snapshot.schema()) return std::nullopt;
-    Chain chain = with_retries(work.deadline, [&](bool) {
-      return courier_.fetch({tip, snapshot.schema().all(), &snapshot.digests()}, work).chain;
-    });
-    const TensorDigests old_digests = chain.digests;
-    const ChainSource old_weights(std::move(chain), &snapshot.layout());
-    const Layout old(old_weights, snapshot.schema());
-    Encoded encoded = upload_encoded(snapshot, &old, &old_digests, upload, work);
-    if (to_hex(encoded.table.from.value()) == tip->digest) return encoded;
-  } catch (const NotFoundError&) {
-    return std::nullopt;
-  } catch (const CorruptError&) {
-    return std::nullopt;
-  } catch (const MismatchError&) {
-    return std::nullopt;
+std::optional<Encoded> Sender::upload_difference(const Shipment& shipment,
+                                                 std::unique_ptr<Upload>& upload, Work& work) {
+  const Edition& edition = *shipment.edition;
+  if (to_hex(edition.digest()) == writer_.tip()->digest) {
+    return without_buckets(edition, edition.digest(), options_.profile);
   }
-  return std::nullopt;
+  std::optional<Encoded> encoded;
+  const auto rebuild_from = [&](const TensorDigests* live) {
+    try {
+      catch_damage([&] {
+        Encoded result;
+        work.team.together(work.deadline,
+                           [&] { result = upload_rebuilt(shipment, live, *upload, work); });
+        encoded = std::move(result);
+      });
+    } catch (const MismatchError&) {
+      // An anchor needs no old weights.
+    }
+  };
+  rebuild_from(&edition.digests());
+  if (encoded || work.team.is_alone()) return encoded;
+  // A rank's own shards cannot start a replay of deltas that were split in another way.
+  upload = start_upload(false, work.deadline, work);
+  rebuild_from(nullptr);
+  return encoded;
 }
 
-Encoded Sender::upload_encoded(Snapshot& snapshot, const Layout* old,
+Encoded Sender::upload_rebuilt(const Shipment& shipment, const TensorDigests* live, Upload& upload,
+                               Work& work) {
+  const Edition& edition = *shipment.edition;
+  const ManifestPtr tip = writer_.tip();
+  if (*schema(*tip, work.deadline) != edition.schema())
+    throw MismatchError("the shapes have changed");
+  Chain chain = with_retries(work.deadline, [&](bool) {
+    return courier_.fetch({tip, edition.layout().held(), live}, work).chain;
+  });
+  const TensorDigests old_digests = chain.digests;
+  const ChainSource old_weights(std::move(chain), &edition.layout());
+  const Layout old(old_weights, edition.schema());
+  Encoded encoded = upload_encoded(shipment, &old, &old_digests, upload, work);
+  require_digests(edition.schema(), old_digests, encoded.old_digests);
+  return encoded;
+}
+
+Encoded Sender::upload_encoded(const Shipment& shipment, const Layout* old,
                                const TensorDigests* old_digests, Upload& upload, Work& work) const {
-  std::vector<Twin> twins = find_equal_twins(snapshot.layout(), snapshot.digests(), work);
+  Edition& edition = *shipment.edition;
+  std::vector<Twin> twins = twins_of(shipment, work);
   std::erase_if(twins, [&](const Twin& twin) {
     return old_digests != nullptr && (*old_digests)[twin.tensor] != (*old_digests)[twin.original];
   });
-  Encoded encoded = encode(snapshot.weights(),
-                           {.expected = {&snapshot.schema()},
+  Encoded encoded = encode(edition.weights(),
+                           {.expected = {&edition.schema()},
                             .old = old,
                             .old_digests = old_digests,
                             .twins = std::move(twins),
                             .profile = options_.profile,
                             .bucket_bytes = options_.bucket_bytes},
                            upload.sink(work.deadline), work);
-  require_digests(snapshot.schema(), snapshot.digests(), encoded.table.digests);
+  require_digests(edition.schema(), edition.digests(), encoded.table.digests);
   return encoded;
 }
 
@@ -166,18 +196,22 @@ std::optional<MetaRef> Sender::upload_owed_files(bool starts_afresh, const Deadl
   return upload_side_files(reader.store(), owed_side_files_, std::move(list), deadline);
 }
 
-void Sender::look_after_stream(Snapshot* snapshot, Report& report, Work& work) {
+void Sender::look_after_stream(const Shipment& shipment, Report& report, Work& work) {
   StreamReader& reader = courier_.reader();
   const Manifest& tip = *writer_.tip();
-  const Index index = write_index(reader.store(), tip.version, work.deadline);
-  wants_anchor_ = is_anchor_due(reader, tip, index, work.deadline);
-  if (wants_anchor_ && snapshot != nullptr) {
-    report.anchor_bytes =
-        write_anchor(reader, tip, snapshot->weights(), {options_.bucket_bytes}, work);
+  const Deadline& deadline = work.deadline;
+  const auto update_index = [&] { return write_index(reader.store(), tip.version, deadline); };
+  wants_anchor_ = work.team.any(
+      work.team.leads() && is_anchor_due(reader, tip, update_index(), deadline), deadline);
+  if (wants_anchor_ && shipment.edition) {
+    const AnchorOptions options{.bucket_bytes = options_.bucket_bytes,
+                                .twins = twins_of(shipment, work)};
+    report.anchor_bytes = work.team.leaders(
+        write_anchor(reader, tip, shipment.edition->weights(), options, work), deadline);
     wants_anchor_ = false;
-    write_index(reader.store(), tip.version, work.deadline);
+    if (work.team.leads()) update_index();
   }
-  if (!options_.keep) return;
+  if (!options_.keep || !work.team.leads()) return;
   if (tip.kind == VersionKind::kAnchor || report.anchor_bytes != 0)
     known_anchors_[tip.version] = true;
   collect(courier_, tip, *options_.keep, known_anchors_, work.deadline);

@@ -5,10 +5,10 @@
 #include <optional>
 
 #include "delta/contribution.h"
-#include "delta/snapshot.h"
+#include "delta/edition.h"
 #include "sparsesync/publisher.h"
+#include "stream/joint_writer.h"
 #include "stream/retention.h"
-#include "stream/writer.h"
 
 namespace sparsesync {
 
@@ -19,45 +19,50 @@ struct EncodedDelta {
   std::unique_ptr<Upload> upload;  // Of all the buckets, if it began during the encoding.
 };
 
-// One version on its way. It has the delta, the snapshot, or both.
+// One version on its way. It has the delta, the weights, or both.
 struct Shipment {
   std::optional<EncodedDelta> delta;
   // Holds the version's weights, and stays still until the shipment ends.
-  std::shared_ptr<Snapshot> snapshot;
-  VersionKind kind = VersionKind::kDelta;  // A delta that has nothing to lead from is an anchor.
+  std::shared_ptr<Edition> edition;
+  std::shared_ptr<const Division> division;  // Of the edition, in a group.
+  VersionKind kind = VersionKind::kDelta;    // A delta that has nothing to lead from is an anchor.
   std::string metadata = "{}";
   SideFiles side_files;
   Seconds encode_time{0};
 };
 
-// The half of a Publisher that talks to the store. One thread at a time may call.
+// The half of a Publisher that talks to the store. One thread at a time may call, and calls that
+// take a Work are collective.
 class Sender {
  public:
-  Sender(std::shared_ptr<Store> store, const PublisherOptions& options, const Deadline& deadline);
+  Sender(std::shared_ptr<Store> store, const PublisherOptions& options, Work& work);
 
   // The newest version, after any commit that was in doubt. Null while the stream is empty.
-  ManifestPtr tip(const Deadline& deadline);
+  ManifestPtr tip(Work& work);
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
 
   // For the version after the tip.
-  std::unique_ptr<Upload> start_upload(bool is_delta, const Deadline& deadline);
+  std::unique_ptr<Upload> start_upload(bool is_delta, const Deadline& deadline, Work& work);
   // Commits the version, and then sees to anchors and retention.
   Report send(Shipment& shipment, Work& work);
 
-  // Whether the next shipment should bring its snapshot. Any thread may call.
+  // Whether the next shipment should bring its weights. Any thread may call.
   [[nodiscard]] bool wants_anchor() const { return wants_anchor_; }
 
  private:
   std::optional<Report> try_to_commit(Shipment& shipment, Work& work);
-  std::optional<Encoded> upload_difference(Snapshot& snapshot, Upload& upload, Work& work);
-  Encoded upload_encoded(Snapshot& snapshot, const Layout* old, const TensorDigests* old_digests,
-                         Upload& upload, Work& work) const;
+  std::optional<Encoded> upload_difference(const Shipment& shipment,
+                                           std::unique_ptr<Upload>& upload, Work& work);
+  Encoded upload_rebuilt(const Shipment& shipment, const TensorDigests* live, Upload& upload,
+                         Work& work);
+  Encoded upload_encoded(const Shipment& shipment, const Layout* old,
+                         const TensorDigests* old_digests, Upload& upload, Work& work) const;
   std::optional<MetaRef> upload_owed_files(bool starts_afresh, const Deadline& deadline);
-  void look_after_stream(Snapshot* snapshot, Report& report, Work& work);
+  void look_after_stream(const Shipment& shipment, Report& report, Work& work);
 
   const PublisherOptions& options_;
   Courier courier_;
-  StreamWriter writer_;
+  JointWriter writer_;
   // Outlasts a version that fails, so that the next one brings them.
   SideFiles owed_side_files_;
   KnownAnchors known_anchors_;

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "base/fail.h"
-#include "delta/intake.h"
 
 namespace sparsesync {
 namespace {
@@ -71,6 +70,8 @@ class Stager {
   StagedVersion run(Target& weights) {
     result_.staged = make_staged(weights, schema_, options_);
     Staged& staged = *result_.staged;
+    weights.vet(target_->metadata);
+    needs_copy_ = needs_copy();
 
     // Trusting the last digests saves a pass. The replay reads the live bytes in any case.
     const bool guesses = can_guess();
@@ -99,9 +100,56 @@ class Stager {
            held.version <= target_->version;
   }
 
+  // Only all of a chunk's old values can decode it in the smallest profile.
+  bool needs_copy() {
+    if (work_.team.is_alone()) return false;
+    const Layout& layout = result_.staged->layout();
+    const std::vector<std::size_t> held = layout.held();
+    const auto split = std::find_if(held.begin(), held.end(),
+                                    [&](std::size_t tensor) { return layout.is_split(tensor); });
+    if (split == held.end() || table()->profile == Profile::kSliceable) return false;
+    if (options_.with_copy) return true;
+    fail<UnsupportedError>(
+        "the ranks split tensor {}, and the stream's profile is 'smallest'. Give them a cache_dir "
+        "for a mirror, or publish with the profile 'sliceable'.",
+        quote((*schema_)[*split].name));
+  }
+
+  [[nodiscard]] std::shared_ptr<const Table> table() const {
+    return courier_.reader().table(*target_, target_->payload, work_.deadline);
+  }
+
   // Returns the tensors that did not reach their digests.
   std::vector<std::size_t> add(const Request& request, bool finds_version) {
-    Delivery delivery = courier_.fetch(request, work_);
+    return needs_copy_ ? add_from_copy(request) : add_from_stream(request, finds_version);
+  }
+
+  std::vector<std::size_t> add_from_copy(const Request& request) {
+    Staged& staged = *result_.staged;
+    Chain chain{schema_, table()->digests, std::vector<Start>(schema_->size())};
+    result_.result = {target_, schema_, chain.digests};
+    staged.require_ties_hold(chain.digests);
+    bool is_behind = false;
+    for (const std::size_t tensor : staged.own(request.tensors)) {
+      if (request.live != nullptr && (*request.live)[tensor] == chain.digests[tensor]) continue;
+      chain.starts[tensor].origin = Origin::kBase;
+      is_behind = true;
+    }
+    if (!is_behind) return staged.add(std::move(chain), request.tensors, work_);
+    // The copy is let go before the other ranks are waited for, since one may be waiting for it.
+    options_.with_copy(target_, [&](std::shared_ptr<const Source> copy) {
+      chain.base = std::make_shared<const Base>(std::move(copy), schema_);
+      if (chain.base->layout.differences().any()) fail_wrong_result(*schema_, request.tensors);
+      staged.replay(std::move(chain), request.tensors, work_);
+    });
+    result_.reads_copy = true;
+    return staged.verify(request.tensors, work_);
+  }
+
+  std::vector<std::size_t> add_from_stream(const Request& request, bool finds_version) {
+    Request mine = request;
+    mine.tensors = result_.staged->own(request.tensors);
+    Delivery delivery = courier_.fetch(mine, work_);
     if (finds_version && delivery.live_version) {
       result_.live = {courier_.reader().manifest(*delivery.live_version, work_.deadline), schema_,
                       *request.live};
@@ -127,7 +175,11 @@ class Stager {
 
   std::vector<std::size_t> add_from_anchor(const Request& request) {
     try {
-      return add({target_, request.tensors, nullptr, false, true}, false);
+      std::vector<std::size_t> failed;
+      // A rank's own shards may be all that stood in the way, and the base has whole tensors.
+      const Request afresh{target_, request.tensors, nullptr, !work_.team.is_alone(), true};
+      work_.team.together(work_.deadline, [&] { failed = add(afresh, false); });
+      return failed;
     } catch (const MismatchError&) {
       return request.tensors;
     }
@@ -137,6 +189,7 @@ class Stager {
   const ManifestPtr& target_;
   const StageOptions& options_;
   bool is_pipelined_;
+  bool needs_copy_ = false;
   Work& work_;
   std::shared_ptr<const Schema> schema_;
   StagedVersion result_;
@@ -146,17 +199,20 @@ class Stager {
 
 std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,
                                     const StageOptions& options) {
+  choose_names(weights, *schema);
   weights.refresh();
   std::optional<Schema> only;
   if (options.only != nullptr) only = select(*schema, *options.only, weights);
   const Sides sides{"the stream", "the worker",
                     "Give the worker the stream's dtypes and shapes, or name a subset in 'only'."};
   return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
-                                  options.patch_bytes);
+                                  options.patch_bytes, options.share);
 }
 
 StagedVersion stage_version(Courier& courier, const ManifestPtr& target, Target& weights,
                             const StageOptions& options, Work& work) {
+  // A rank cannot start again by itself, so it gets around damage before the replay begins.
+  if (!work.team.is_alone()) return Stager(courier, target, options, false, work).run(weights);
   try {
     return Stager(courier, target, options, !options.is_retry, work).run(weights);
   } catch (const BadBucket&) {

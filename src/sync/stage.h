@@ -10,6 +10,7 @@
 #include "stream/courier.h"
 
 // Takes weights, whatever they hold, to a verified update. Subscribers and mirrors share it.
+// Calls that take a Work are collective.
 namespace sparsesync {
 
 // What some weights held when they were last verified.
@@ -27,6 +28,10 @@ struct StageOptions {
   std::function<void()> on_disproved;
   bool is_retry = false;
   Preview* preview = nullptr;  // Of these weights, with nothing committed since.
+  Share share = Share::kWhole;
+  // For ranks that split tensors: holds a whole copy of the version still while it is visited.
+  using VisitCopy = std::function<void(std::shared_ptr<const Source>)>;
+  std::function<void(const ManifestPtr&, const VisitCopy&)> with_copy;
 };
 
 struct StagedVersion {
@@ -34,6 +39,7 @@ struct StagedVersion {
   std::unique_ptr<Staged> staged;
   std::vector<std::string> changed_tensors;
   std::optional<Holding> live;  // If the weights were measured to be a version.
+  bool reads_copy = false;
 };
 
 // Looks the weights up again, and returns an update of them that is still empty.

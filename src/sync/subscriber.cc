@@ -7,6 +7,7 @@
 #include "stream/await.h"
 #include "stream/retry.h"
 #include "sync/head_start.h"
+#include "sync/host_mirror.h"
 
 namespace sparsesync {
 
@@ -15,12 +16,14 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
   Impl(std::shared_ptr<Store> store, std::shared_ptr<Target> weights, SubscriberOptions options)
       : options_(std::move(options)),
         weights_(std::move(weights)),
-        courier_(std::move(store), options_.base, options_.cache_dir) {
+        courier_(store, options_.base, options_.cache_dir) {
     require_thread_count(options_.threads);
     if (!weights_) fail<std::invalid_argument>("the weights are null");
     if (options_.only && options_.only->empty()) {
       fail<std::invalid_argument>("'only' is empty. Leave it out to follow every tensor");
     }
+    if (!Team(options_.group).is_alone() && options_.cache_dir)
+      mirror_.emplace(std::move(store), options_);
   }
 
   std::shared_ptr<Update> obtain(const SyncOptions& options, bool commits);
@@ -45,6 +48,13 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
     std::uint64_t head_start_generation = 0;
   };
 
+  [[nodiscard]] Work make_work(const CallOptions& call) const {
+    return {options_.threads, Deadline(call, options_.runtime), options_.group};
+  }
+  ManifestPtr common_head(Work& work);
+  StageOptions stage_options(bool is_retry, Work& work);
+  void disprove();
+  void disprove_unless_common(Work& work);
   std::shared_ptr<PreparedUpdate> look(Search& search, bool is_retry, Work& work);
   void prepare_to_wait(Search& search, const Deadline& deadline);
   void wait(Search& search, Seconds longest, Work& work, const Deadline& patience);
@@ -59,6 +69,7 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
   const std::shared_ptr<Target> weights_;
   Turnstile turnstile_;
   Courier courier_;
+  std::optional<HostMirror> mirror_;
   std::optional<Holding> held_;
   std::uint64_t generation_ = 0;  // An update is valid only in the generation that prepared it.
   mutable std::mutex version_mutex_;
@@ -67,7 +78,8 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
 
 class Subscriber::Impl::PreparedUpdate final : public Update {
  public:
-  PreparedUpdate(std::shared_ptr<Impl> owner, StagedVersion staged, std::uint64_t bytes)
+  PreparedUpdate(std::shared_ptr<Impl> owner, StagedVersion staged, std::uint64_t bytes,
+                 bool undoable)
       : owner_(std::move(owner)),
         staged_(std::move(staged.staged)),
         before_(owner_->held_),
@@ -78,29 +90,48 @@ class Subscriber::Impl::PreparedUpdate final : public Update {
               after_.manifest->metadata,
               std::move(staged.changed_tensors),
               bytes,
-              staged_->is_undoable()} {}
+              undoable},
+        reads_mirror_(staged.reads_copy && !staged_->is_undoable()) {}
 
   [[nodiscard]] const UpdateInfo& info() const override { return info_; }
 
   void commit(const CallOptions& call) override {
-    const Turnstile::Turn turn(owner_->turnstile_, Deadline(call, owner_->options_.runtime));
-    commit_in_turn();
+    Work work(1, Deadline(call, owner_->options_.runtime), owner_->options_.group);
+    const Turnstile::Turn turn(owner_->turnstile_, work.deadline);
+    work.team.meet(fmt::format("commit version {}", info_.version), work.deadline);
+    commit_in_turn(call, work);
   }
 
   void undo(const CallOptions& call) override {
-    const Turnstile::Turn turn(owner_->turnstile_, Deadline(call, owner_->options_.runtime));
-    require_newest("undo");
-    if (!is_committed_) return;
-    if (!info_.undoable) {
+    Work work(1, Deadline(call, owner_->options_.runtime), owner_->options_.group);
+    const Turnstile::Turn turn(owner_->turnstile_, work.deadline);
+    work.team.meet(fmt::format("undo version {}", info_.version), work.deadline);
+    work.team.together(work.deadline, [&] {
+      require_newest("undo");
+      if (!is_committed_ || info_.undoable) return;
       fail<UnsupportedError>("version {} changed too much to undo. Sync to the version before it.",
                              info_.version);
-    }
-    write(&Staged::undo, before_);
+    });
+    if (is_committed_) write(Direction::kBackward, call, work);
   }
 
-  void commit_in_turn() {
-    require_newest("commit");
-    if (!is_committed_) write(&Staged::commit, after_);
+  void commit_in_turn(const CallOptions& call, Work& work) {
+    bool has_voted = false;
+    const auto vote = [&](const std::function<void()>& check) {
+      has_voted = true;
+      work.team.together(work.deadline, check);
+    };
+    const auto commit = [&] {
+      vote([&] { require_newest("commit"); });
+      if (!is_committed_) write(Direction::kForward, call, work);
+    };
+    if (!reads_mirror_ || is_committed_) return commit();
+    try {
+      owner_->mirror_->hold_at(*after_.manifest, commit);
+    } catch (...) {
+      if (!has_voted) vote([] { throw; });
+      throw;
+    }
   }
 
  private:
@@ -111,13 +142,30 @@ class Subscriber::Impl::PreparedUpdate final : public Update {
                         is_committed_ ? "Sync to the version that you want." : "Prepare again.");
   }
 
-  void write(void (Staged::*action)(int), const std::optional<Holding>& result) {
+  // If it fails on any rank, the others take theirs back where they can, and none has a version.
+  void write(Direction direction, const CallOptions& call, Work& work) {
+    const bool is_forward = direction == Direction::kForward;
+    const int threads = owner_->options_.threads;
     ++owner_->generation_;
     owner_->hold(std::nullopt);
-    (staged_.get()->*action)(owner_->options_.threads);
-    owner_->hold(result);
+    std::exception_ptr failure;
+    try {
+      is_forward ? staged_->commit(threads) : staged_->undo(threads);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    try {
+      // The clock starts again, because a write never stops for it.
+      work.team.together(Deadline({call.timeout}, owner_->options_.runtime), [&] {
+        if (failure) std::rethrow_exception(failure);
+      });
+    } catch (...) {
+      if (!failure && is_forward && staged_->is_undoable()) staged_->undo(threads);
+      throw;
+    }
+    owner_->hold(is_forward ? after_ : before_);
     generation_ = owner_->generation_;
-    is_committed_ = !is_committed_;
+    is_committed_ = is_forward;
   }
 
   std::shared_ptr<Impl> owner_;
@@ -126,26 +174,70 @@ class Subscriber::Impl::PreparedUpdate final : public Update {
   Holding after_;
   std::uint64_t generation_;
   UpdateInfo info_;
+  bool reads_mirror_;  // Again, as it commits.
   bool is_committed_ = false;
 };
+
+// An update that was prepared earlier saw other weights.
+void Subscriber::Impl::disprove() {
+  ++generation_;
+  hold(std::nullopt);
+}
+
+// They differ after a call that timed out on some ranks only.
+void Subscriber::Impl::disprove_unless_common(Work& work) {
+  Buffer held;
+  if (held_) put_fixed(held, held_->manifest->checksum);
+  if (!work.team.agrees(std::move(held), work.deadline)) disprove();
+}
+
+// The newest version that every rank can see.
+ManifestPtr Subscriber::Impl::common_head(Work& work) {
+  ManifestPtr head = courier_.reader().head(work.deadline);
+  if (work.team.is_alone()) return head;
+  Buffer mine;
+  if (head) put_fixed(mine, std::array{head->stream, head->version});
+  std::uint64_t version = kLastVersion;
+  const std::vector<Buffer> heads = work.team.gather(std::move(mine), work.deadline);
+  if (std::ranges::count(heads, Buffer()) > 0) return nullptr;
+  for (const Buffer& other : heads) {
+    WireReader reader(other, kRankMessage);
+    if (reader.fixed<std::uint64_t>() != head->stream) {
+      fail<StoreError>("the ranks see different streams at {}. Give them all the same store.",
+                       quote(courier_.reader().store().name()));
+    }
+    version = std::min(version, reader.fixed<std::uint64_t>());
+  }
+  return courier_.reader().manifest(version, work.deadline);
+}
+
+StageOptions Subscriber::Impl::stage_options(bool is_retry, Work& work) {
+  StageOptions options{.only = options_.only ? &*options_.only : nullptr,
+                       .patch_bytes = options_.patch_bytes,
+                       .believed = held_,
+                       .on_disproved = [this] { disprove(); },
+                       .is_retry = is_retry,
+                       .share = share_of(work.team)};
+  if (!mirror_) return options;
+  options.with_copy = [this, is_retry, &work](const ManifestPtr& version,
+                                              const StageOptions::VisitCopy& visit) {
+    courier_.reader().count_download(mirror_->visit(*version, is_retry, work.deadline, visit));
+  };
+  return options;
+}
 
 std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search& search,
                                                                          bool is_retry,
                                                                          Work& work) {
   StreamReader& reader = courier_.reader();
-  const ManifestPtr head = reader.head(work.deadline);
+  disprove_unless_common(work);
+  const ManifestPtr head = common_head(work);
   search.has_arrived = false;
   search.head = head;
   search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
-  // An update that was prepared earlier saw other weights.
-  const auto disprove = [&] {
-    ++generation_;
-    hold(std::nullopt);
-  };
-  StageOptions stage_options{options_.only ? &*options_.only : nullptr, options_.patch_bytes, held_,
-                             disprove, is_retry};
+  StageOptions how = stage_options(is_retry, work);
   if (!head || search.wanted > head->version) {
-    if (!search.has_verified) check_holding(*weights_, stage_options, work);
+    if (!search.has_verified) check_holding(*weights_, how, work);
     search.has_verified = true;
     return nullptr;
   }
@@ -156,11 +248,11 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
 
   if (search.head_start) {
     Preview* preview = search.head_start->settle(work.deadline);
-    if (!is_retry && search.head_start_generation == generation_) stage_options.preview = preview;
+    if (!is_retry && search.head_start_generation == generation_) how.preview = preview;
   }
-  StagedVersion staged = stage_version(courier_, target, *weights_, stage_options, work);
+  StagedVersion staged = stage_version(courier_, target, *weights_, how, work);
   search.head_start.reset();
-  if (is_held() && !staged.changed_tensors.empty()) disprove();
+  if (work.team.any(is_held() && !staged.changed_tensors.empty(), work.deadline)) disprove();
   if (!held_) {
     // Nothing shows that an earlier update saw the weights that this one has.
     const bool is_first = generation_++ == 0;
@@ -168,11 +260,13 @@ std::shared_ptr<Subscriber::Impl::PreparedUpdate> Subscriber::Impl::look(Search&
       hold(std::move(staged.live));
     }
   }
+  disprove_unless_common(work);
+  const bool undoable = !work.team.any(!staged.staged->is_undoable(), work.deadline);
   courier_.finish(target->version);
   search.has_verified = true;
   if (is_held()) return nullptr;
   return std::make_shared<PreparedUpdate>(shared_from_this(), std::move(staged),
-                                          reader.downloaded_bytes() - search.bytes);
+                                          reader.downloaded_bytes() - search.bytes, undoable);
 }
 
 // Only a worker in step can use the next buckets, and one with a subset needs few of them.
@@ -200,24 +294,35 @@ void Subscriber::Impl::wait(Search& search, Seconds longest, Work& work, const D
 
 std::shared_ptr<Update> Subscriber::Impl::obtain(const SyncOptions& options, bool commits) {
   if (!(options.wait >= Seconds(0))) fail<std::invalid_argument>("wait must be zero or more");
-  Work work(options_.threads, Deadline(options.call, options_.runtime));
+  Work work = make_work(options.call);
+  const bool is_alone = work.team.is_alone();
   const bool insists = options.version && options.wait == Seconds(0);
   const Deadline patience = insists ? work.deadline.for_waiting() : work.deadline;
   const Seconds end = options_.runtime->now() + options.wait;
   Search search{options.version};
-  while (true) {
-    {
-      const Turnstile::Turn turn(turnstile_, work.deadline);
+  // A lone rank lets other threads in while it waits. In a group, that would mix their exchanges.
+  std::optional<Turnstile::Turn> turn(std::in_place, turnstile_, work.deadline);
+  work.team.meet(fmt::format("{} version {}", commits ? "sync to" : "prepare",
+                             options.version ? std::to_string(*options.version) : "'newest'"),
+                 work.deadline);
+  std::shared_ptr<PreparedUpdate> update;
+  const auto look_together = [&](bool is_retry) {
+    work.team.together(work.deadline, [&] { update = look(search, is_retry, work); });
+  };
+  work.team.together(work.deadline, [&] {
+    while (true) {
       search.bytes = courier_.reader().downloaded_bytes();
-      const std::shared_ptr<PreparedUpdate> update = with_retries(
-          work.deadline, end, [&](bool is_retry) { return look(search, is_retry, work); });
-      if (update && commits) update->commit_in_turn();
-      if (update || search.has_arrived) return update;
-      if (!insists && options_.runtime->now() >= end) return nullptr;
-      prepare_to_wait(search, work.deadline);
+      with_retries(work.deadline, end, look_together);
+      if (update || search.has_arrived) return;
+      if (work.team.any(!insists && options_.runtime->now() >= end, work.deadline)) return;
+      if (is_alone) prepare_to_wait(search, work.deadline);
+      if (is_alone) turn.reset();
+      wait(search, insists ? patience.remaining() : end - options_.runtime->now(), work, patience);
+      if (is_alone) turn.emplace(turnstile_, work.deadline);
     }
-    wait(search, insists ? patience.remaining() : end - options_.runtime->now(), work, patience);
-  }
+  });
+  if (update && commits) update->commit_in_turn(options.call, work);
+  return update;
 }
 
 Subscriber::Subscriber(std::shared_ptr<Store> store, std::shared_ptr<Target> weights,

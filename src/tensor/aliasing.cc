@@ -48,10 +48,6 @@ bool interleave(const Footprint& a, const Footprint& b) {
   return shift >= a.row_bytes && shift + b.row_bytes <= a.pitch;
 }
 
-bool is_whole(const ShardInfo& shard) {
-  return shard.box.extent == cell_shape(shard.dtype, shard.shape);
-}
-
 bool same_view(const TensorView& a, const TensorView& b) {
   return std::tie(a.data, a.dtype, a.shape, a.byte_strides) ==
          std::tie(b.data, b.dtype, b.shape, b.byte_strides);
@@ -71,9 +67,7 @@ void find_shared_memory(std::span<const TensorView> views, std::span<ShardInfo> 
   std::sort(footprints.begin(), footprints.end(), [](const Footprint& a, const Footprint& b) {
     return std::tie(a.begin, a.shard) < std::tie(b.begin, b.shard);
   });
-  const auto is_alone = [&](const ShardInfo& shard) {
-    return is_whole(shard) && shards_named[shard.name] == 1;
-  };
+  const auto is_alone = [&](const ShardInfo& shard) { return shards_named[shard.name] == 1; };
   for (auto a = footprints.begin(); a != footprints.end(); ++a) {
     ShardInfo& first = shards[a->shard];
     if (first.tied_to) {
@@ -82,7 +76,8 @@ void find_shared_memory(std::span<const TensorView> views, std::span<ShardInfo> 
     }
     for (auto b = a + 1; b != footprints.end() && b->begin < a->end; ++b) {
       ShardInfo& second = shards[b->shard];
-      if (same_view(views[a->shard], views[b->shard]) && is_alone(first) && is_alone(second)) {
+      if (same_view(views[a->shard], views[b->shard]) && first.shape == second.shape &&
+          first.box == second.box && is_alone(first) && is_alone(second)) {
         second.tied_to = a->shard;
       } else if (!interleave(*a, *b)) {
         first.overlaps = second.overlaps = true;

@@ -43,10 +43,6 @@ ShardInfo describe_shard(const Shard& shard) {
   return info;
 }
 
-StridedBox locate(const Box& box, const ShardInfo& shard, const TensorView& view) {
-  return {box, shard.box, view.byte_strides, cell_bytes(view.dtype)};
-}
-
 std::uint8_t* memory_of(const TensorView& view) {
   return static_cast<std::uint8_t*>(view.data);
 }
@@ -72,8 +68,12 @@ void Arrays::add(ShardInfo info, void* row_major_data) {
   shards_.push_back(std::move(info));
 }
 
+StridedBox Arrays::locate(std::size_t shard, const Box& box) const {
+  return {box, shards_[shard].box, views_[shard].byte_strides, cell_bytes(views_[shard].dtype)};
+}
+
 Bytes Arrays::read(std::size_t shard, const Box& box, Buffer& scratch) const {
-  const StridedBox where = locate(box, shards_[shard], views_[shard]);
+  const StridedBox where = locate(shard, box);
   const std::uint8_t* memory = memory_of(views_[shard]);
   if (where.is_contiguous()) return {memory + where.start(), where.bytes()};
   where.gather(memory, room_for(scratch, where.bytes()));
@@ -84,14 +84,14 @@ std::uint64_t Arrays::write(std::span<const BlockPatch> patches, Direction direc
   std::uint64_t foreign = 0;
   for (const BlockPatch& patch : patches) {
     const TensorView& view = views_[patch.shard];
-    foreign += write_patch(patch, direction, cell_bytes(view.dtype),
-                           locate(patch.box, shards_[patch.shard], view), memory_of(view));
+    foreign += write_patch(patch, direction, cell_bytes(view.dtype), locate(patch.shard, patch.box),
+                           memory_of(view));
   }
   return foreign;
 }
 
 void Arrays::overwrite(std::size_t shard, const Box& box, Bytes cells) {
-  locate(box, shards_[shard], views_[shard]).spread(cells.data(), memory_of(views_[shard]));
+  locate(shard, box).spread(cells.data(), memory_of(views_[shard]));
 }
 
 std::shared_ptr<Target> open_arrays(std::vector<Shard> shards) {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "sparsesync/weights.h"
+#include "tensor/box.h"
 
 namespace sparsesync {
 
@@ -18,6 +19,10 @@ class Arrays : public Target {
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
   std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override;
   [[nodiscard]] bool allows_concurrent_writes() const override { return true; }
+
+  [[nodiscard]] const TensorView& view(std::size_t shard) const { return views_[shard]; }
+  // Relative to the view's first cell.
+  [[nodiscard]] StridedBox locate(std::size_t shard, const Box& box) const;
 
   // Writes a box, whatever it held.
   void overwrite(std::size_t shard, const Box& box, Bytes cells);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/fail.h"
+#include "base/raw.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {
@@ -52,6 +53,12 @@ std::string describe(const Box& box) {
   return describe(box.extent) + " at " + describe(box.offset);
 }
 
+std::uint64_t total_volume(std::span<const Box* const> boxes) {
+  std::uint64_t cells = 0;
+  for (const Box* box : boxes) cells += volume(box->extent);
+  return cells;
+}
+
 // Sweeps along the dimension with the most distinct offsets, so that a row or column split among
 // thousands of ranks takes a sort rather than a test of every pair.
 void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
@@ -80,12 +87,26 @@ void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
 
 void require_tiling(std::string_view name, const Shape& cells, std::span<const Box* const> boxes) {
   require_disjoint(name, {boxes.begin(), boxes.end()});
-  std::uint64_t covered = 0;
-  for (const Box* box : boxes) covered += volume(box->extent);
+  const std::uint64_t covered = total_volume(boxes);
   if (covered != volume(cells)) {
-    fail<MismatchError>("the shards of tensor {} cover {} of its {} elements. Pass every shard.",
-                        quote(name), covered, volume(cells));
+    fail<MismatchError>(
+        "the shards of tensor {} cover {} of its {} elements. Pass every shard, "
+        "and a group if other ranks hold some.",
+        quote(name), covered, volume(cells));
   }
+}
+
+void copy_shared_cells(const Box& from_box, const std::uint8_t* from, const Box& to_box,
+                       std::uint8_t* to, std::size_t cell_bytes) {
+  const std::optional<Box> shared = intersect(from_box, to_box);
+  if (!shared) return;
+  const StridedBox source(*shared, from_box, cell_bytes);
+  const StridedBox destination(*shared, to_box, cell_bytes);
+  if (source.is_contiguous()) return destination.spread(from + source.start(), to);
+  if (destination.is_contiguous()) return source.gather(from, to + destination.start());
+  thread_local Buffer packed;
+  source.gather(from, room_for(packed, source.bytes()));
+  destination.spread(packed.data(), to);
 }
 
 Shape row_major_strides(const Shape& extent, std::size_t cell_bytes) {

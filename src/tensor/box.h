@@ -17,9 +17,15 @@ Box whole_box(const Shape& cells);
 std::optional<Box> intersect(const Box& a, const Box& b);
 std::string describe(const Box& box);
 
+std::uint64_t total_volume(std::span<const Box* const> boxes);
+
 // Both throw MismatchError, naming the tensor. A tiling covers each cell exactly once.
 void require_disjoint(std::string_view name, std::vector<const Box*> boxes);
 void require_tiling(std::string_view name, const Shape& cells, std::span<const Box* const> boxes);
+
+// Copies the cells that two boxes share, from the row-major cells of one to those of the other.
+void copy_shared_cells(const Box& from_box, const std::uint8_t* from, const Box& to_box,
+                       std::uint8_t* to, std::size_t cell_bytes);
 
 Shape row_major_strides(const Shape& extent, std::size_t cell_bytes);
 

@@ -18,6 +18,11 @@ bool can_cast(DType from, DType to, Casting casting) {
           (from == DType::kF64 || from == DType::kF16 || from == DType::kBF16));
 }
 
+void require_cast_dtype(std::optional<DType> dtype) {
+  if (!dtype || dtype == DType::kBF16 || dtype == DType::kF16) return;
+  fail<std::invalid_argument>("dtype must be BF16 or F16, not {}", dtype_name(*dtype));
+}
+
 void Differences::require_none(const Sides& sides) const {
   if (!any()) return;
   std::string message =
@@ -55,7 +60,9 @@ std::vector<std::optional<std::size_t>> match_shards(const std::vector<ShardInfo
     }
   }
   for (const std::size_t i : unknown) {
-    if (memory_is_named[shards[i].tied_to.value_or(i)]) continue;
+    // An empty shard has no memory to show a tie by. The ranks that hold the rest can tell.
+    const bool is_empty_part = volume(shards[i].box.extent) == 0 && volume(shards[i].shape) != 0;
+    if (is_empty_part || memory_is_named[shards[i].tied_to.value_or(i)]) continue;
     if (differences.unknown.empty() || differences.unknown.back() != shards[i].name) {
       differences.unknown.push_back(shards[i].name);
     }
@@ -63,11 +70,12 @@ std::vector<std::optional<std::size_t>> match_shards(const std::vector<ShardInfo
   return tensors;
 }
 
-Layout::Layout(const Source& source, const Schema& schema, const Schema* only)
+Layout::Layout(const Source& source, const Schema& schema, const Schema* only, Share share)
     : source_(source),
       schema_(schema),
       shards_(schema.size()),
-      is_replica_(source.shards().size()) {
+      is_replica_(source.shards().size()),
+      is_split_(schema.size()) {
   const Schema& wanted = only != nullptr ? *only : schema;
   const auto place = [&](std::size_t tensor) {
     return only != nullptr ? schema.find(wanted[tensor].name).value() : tensor;
@@ -80,15 +88,16 @@ Layout::Layout(const Source& source, const Schema& schema, const Schema* only)
   std::optional<Schema> given;
   for (std::size_t tensor = 0; tensor < wanted.size(); ++tensor) {
     if (holds(place(tensor))) {
-      check_tiling(place(tensor));
+      check_tiling(place(tensor), share);
       continue;
     }
+    if (share == Share::kPart) continue;
     if (!given) given = Schema::of(source.shards());
     if (!given->find(wanted[tensor].name)) differences_.missing.push_back(wanted[tensor].name);
   }
 }
 
-void Layout::check_tiling(std::size_t tensor) {
+void Layout::check_tiling(std::size_t tensor, Share share) {
   const std::vector<ShardInfo>& all = source_.shards();
   const std::vector<std::size_t>& mine = shards_[tensor];
   std::set<std::pair<Shape, Shape>> seen;
@@ -99,7 +108,11 @@ void Layout::check_tiling(std::size_t tensor) {
     is_replica_[shard] = mine.size() > 1 && !seen.emplace(info.box.offset, info.box.extent).second;
     if (!is_replica_[shard]) boxes.push_back(&info.box);
   }
-  require_tiling(schema_[tensor].name, schema_.cells(tensor), boxes);
+  if (share == Share::kWhole) {
+    return require_tiling(schema_[tensor].name, schema_.cells(tensor), boxes);
+  }
+  is_split_[tensor] = total_volume(boxes) != volume(schema_.cells(tensor));
+  require_disjoint(schema_[tensor].name, std::move(boxes));
 }
 
 std::vector<std::size_t> Layout::held() const {
@@ -116,11 +129,16 @@ std::optional<std::size_t> Layout::memory_id(std::size_t tensor) const {
   return source_.shards()[shard].tied_to.value_or(shard);
 }
 
-Bytes Layout::read(std::size_t tensor, const Box& box, Buffer& scratch) const {
-  const std::vector<ShardInfo>& all = source_.shards();
+std::optional<std::size_t> Layout::shard_with(std::size_t tensor, const Box& box) const {
   for (const std::size_t shard : shards_[tensor]) {
-    if (contains(all[shard].box, box)) return source_.read(shard, box, scratch);
+    if (contains(source_.shards()[shard].box, box)) return shard;
   }
+  return std::nullopt;
+}
+
+Bytes Layout::read(std::size_t tensor, const Box& box, Buffer& scratch) const {
+  if (const auto shard = shard_with(tensor, box)) return source_.read(*shard, box, scratch);
+  const std::vector<ShardInfo>& all = source_.shards();
   const std::size_t width = cell_bytes(schema_[tensor].dtype);
   const std::size_t bytes = volume(box.extent) * width;
   std::uint8_t* out = room_for(scratch, bytes);

@@ -79,6 +79,25 @@ std::uint64_t memory_bytes(const BlockPatch& patch) {
          patch.new_bits.capacity();
 }
 
+void PatchWriter::add(std::vector<BlockPatch> patches) {
+  if (target_.allows_concurrent_writes()) {
+    foreign_ += target_.write(patches, Direction::kForward);
+    return;
+  }
+  for (BlockPatch& patch : patches) {
+    waiting_bytes_ += memory_bytes(patch);
+    waiting_.push_back(std::move(patch));
+  }
+  if (waiting_bytes_ >= 16 * limits::kMiB) finish();
+}
+
+std::uint64_t PatchWriter::finish() {
+  if (!waiting_.empty()) foreign_ += target_.write(waiting_, Direction::kForward);
+  waiting_.clear();
+  waiting_bytes_ = 0;
+  return foreign_;
+}
+
 void put_patch(Buffer& out, const BlockPatch& patch) {
   put_varint(out, patch.shard);
   put_box(out, patch.box);

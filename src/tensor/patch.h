@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include "base/wire.h"
@@ -13,6 +14,23 @@ std::uint64_t write_patch(const BlockPatch& patch, Direction direction, std::siz
                           const StridedBox& where, std::uint8_t* memory);
 
 std::uint64_t memory_bytes(const BlockPatch& patch);
+
+// Writes patches forward as they come. They wait for a bucket's worth of others, unless the target
+// allows concurrent writes, and then any thread may call.
+class PatchWriter {
+ public:
+  explicit PatchWriter(Target& target) : target_(target) {}
+
+  void add(std::vector<BlockPatch> patches);
+  // Returns what Target::write does.
+  std::uint64_t finish();
+
+ private:
+  Target& target_;
+  std::vector<BlockPatch> waiting_;
+  std::uint64_t waiting_bytes_ = 0;
+  std::atomic<std::uint64_t> foreign_ = 0;
+};
 
 // For undo logs and journals.
 void put_patch(Buffer& out, const BlockPatch& patch);

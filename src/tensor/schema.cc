@@ -79,6 +79,17 @@ std::vector<ShardInfo> Schema::whole_shards() const {
   return shards;
 }
 
+std::uint64_t bytes_in(std::span<const ShardInfo> shards) {
+  std::uint64_t bytes = 0;
+  for (const ShardInfo& shard : shards) bytes += volume(shard.box.extent) * cell_bytes(shard.dtype);
+  return bytes;
+}
+
+void choose_names(Source& weights, const Schema& schema) {
+  weights.choose_names(
+      [&](std::string_view name) { return schema.find(checkpoint_name(name)).has_value(); });
+}
+
 void put_schema(Buffer& out, const Schema& schema) {
   put_varint(out, schema.size());
   for (const TensorSpec& tensor : schema.tensors()) {

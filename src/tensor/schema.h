@@ -55,6 +55,11 @@ class Schema {
   std::uint64_t total_cells_ = 0;
 };
 
+std::uint64_t bytes_in(std::span<const ShardInfo> shards);
+
+// Lets weights that have several sets of names go by the schema's.
+void choose_names(Source& weights, const Schema& schema);
+
 void put_schema(Buffer& out, const Schema& schema);
 Schema take_schema(WireReader& reader);
 

@@ -186,34 +186,57 @@ std::vector<Buffer> valid_schemas_and_tables() {
   return inputs;
 }
 
-// Another rank's message. With no input, it records its own rank's.
+// The other rank says what this one does, except in one exchange.
 class Echo final : public Group {
  public:
-  explicit Echo(Bytes other) : other_(other.begin(), other.end()) {}
+  Echo(std::size_t exchange, Bytes other)
+      : exchange_(exchange), other_(other.begin(), other.end()) {}
   [[nodiscard]] int rank() const override { return 0; }
   [[nodiscard]] int size() const override { return 2; }
   std::vector<Buffer> all_gather(Buffer message, const Deadline& /*deadline*/) override {
-    if (other_.empty()) other_ = std::move(message);
-    return {other_};
+    said.push_back(message);
+    return {message, said.size() - 1 == exchange_ ? other_ : message};
   }
-  [[nodiscard]] const Buffer& message() const { return other_; }
+
+  std::vector<Buffer> said;
 
  private:
+  std::size_t exchange_;
   Buffer other_;
 };
 
+void encode_with(const std::shared_ptr<Group>& group) {
+  Model model = old_model();
+  Work work(1, Deadline(), group);
+  work.team.together(work.deadline, [&] {
+    const std::shared_ptr<Target> weights = model.open();
+    const std::shared_ptr<const Division> division = divide(*weights, nullptr, work);
+    encode(
+        *weights, {.expected = {.schema = &model_schema(), .division = division.get()}},
+        [](const Buffer&) {}, work);
+  });
+}
+
+// The number of the exchange, and then the message.
 void parse_contribution(Bytes input) {
-  Echo group(input);
-  merge_contributions({}, model_schema(), false, group, Deadline());
+  WireReader reader(input, kWhat);
+  const auto exchange = reader.fixed<std::uint8_t>();
+  try {
+    encode_with(std::make_shared<Echo>(exchange, reader.rest()));
+  } catch (const std::invalid_argument&) {
+    // The ranks are out of step.
+  }
 }
 
 std::vector<Buffer> valid_contributions() {
-  Model model = old_model();
-  const auto group = std::make_shared<Echo>(Bytes());
-  Work work(1, Deadline());
-  encode(
-      *model.open(), {.expected = {&model_schema()}, .group = group}, [](const Buffer&) {}, work);
-  return {group->message()};
+  const auto group = std::make_shared<Echo>(SIZE_MAX, Bytes());
+  encode_with(group);
+  std::vector<Buffer> inputs;
+  for (const Buffer& message : group->said) {
+    inputs.push_back({static_cast<std::uint8_t>(inputs.size())});
+    put_bytes(inputs.back(), message);
+  }
+  return inputs;
 }
 
 // The number of data bytes, and then the header's text. Or else a whole file.

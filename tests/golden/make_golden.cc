@@ -5,10 +5,8 @@
 #include "base/json.h"
 #include "checkpoint/journal.h"
 #include "delta/delta_file.h"
-#include "delta/encoder.h"
 #include "sparsesync/publisher.h"
 #include "stream/anchors.h"
-#include "stream/writer.h"
 #include "support/model.h"
 #include "support/thread_group.h"
 #include "sync/puller.h"
@@ -49,38 +47,12 @@ Model next_model(Model model, Random& random) {
 }
 
 // As ranks would write it: each a part of the columns of every matrix.
-void publish_from_ranks(const std::shared_ptr<Store>& store, Model old, Model next, int ranks,
+void publish_from_ranks(const std::shared_ptr<Store>& store, Model next, int ranks,
                         Profile profile) {
-  const Deadline deadline;
-  StreamReader reader(store);
-  StreamWriter writer(reader, true, deadline);
-  const std::shared_ptr<const Schema> schema = reader.schema(*writer.tip(), deadline);
-  Upload upload(*store, writer.start_attempt(false, deadline.runtime()), deadline);
-  std::mutex mutex;
-  Encoded encoded;
   run_ranks(ranks, [&](const std::shared_ptr<Group>& group) {
-    Work work(1, Deadline());
-    const std::shared_ptr<Target> old_shards = old.open();
-    const Layout layout(*old_shards, *schema);
-    const auto sink = [&](const Buffer& bucket) {
-      const std::lock_guard lock(mutex);
-      upload.add_bucket(share(bucket), static_cast<std::uint64_t>(group->rank()));
-    };
-    const Encoded mine = encode(*open_arrays(columns_of(next, *group)),
-                                {.expected = {schema.get()},
-                                 .old = &layout,
-                                 .profile = profile,
-                                 .bucket_bytes = 1024,
-                                 .group = group},
-                                sink, work);
-    if (group->rank() == 0) encoded = mine;
+    Publisher(store, {.resume = true, .profile = profile, .bucket_bytes = 1024, .group = group})
+        .publish(*open_arrays(columns_of(next, *group)));
   });
-  Manifest manifest = *writer.tip();
-  manifest.kind = VersionKind::kDelta;
-  manifest.digest = to_hex(encoded.table.to);
-  manifest.changed = encoded.changed;
-  manifest.payload = upload.finish(encoded.table, deadline);
-  writer.commit(manifest, manifest.payload.bytes, upload, deadline);
 }
 
 // A mirror that was killed halfway from version 0 to version 1.
@@ -113,8 +85,8 @@ void write_golden(const fs::path& folder) {
   Publisher publisher(store);
   publisher.publish(*versions[0].open(), {.side_files = side.path()});
   publisher.publish(*versions[1].open(), {.metadata = R"({"step":1})"});
-  publish_from_ranks(store, versions[1], versions[2], 3, Profile::kSmallest);
-  publish_from_ranks(store, versions[2], versions[3], 2, Profile::kSliceable);
+  publish_from_ranks(store, versions[2], 3, Profile::kSmallest);
+  publish_from_ranks(store, versions[3], 2, Profile::kSliceable);
   Courier courier(store, std::nullopt, std::nullopt);
   Work work(1, Deadline());
   courier.reader().require_head(work.deadline);

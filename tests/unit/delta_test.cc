@@ -101,12 +101,12 @@ TEST_F(Delta, ManyWritersMakeOneDeltaAndTheirNumberMayChange) {
     std::vector<Buffer> written(static_cast<std::size_t>(ranks));
     Table table;
     run_ranks(ranks, [&](const std::shared_ptr<Group>& group) {
-      Work work(1, Deadline());
+      Work work(1, Deadline(), group);
       const std::shared_ptr<Target> old_shards = old.open();
       const Layout layout(*old_shards, schema);
       const Encoded encoded = encode(
           *open_arrays(columns_of(next, *group)),
-          {.expected = {&schema}, .old = &layout, .bucket_bytes = 1024, .group = group},
+          {.expected = {&schema}, .old = &layout, .bucket_bytes = 1024},
           [&](const Buffer& bucket) { put_bytes(written[group->rank()], bucket); }, work);
       if (group->rank() == 0) table = encoded.table;
     });

@@ -1,5 +1,7 @@
 """What needs PyTorch itself. Plain tensors and modules work without this module."""
 
+from sparsesync.torch._adapter import adapter
 from sparsesync.torch._broadcast import broadcast_store
+from sparsesync.torch._merged import merged
 
-__all__ = ["broadcast_store"]
+__all__ = ["adapter", "broadcast_store", "merged"]

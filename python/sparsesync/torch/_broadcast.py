@@ -17,6 +17,7 @@ from sparsesync._errors import StoreError
 from sparsesync._options import count
 from sparsesync._store import as_store
 from sparsesync._weights import Path
+from sparsesync.torch._group import reason
 
 # Added to the count of messages by a rank that leaves.
 _LEFT = 1 << 40
@@ -82,7 +83,7 @@ class _Channel:
             self._broadcast(nonce)
         except RuntimeError as error:
             raise StoreError(
-                f"not every rank of the group called broadcast_store in time: {_reason(error)}"
+                f"not every rank of the group called broadcast_store in time: {reason(error)}"
             ) from None
         self._counter = f"sparsesync/{nonce.hex()}"
 
@@ -148,7 +149,7 @@ class _Sender:
                     return self._channel.send(message)
                 except RuntimeError as error:
                     # The ranks may be out of step now, so the group is not used again.
-                    self._failure = f"the broadcast failed: {_reason(error)}."
+                    self._failure = f"the broadcast failed: {reason(error)}."
                     self._channel.leave()
                     if self._has_fallback:
                         warning = f"{self._failure} Workers use the fallback store from here on."
@@ -176,7 +177,7 @@ class _Receiver:
         try:
             self._inbox.close(self._receive_all())
         except Exception as error:
-            self._inbox.close(f"it failed: {_reason(error)}")
+            self._inbox.close(f"it failed: {reason(error)}")
         self._channel.leave()
 
     def _receive_all(self) -> str:
@@ -193,7 +194,3 @@ class _Receiver:
             is_busy = time.monotonic() < busy_until
             if self._stopping.wait(_BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS):
                 return "this process is ending"
-
-
-def _reason(error: Exception) -> str:
-    return str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0].rstrip(".")

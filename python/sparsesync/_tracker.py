@@ -1,0 +1,54 @@
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from sparsesync import _core
+from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
+
+
+class Tracker:
+    """Notes what changes in `weights`, so that a Publisher needs no copy of them.
+
+    Pass it as the Publisher's `tracker`, and make each write through step(), attach() or cast().
+    A write that goes around it is caught at publish, and that tensor is sent whole.
+    """
+
+    def __init__(self, weights: LiveWeights, *, threads: int = 1) -> None:
+        self._weights = weights
+        self._working: LiveTarget | None = None
+        self._core = _core.Tracker(threads)
+
+    @contextlib.contextmanager
+    def step(self, part: LiveWeights | None = None) -> Iterator[None]:
+        """Surrounds any write to the weights, or to a part of them, which is copied meanwhile."""
+        weights = self._weights if part is None else part
+        self._core.begin_step(open_source(weights))
+        try:
+            yield
+        finally:
+            self._core.end_step(open_source(weights))
+
+    def attach(self, optimizer: Any) -> contextlib.ExitStack:
+        """Surrounds each step of a torch optimizer, until the result is closed."""
+        hooks = contextlib.ExitStack()
+        for register, half in (
+            (optimizer.register_step_pre_hook, self._core.begin_step),
+            (optimizer.register_step_post_hook, self._core.end_step),
+        ):
+            hooks.enter_context(register(lambda *_, half=half: half(open_source(self._weights))))
+        return hooks
+
+    def cast(self, master: Weights) -> None:
+        """Casts master weights into the tracked ones of the same names, with no copy of either."""
+        self._working = self._working or LiveTarget(self._weights)
+        self._core.cast(open_source(master), self._working.core)
+
+    @property
+    def bytes(self) -> int:
+        """The memory that it holds between steps."""
+        return self._core.bytes()
+
+    @property
+    def missed(self) -> list[str]:
+        """The tensors that the newest publish had to send whole."""
+        return self._core.missed()

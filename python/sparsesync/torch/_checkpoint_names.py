@@ -1,0 +1,168 @@
+"""A Hugging Face model's tensors under the names and shapes that save_pretrained gives them."""
+
+import math
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sparsesync import _core
+from sparsesync._arrays import Block
+
+
+class Slice(NamedTuple):
+    """A checkpoint's tensor as a block of one in memory, perhaps with its dimensions reordered."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: tuple[int, ...]
+    axes: tuple[int | None, ...]  # For each of its dimensions, that in memory. None for size one.
+
+
+_Signature = list[tuple[str, tuple[int, ...], Any]]
+_traces: weakref.WeakKeyDictionary[Any, tuple[_Signature, dict[str, list[Slice]]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class CheckpointNames:
+    """A tensor keeps the name that it has in memory if the other side knows only that one."""
+
+    def __init__(self, model: Any, *, keeps_ties: bool) -> None:
+        self._model = model
+        self._keeps_ties = keeps_ties
+        self._slices: dict[str, list[Slice]] = {}
+        self._unsaved: set[str] = set()
+        self._wanted: set[str] = set()
+        self._unconverted: set[str] = set()
+
+    def learn(self, tensors: Sequence[tuple[str, Any]]) -> None:
+        """Comes first. A tensor is anything with a shape and a dtype."""
+        signature = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+        if self._model not in _traces or _traces[self._model][0] != signature:
+            _traces[self._model] = (signature, _trace(self._model, signature))
+        self._slices = _traces[self._model][1]
+        self._unsaved = set(self._model._keys_to_ignore_on_save or ())
+        if not self._keeps_ties:
+            self._unsaved |= _second_names(self._model, tensors)
+
+    def choose(self, is_known: Callable[[str], bool]) -> bool:
+        """Returns whether that changes anything."""
+
+        def is_known_converted(name: str) -> bool:
+            return any(is_known(piece.name) for piece in self._slices.get(name, ()))
+
+        before = self._wanted, self._unconverted
+        self._wanted = {n for n in self._unsaved if is_known(n) or is_known_converted(n)}
+        self._unconverted = {n for n in self._slices if is_known(n) and not is_known_converted(n)}
+        return before != (self._wanted, self._unconverted)
+
+    def convert(self, block: Block) -> Iterator[Block]:
+        if block.name in self._unsaved and block.name not in self._wanted:
+            return
+        if block.name not in self._slices or block.name in self._unconverted:
+            yield block
+            return
+        for piece in self._slices[block.name]:
+            if (cut := _cut(block, piece)) is not None:
+                yield cut
+
+
+def _cut(block: Block, piece: Slice) -> Block | None:
+    if not piece.start:
+        return block._replace(name=piece.name)
+    sizes = dict(zip(piece.axes, piece.shape, strict=True))
+    held = block.offset or [0] * len(block.extent)
+    first = [max(pair) for pair in zip(held, piece.start, strict=True)]
+    extent = [
+        min(held[axis] + block.extent[axis], start + sizes.get(axis, 1)) - first[axis]
+        for axis, start in enumerate(piece.start)
+    ]
+    if min(extent) <= 0:
+        return None
+    skipped = zip(first, held, block.byte_strides, strict=True)
+    return block._replace(
+        name=piece.name,
+        address=block.address + sum((at - start) * stride for at, start, stride in skipped),
+        extent=[1 if axis is None else extent[axis] for axis in piece.axes],
+        byte_strides=[0 if axis is None else block.byte_strides[axis] for axis in piece.axes],
+        whole_shape=piece.shape,
+        offset=[0 if axis is None else first[axis] - piece.start[axis] for axis in piece.axes],
+    )
+
+
+def _second_names(model: Any, tensors: Sequence[tuple[str, Any]]) -> set[str]:
+    by_tensor: dict[int, list[str]] = {}
+    for name, tensor in tensors:
+        by_tensor.setdefault(id(tensor), []).append(name)
+    shared = [sorted(names) for names in by_tensor.values() if len(names) > 1]
+    patterns = [
+        _core.checkpoint_name(f"{path}.{key}" if path else key)
+        for path, module in (model.named_modules() if shared else ())
+        for key in getattr(module, "_tied_weights_keys", None) or ()
+    ]
+    declared = [
+        [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
+        for names in shared
+    ]
+    return {
+        name
+        for names, seconds in zip(shared, declared, strict=True)
+        for name in seconds[: len(names) - 1]
+    }
+
+
+class _WithoutCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.contiguous, torch.Tensor.clone):
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _trace(model: Any, signature: _Signature) -> dict[str, list[Slice]]:
+    """Runs the library's own conversion on tensors that have no memory, and looks at its views.
+
+    A tensor that it leaves alone, or does more to than cut and transpose, is left out.
+    """
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        return {}  # Before transformers 5, memory and checkpoint were alike.
+    inputs = {
+        name: torch.empty(shape, dtype=kind, device="meta") for name, shape, kind in signature
+    }
+    origins = {tensor.untyped_storage()._cdata: name for name, tensor in inputs.items()}
+    with _WithoutCopies():
+        outputs = revert_weight_conversion(model, dict(inputs))
+    views: dict[str, list[tuple[str, Any]]] = {}
+    for name, view in outputs.items():
+        if (origin := origins.get(view.untyped_storage()._cdata)) is not None:
+            views.setdefault(origin, []).append((name, view))
+    traced = {}
+    for origin, found in views.items():
+        whole = inputs[origin]
+        slices = [piece for name, view in found if (piece := _as_slice(name, view, whole))]
+        is_complete = sum(math.prod(piece.shape) for piece in slices) == whole.numel()
+        if slices and is_complete and (slices[0].name != origin or slices[0].start):
+            traced[origin] = slices
+    return traced
+
+
+def _as_slice(name: str, view: Any, whole: Any) -> Slice | None:
+    shape = tuple(view.shape)
+    if view.shape == whole.shape and view.stride() == whole.stride():
+        return Slice(name, shape, (), ())
+    if whole.numel() == 0 or whole.dim() == 0 or "float4" in str(whole.dtype):
+        return None
+    dimensions = list(zip(whole.shape, whole.stride(), strict=True))
+    start = tuple(view.storage_offset() // stride % size for size, stride in dimensions)
+    axis_with = {stride: axis for axis, (size, stride) in enumerate(dimensions) if size > 1}
+    axes = []
+    for size, stride in zip(shape, view.stride(), strict=True):
+        axis = axis_with.pop(stride, None) if size > 1 else None
+        if size > 1 and (axis is None or start[axis] + size > whole.shape[axis]):
+            return None
+        axes.append(axis)
+    return Slice(name, shape, start, tuple(axes))

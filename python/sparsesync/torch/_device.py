@@ -1,0 +1,106 @@
+"""Moves the bytes of tensors that are on a GPU, or still to be computed, a bucket at a time."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from sparsesync._arrays import Block
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Mover:
+    """The Python half of Mover in src/tensor/device_arrays.h. A CPU serves as a device too."""
+
+    def __init__(self) -> None:
+        self._streams: dict[Any, Any] = {}
+        self._buckets: dict[int, Any] = {}
+
+    def follow_caller(self, devices: set[Any]) -> None:
+        """Puts later copies after the work that this thread has queued, without waiting for it."""
+        for device in devices:
+            api = torch.get_device_module(device)
+            if device not in self._streams:
+                self._streams[device] = api.Stream(device)
+            self._streams[device].wait_stream(api.current_stream(device))
+
+    def drain(self) -> None:
+        """Waits for every stream, since an engine's queued kernels still read the old weights."""
+        for device in self._streams:
+            torch.get_device_module(device).synchronize(device)
+
+    def bucket(self, number: int, size: int) -> int:
+        if number not in self._buckets:
+            pins = any(device.type != "cpu" for device in self._streams)
+            with torch.inference_mode(False):
+                bucket = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pins)
+            self._buckets[number] = bucket
+        return int(self._buckets[number].data_ptr())
+
+    def gather(self, ranges: Sequence[tuple[Block, int, int]], bucket: int) -> None:
+        rest = self._buckets[bucket]
+        for device, neighbours in groupby(ranges, lambda one: one[0].owner.device):
+            with self._on(device):
+                pieces = [
+                    piece
+                    for block, first, size in neighbours
+                    for piece in _flat_range(_bytes_of(block), first, first + size)
+                ]
+                packed = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+                # It blocks, and only for this stream.
+                rest[: len(packed)].copy_(packed)
+            rest = rest[len(packed) :]
+
+    def scatter(
+        self, block: Block, origin: int, span: int, width: int, count: int, bucket: int
+    ) -> int:
+        device, integer = block.owner.device, _INTEGERS[width]
+        with self._on(device):
+            staged = self._buckets[bucket][: count * (8 + 2 * width)]
+            staged = staged.to(device, non_blocking=True, copy=True)
+            indices = staged[: count * 8].view(torch.int64)
+            wanted, new = staged[count * 8 :].view(integer).view(2, count)
+            # It spans many allocations, and only the cells at the indices are touched.
+            everything = torch._C._construct_storage_from_data_pointer(origin, device, span * width)
+            cells = torch.empty(0, dtype=integer, device=device).set_(everything, 0, (span,), (1,))
+            found = cells[indices]
+            result = torch.where(found == wanted, new, found)
+            cells[indices] = result
+            return int((result != new).sum())
+
+    @contextlib.contextmanager
+    def _on(self, device: Any) -> Iterator[None]:
+        with torch.no_grad(), torch.get_device_module(device).stream(self._streams[device]):
+            yield
+
+
+def _bytes_of(block: Block) -> Any:
+    """A view with one more dimension, for the bytes of a cell."""
+    tensor = block.owner.load()
+    width = tensor.element_size()
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+        tensor.untyped_storage(),
+        tensor.storage_offset() * width + block.address - block.owner.address,
+        (*block.extent, width),
+        (*block.byte_strides, 1),
+    )
+
+
+def _flat_range(view: Any, first: int, end: int) -> Iterator[Any]:
+    """The pieces of view.flatten()[first:end], with no copy of more than that."""
+    if view.is_contiguous():
+        yield view.view(-1)[first:end]
+        return
+    row = view[0].numel()
+    while first < end:
+        index, within = divmod(first, row)
+        if within == 0 and (rows := (end - first) // row):
+            yield view[index : index + rows].reshape(-1)
+            first += rows * row
+        else:
+            size = min(row - within, end - first)
+            yield from _flat_range(view[index], within, within + size)
+            first += size

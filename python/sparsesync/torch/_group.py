@@ -1,0 +1,99 @@
+"""Messages between the ranks of a Publisher or a Subscriber."""
+
+import contextlib
+from collections import deque
+from collections.abc import Generator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparsesync._errors import StoreError, TimeoutError
+
+# Most messages fit in this with their length, and then take one collective instead of two.
+_FIRST_BYTES = 1024
+_LENGTH_BYTES = 8
+_SLICE = timedelta(milliseconds=20)
+# The caller has the deadline. If gloo gave up too, the group would be of no more use.
+_PATIENCE = timedelta(days=20)
+
+
+class Exchange:
+    """An all-gather of bytes on a private gloo group, so that it cannot deadlock with training."""
+
+    def __init__(self, group: Any, timeout: float | None) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                "group must be a torch.distributed process group that this rank belongs to, such "
+                f"as dist.group.WORLD, not {group!r}"
+            )
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        # Unlike new_group(), this needs nothing of the ranks outside the group.
+        board = group.get_group_store().clone()
+        number = board.add(f"sparsesync/groups/{self.rank}", 1)
+        seconds = 600 if timeout is None else min(timeout, _PATIENCE.total_seconds())
+        try:
+            self._gloo = dist.ProcessGroupGloo(
+                dist.PrefixStore(f"sparsesync/group-{number}", board),
+                self.rank,
+                self.size,
+                timedelta(seconds=max(seconds, 0.001)),
+            )
+        except RuntimeError as error:
+            raise TimeoutError(
+                f"not every rank of the group arrived in time: {reason(error)}."
+            ) from None
+        # Oldest first. All but the last are left over from calls that timed out.
+        self._under_way: deque[Generator[None, None, list[Any]]] = deque()
+        self._failure: str | None = None
+
+    def send(self, message: bytes) -> None:
+        self._under_way.append(self._all_gather(message))
+
+    def receive(self) -> list[Any]:
+        """Each rank's answer to the last message, or an empty list if that is still to come."""
+        while self._failure is None:
+            try:
+                next(self._under_way[0])
+                return []
+            except StopIteration as end:
+                self._under_way.popleft()
+                if not self._under_way:
+                    return list(end.value)
+            except RuntimeError as error:
+                self._failure = reason(error)
+        self._under_way.clear()
+        raise StoreError(f"a rank of the group is gone ({self._failure}). Start every rank again.")
+
+    def _all_gather(self, message: bytes) -> Generator[None, None, list[Any]]:
+        framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
+        starts = yield from self._gather_padded(framed[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [_LENGTH_BYTES + int.from_bytes(one[:_LENGTH_BYTES], "little") for one in starts]
+        if max(ends) > _FIRST_BYTES:
+            starts = yield from self._gather_padded(framed, max(ends))
+        return [one[_LENGTH_BYTES:end] for one, end in zip(starts, ends, strict=True)]
+
+    def _gather_padded(self, mine: bytes, size: int) -> Generator[None, None, list[memoryview]]:
+        everyones = bytearray(size * self.size)
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.timeout = _PATIENCE
+        work = self._gloo.allgather(
+            [list(torch.frombuffer(everyones, dtype=torch.uint8).split(size))],
+            [torch.frombuffer(bytearray(mine.ljust(size, b"\0")), dtype=torch.uint8)],
+            options,
+        )
+        while True:
+            with contextlib.suppress(RuntimeError):
+                work.wait(_SLICE)
+            if work.is_completed():
+                break
+            yield
+        work.wait()
+        return [memoryview(everyones)[at : at + size] for at in range(0, len(everyones), size)]
+
+
+def reason(error: Exception) -> str:
+    """One of torch.distributed's errors, without its source line and its advice."""
+    return str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0].rstrip(".")

@@ -1,0 +1,84 @@
+"""A module as weights."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from sparsesync import _core
+from sparsesync._arrays import Block, blocks_of
+from sparsesync._errors import UnsupportedError
+from sparsesync._weights import Listing
+from sparsesync.torch._checkpoint_names import CheckpointNames
+
+
+class ModuleListing(Listing):
+    def __init__(self, module: Any, *, is_live: bool, has_checkpoint_names: bool = True) -> None:
+        self.module = module
+        transformers = sys.modules.get("transformers.modeling_utils")
+        model = unwrapped(module)
+        is_pretrained = transformers and isinstance(model, transformers.PreTrainedModel)
+        is_renamed = is_pretrained and has_checkpoint_names
+        self._names = CheckpointNames(model, keeps_ties=is_live) if is_renamed else None
+        self._is_live = is_live
+        self._tensors: list[tuple[str, Any]] | None = None
+        self._unconverted: list[Block] = []
+        self._converted: list[Block] = []
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        peft = sys.modules.get("peft.tuners.tuners_utils")
+        for path, module in self.module.named_modules(remove_duplicate=False):
+            if peft and isinstance(module, peft.BaseTunerLayer):
+                raise UnsupportedError(
+                    f"{path!r} is a PEFT layer. Pass sparsesync.torch.adapter(model) to sync the "
+                    "adapter alone, or sparsesync.torch.merged(model) for the merged weights."
+                )
+            yield from own_tensors(module, f"{path}." if path else "")
+
+    def blocks(self) -> list[Block]:
+        if self._tensors is None or self._is_live:
+            reshard(self.module)
+            self._tensors = list(self.tensors())
+            if self._names:
+                self._tensors = [(_core.checkpoint_name(name), t) for name, t in self._tensors]
+                self._names.learn(self._tensors)
+        blocks = [block for pair in self._tensors for block in blocks_of(*pair)]
+        if self._names is None:
+            return blocks
+        # A commit looks again, and cutting thousands of experts anew would lengthen the pause.
+        if [block[:-1] for block in blocks] != [block[:-1] for block in self._unconverted]:
+            self._converted = [cut for block in blocks for cut in self._names.convert(block)]
+            self._unconverted = blocks
+        return self._converted
+
+    def choose_names(self, is_known: Callable[[str], bool]) -> bool:
+        if self._names is None or not self._names.choose(is_known):
+            return False
+        self._unconverted = []
+        return True
+
+
+def own_tensors(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    # Not state_dict(): its hooks may return copies, and a patch to a copy is lost.
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor
+
+
+def unwrapped(module: Any) -> Any:
+    """What DDP, torch.compile and the like have wrapped."""
+    while len(module._modules) == 1 and not module._parameters:
+        ((name, child),) = module._modules.items()
+        if _core.checkpoint_name(f"{name}.x") != "x":
+            break
+        module = child
+    return module
+
+
+def reshard(root: Any) -> None:
+    """After a forward pass, FSDP2 may leave gathered copies in place of its parameters."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in root.modules() if fsdp else ():
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.reshard()

@@ -1,0 +1,187 @@
+#include "base/team.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/wire.h"
+
+namespace sparsesync {
+namespace {
+
+// For telling the others of a call that has to end now.
+constexpr Seconds kPartingTime{0.5};
+
+// The kinds that keep their type from one rank to another. Anything else arrives as the first.
+using PortableErrors =
+    std::tuple<StoreError, TimeoutError, CorruptError, MismatchError, ConflictError, NotFoundError,
+               UnsupportedError, std::invalid_argument>;
+using PortableKinds = std::make_index_sequence<std::tuple_size_v<PortableErrors>>;
+
+template <std::size_t... kKinds>
+std::optional<std::uint8_t> kind_of(const std::exception& error, std::index_sequence<kKinds...>) {
+  std::optional<std::uint8_t> kind;
+  ((dynamic_cast<const std::tuple_element_t<kKinds, PortableErrors>*>(&error) != nullptr
+        ? void(kind = kKinds)
+        : void()),
+   ...);
+  return kind;
+}
+
+template <std::size_t... kKinds>
+std::exception_ptr error_of(std::uint64_t kind, const std::string& text,
+                            std::index_sequence<kKinds...>) {
+  return std::array{std::make_exception_ptr(std::tuple_element_t<kKinds, PortableErrors>(text))...}
+      .at(kind);
+}
+
+}  // namespace
+
+Team::Team(std::shared_ptr<Group> group) : group_(std::move(group)) {
+  if (!group_) return;
+  rank_ = group_->rank();
+  size_ = group_->size();
+  if (rank_ < 0 || rank_ >= size_) {
+    fail<std::invalid_argument>("a group of {} has no rank {}", size_, rank_);
+  }
+}
+
+// The tag goes last, so that taking it off moves nothing.
+std::vector<Buffer> Team::exchange(Tag tag, Buffer message, const Deadline& deadline) {
+  if (broken_) std::rethrow_exception(broken_);
+  message.push_back(static_cast<std::uint8_t>(tag));
+  try {
+    std::vector<Buffer> messages = group_->all_gather(std::move(message), deadline.for_waiting());
+    if (std::ssize(messages) != size_ || std::ranges::count(messages, Buffer()) > 0) {
+      fail<StoreError>("the group lost a message. Let nothing else use it.");
+    }
+    return messages;
+  } catch (...) {
+    broken_ = std::current_exception();
+    throw;
+  }
+}
+
+// A rank that timed out earlier has left messages behind, a hello among them. It cannot have named
+// its call, though, since that comes only after every rank's hello.
+void Team::meet(std::string_view call, const Deadline& deadline) {
+  if (is_alone()) return;
+  std::vector<Buffer> calls;
+  const auto all_say = [&](Tag tag, Bytes text) {
+    deadline.check("waiting for the other ranks");
+    calls = exchange(tag, {text.begin(), text.end()}, deadline);
+    return std::ranges::all_of(calls, [&](const Buffer& one) { return Tag{one.back()} == tag; });
+  };
+  while (!all_say(Tag::kHello, {}) || !all_say(Tag::kCall, bytes_of(call))) {
+  }
+  for (Buffer& one : calls) one.pop_back();
+  for (std::size_t rank = 1; rank < calls.size(); ++rank) {
+    if (calls[rank] == calls[0]) continue;
+    fail<std::invalid_argument>(
+        "rank 0 is to {}, but rank {} to {}. Every rank must make the same calls",
+        printable(text_of(calls[0])), rank, printable(text_of(calls[rank])));
+  }
+}
+
+void Team::together(const Deadline& deadline, const std::function<void()>& act) {
+  if (is_alone()) return act();
+  ++depth_;
+  try {
+    act();
+    step(Tag::kEnd, {}, deadline);
+  } catch (...) {
+    if (!heard_ && !broken_) tell_of(std::current_exception(), deadline);
+    heard_ = nullptr;
+    --depth_;
+    throw;
+  }
+  --depth_;
+}
+
+// The others get it in place of whatever they are waiting for.
+void Team::tell_of(const std::exception_ptr& failure, const Deadline& deadline) {
+  std::optional<std::uint8_t> kind;
+  std::string text = "it failed";
+  bool must_end = true;
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    kind = kind_of(error, PortableKinds());
+    text = error.what();
+    must_end = !kind || dynamic_cast<const TimeoutError*>(&error) != nullptr;
+  } catch (...) {
+    // It has no words.
+  }
+  Buffer message{depth_, kind.value_or(0)};
+  put_sized(message, bytes_of(text));
+  try {
+    note_failures(exchange(Tag::kFailure, std::move(message),
+                           must_end ? deadline.afterwards(kPartingTime) : deadline));
+  } catch (...) {
+    // This rank's own failure is the one to report.
+  }
+}
+
+void Team::note_failures(const std::vector<Buffer>& messages) {
+  for (std::size_t rank = 0; rank < messages.size() && !broken_; ++rank) {
+    if (Tag{messages[rank].back()} == Tag::kHello) {
+      broken_ = std::make_exception_ptr(TimeoutError(
+          fmt::format("rank {} gave up on this call. Call again on every rank.", rank)));
+    }
+    if (Tag{messages[rank].back()} != Tag::kFailure) continue;
+    WireReader reader(messages[rank], kRankMessage);
+    // A failure further out means that its rank is not going to try again.
+    std::exception_ptr& slot = reader.fixed<std::uint8_t>() < depth_ ? broken_ : heard_;
+    const std::uint64_t kind = reader.varint(PortableKinds::size() - 1);
+    const std::string text =
+        fmt::format("on rank {}: {}", rank, printable(text_of(reader.sized())));
+    if (!slot) slot = error_of(kind, text, PortableKinds());
+  }
+}
+
+std::vector<Buffer> Team::step(Tag tag, Buffer message, const Deadline& deadline) {
+  std::vector<Buffer> messages = exchange(tag, std::move(message), deadline);
+  note_failures(messages);
+  for (Buffer& one : messages) {
+    if (Tag{one.back()} != tag && !heard_ && !broken_) {
+      broken_ = std::make_exception_ptr(std::invalid_argument(
+          "the ranks are out of step. Give each the same options, and make the same calls"));
+    }
+    one.pop_back();
+  }
+  if (broken_ || heard_) std::rethrow_exception(broken_ ? broken_ : heard_);
+  return messages;
+}
+
+std::vector<Buffer> Team::gather(Buffer message, const Deadline& deadline) {
+  if (!is_alone()) return step(Tag::kData, std::move(message), deadline);
+  std::vector<Buffer> messages;
+  messages.push_back(std::move(message));
+  return messages;
+}
+
+Buffer Team::leaders(Buffer message, const Deadline& deadline) {
+  return std::move(gather(leads() ? std::move(message) : Buffer(), deadline)[0]);
+}
+
+std::uint64_t Team::leaders(std::uint64_t number, const Deadline& deadline) {
+  Buffer message;
+  put_varint(message, number);
+  message = leaders(std::move(message), deadline);
+  return WireReader(message, kRankMessage).varint();
+}
+
+bool Team::agrees(Buffer message, const Deadline& deadline) {
+  const std::vector<Buffer> messages = gather(std::move(message), deadline);
+  return std::ranges::count(messages, messages[0]) == std::ssize(messages);
+}
+
+bool Team::any(bool condition, const Deadline& deadline) {
+  const std::vector<Buffer> messages = gather(Buffer(condition ? 1 : 0), deadline);
+  return std::ranges::count(messages, Buffer()) < std::ssize(messages);
+}
+
+}  // namespace sparsesync

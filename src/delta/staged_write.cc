@@ -1,0 +1,103 @@
+#include <atomic>
+
+#include "base/fail.h"
+#include "delta/staged.h"
+#include "tensor/patch.h"
+
+// The half of Staged that writes. It exchanges nothing with other ranks.
+namespace sparsesync {
+namespace {
+
+constexpr std::size_t kPatchesPerWrite = 64;
+
+[[noreturn]] void fail_overwritten(std::string_view when) {
+  fail<MismatchError>("something else wrote to the weights {}. Sync again to repair them.", when);
+}
+
+}  // namespace
+
+void Staged::commit(int threads) {
+  transact(Direction::kForward, threads);
+}
+
+void Staged::undo(int threads) {
+  transact(Direction::kBackward, threads);
+}
+
+void Staged::transact(Direction direction, int threads) {
+  const bool is_forward = direction == Direction::kForward;
+  Work work(target_.allows_concurrent_writes() && !has_overlaps_ ? threads : 1, Deadline());
+  bool has_written = false;
+  target_.begin(undoable_);
+  try {
+    if (target_.shards() != shards_) {
+      fail<MismatchError>("the tensors changed names, shapes or ties after prepare. Sync again.");
+    }
+    has_written = true;
+    if (write(patches_, direction, work) != 0) {
+      fail_overwritten(is_forward ? "between prepare and commit" : "after the commit");
+    }
+    for (const Leg& leg : legs_) {
+      if (!undoable_) write_leg(leg, work);
+    }
+    if (has_overlaps_ && is_forward) verify_overlaps(work);
+    target_.finish();
+  } catch (...) {
+    try {
+      if (has_written && undoable_) {
+        write(patches_, is_forward ? Direction::kBackward : Direction::kForward, work);
+      }
+    } catch (...) {
+      // The first failure is the one to report.
+    }
+    target_.abort();
+    throw;
+  }
+}
+
+std::uint64_t Staged::write(std::span<const BlockPatch> patches, Direction direction, Work& work) {
+  if (work.pool.size() == 1) return target_.write(patches, direction);
+  std::atomic<std::uint64_t> foreign = 0;
+  work.pool.run(divide_up(patches.size(), kPatchesPerWrite), [&](std::size_t batch) {
+    const auto rest = patches.subspan(batch * kPatchesPerWrite);
+    foreign += target_.write(rest.first(std::min(rest.size(), kPatchesPerWrite)), direction);
+  });
+  return foreign;
+}
+
+void Staged::write_leg(const Leg& leg, Work& work) {
+  std::vector<Sum> sums(leg.parts.size());
+  std::atomic<bool> decodes = true;
+  PatchWriter writer(target_);
+  map_chunks(
+      *schema_, leg.parts, work, "writing the update",
+      [&](const Chunk& chunk) {
+        TilePatch result = make_tile_patch(leg.chain, layout_, chunk);
+        if (!result.decodes) decodes = false;
+        writer.add(std::move(result.patches));
+        return result.new_sum;
+      },
+      [&](const Chunk& chunk, const Sum& sum) { sums[chunk.part] += sum; });
+  if (writer.finish() != 0 || !decodes || sums != leg.sums)
+    fail_overwritten("between prepare and commit");
+}
+
+void Staged::verify_overlaps(Work& work) const {
+  std::vector<Part> parts;
+  std::vector<Sum> wanted;
+  for (const auto& [tensor, sums] : shared_) {
+    if (!overlaps(tensor)) continue;
+    for (const PartSum& part : sums.result) {
+      parts.push_back({tensor, part.box});
+      wanted.push_back(part.sum);
+    }
+  }
+  const std::vector<PartSum> found = sum_parts(layout_, parts, work);
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    if (found[i].sum == wanted[i]) continue;
+    fail<MismatchError>("tensor {} shares memory with another that gets other values. Untie them.",
+                        quote((*schema_)[found[i].tensor].name));
+  }
+}
+
+}  // namespace sparsesync
