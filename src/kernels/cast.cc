@@ -68,27 +68,42 @@ HWY_INLINE V narrow(V bits) {
   return kTo == DType::kBF16 ? to_bf16(bits) : to_f16(bits);
 }
 
-template <DType kTo>
-void narrow_all(const std::uint8_t* cells, std::size_t count, std::uint8_t* out) {
-  std::size_t i = 0;
 #if SPARSESYNC_VECTORS
+template <DType kTo>
+HWY_INLINE void narrow_two_vectors(const std::uint8_t* in, std::uint8_t* out) {
   const hn::ScalableTag<std::uint32_t> wide;
   const hn::ScalableTag<std::uint16_t> half;
   const hn::ScalableTag<std::uint8_t> bytes;
-  for (; i + hn::Lanes(half) <= count; i += hn::Lanes(half)) {
-    const std::uint8_t* in = cells + 4 * i;
-    prefetch_ahead(in, 2 * hn::Lanes(bytes));
-    const auto low = hn::BitCast(half, narrow<kTo>(load_vector(wide, in)));
-    const auto high = hn::BitCast(half, narrow<kTo>(load_vector(wide, in + hn::Lanes(bytes))));
-    hn::StoreU(hn::BitCast(bytes, hn::ConcatEven(half, high, low)), bytes, out + 2 * i);
+  const auto low = hn::BitCast(half, narrow<kTo>(load_vector(wide, in)));
+  const auto high = hn::BitCast(half, narrow<kTo>(load_vector(wide, in + hn::Lanes(bytes))));
+  hn::StoreU(hn::BitCast(bytes, hn::ConcatEven(half, high, low)), bytes, out);
+}
+
+template <DType kTo>
+void narrow_all(const std::uint8_t* cells, std::size_t count, std::uint8_t* out) {
+  const std::size_t step = hn::Lanes(hn::ScalableTag<std::uint16_t>());
+  std::size_t i = 0;
+  for (; i + step <= count; i += step) {
+    prefetch_ahead(cells + 4 * i, 4 * step);
+    narrow_two_vectors<kTo>(cells + 4 * i, out + 2 * i);
   }
-#endif
+  if (i == count) return;
+  // The rest is padded, because Highway 1.0.3 shifts a vector of one lane wrongly on x86.
+  std::array<std::uint8_t, 2 * HWY_MAX_BYTES> rest{};
+  std::memcpy(rest.data(), cells + 4 * i, 4 * (count - i));
+  narrow_two_vectors<kTo>(rest.data(), rest.data());
+  std::memcpy(out + 2 * i, rest.data(), 2 * (count - i));
+}
+#else
+template <DType kTo>
+void narrow_all(const std::uint8_t* cells, std::size_t count, std::uint8_t* out) {
   const hn::CappedTag<std::uint32_t, 1> one;
-  for (; i < count; ++i) {
+  for (std::size_t i = 0; i < count; ++i) {
     const auto narrowed = narrow<kTo>(hn::Set(one, load<std::uint32_t>(cells, i)));
     store(out, i, static_cast<std::uint16_t>(hn::GetLane(narrowed)));
   }
 }
+#endif
 
 void narrow_f32(const std::uint8_t* cells, std::size_t count, DType to, std::uint8_t* out) {
   (to == DType::kBF16 ? narrow_all<DType::kBF16> : narrow_all<DType::kF16>)(cells, count, out);

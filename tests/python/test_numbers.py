@@ -143,6 +143,14 @@ def test_casting_is_bit_equal_to_pytorch(dtype):
         assert raw(worker) == raw(weights.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_casting_reaches_the_last_elements_of_a_tensor_of_any_length(dtype):
+    master = {str(size): torch.linspace(1, 2, size) for size in range(1, 70)}
+    cast = {name: tensor.to(dtype) for name, tensor in master.items()}
+    with sparsesync.Publisher("memory://lengths", dtype=dtype) as publisher:
+        assert {publisher.publish(master).digest for _ in range(2)} == {sparsesync.digest(cast)}
+
+
 def test_an_fp32_tensor_in_a_bf16_model_keeps_all_its_bits(tmp_path, store):
     rng = np.random.default_rng(0)
     master = {name: rng.normal(size=100).astype(np.float32) for name in ("w", "router")}

@@ -69,7 +69,10 @@ TEST_F(Simd, EveryTargetCastsAlike) {
     for (const DType to : {DType::kBF16, DType::kF16}) {
       expect_scalar_result_everywhere([&](int /*threads*/) {
         Buffer out(2 * kCells);
-        kernels::cast_cells(from, &cells[1], kCells, to, out.data());
+        // Pieces of every length, so that many cells fall after the last whole vector.
+        for (std::size_t first = 0, count = 1; first + count <= kCells; first += count++) {
+          kernels::cast_cells(from, &cells[1 + first * cell_bytes(from)], count, to, &out[2 * first]);
+        }
         return out;
       });
     }
