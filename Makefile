@@ -13,7 +13,7 @@ JOBS := $(shell nproc)
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 
-.PHONY: setup demo test bench bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
+.PHONY: setup demo test test-gpu bench bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
 .NOTPARALLEL:
 
 setup: .venv/.sparsesync
@@ -27,10 +27,19 @@ test: setup .venv/.test
 	build/release/tests/sparsesync_tests --gtest_brief=1
 	$(BIN)/pytest --quiet -rsfE
 
+test-gpu: setup .venv/.test
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
+	$(BIN)/pytest --quiet -m gpu
+	$(BIN)/python benchmarks/tracking.py --device cuda
+
 bench: setup .venv/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_tensors.py
 	$(BIN)/python benchmarks/bucketing.py
+
+bench-sharding: setup .venv/.test
+	$(BIN)/python benchmarks/tracking.py
+	$(BIN)/python benchmarks/ranks.py
 
 bench-link: setup .venv/.bench
 	@tools/install_packages iproute2

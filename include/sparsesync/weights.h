@@ -66,6 +66,9 @@ class Target : public Source {
  public:
   // Called before each update is prepared. A target whose memory can move looks it up here.
   virtual void refresh() {}
+  // Called when there turned out to be no update. The memory is not used again before refresh() or
+  // begin(), which is also so after finish() and abort().
+  virtual void release() {}
   // Is shown a version's metadata before the version is prepared, and may throw MismatchError.
   virtual void vet(std::string_view /*metadata*/) {}
 

@@ -29,7 +29,10 @@ class PythonArrays final : public Target, private Mover {
  public:
   enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
 
-  PythonArrays(nb::object catalog, Use use) : catalog_(std::move(catalog)), use_(use) { load(); }
+  PythonArrays(nb::object catalog, Use use) : catalog_(std::move(catalog)), use_(use) {
+    load();
+    release();
+  }
   ~PythonArrays() override {
     with_gil([&] {
       blocks_.reset();
@@ -57,6 +60,15 @@ class PythonArrays final : public Target, private Mover {
   void refresh() override {
     if (use_ == Use::kLive) load();
   }
+  // Otherwise an engine that offloads its weights between updates would not get the memory back.
+  void release() final {
+    if (use_ != Use::kLive) return;
+    with_gil([&] {
+      blocks_.reset();
+      catalog_.attr("release")();
+    });
+  }
+  void finish() override { release(); }
   void vet(std::string_view metadata) override {
     const auto objection = with_gil([&] {
       return nb::cast<std::optional<std::string>>(
@@ -131,6 +143,21 @@ class PythonArrays final : public Target, private Mover {
   std::unique_ptr<DeviceArrays> arrays_;
 };
 
+// Stands in for weights that Python refused, so that the other ranks hear of it.
+class FailedSource final : public Source {
+ public:
+  explicit FailedSource(std::string why) : why_(std::move(why)) {}
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override {
+    throw std::invalid_argument(why_);
+  }
+  Bytes read(std::size_t /*shard*/, const Box& /*box*/, Buffer& /*scratch*/) const override {
+    throw std::invalid_argument(why_);
+  }
+
+ private:
+  std::string why_;
+};
+
 template <typename Array>
 nb::object describe_dlpack(nb::handle exporter, bool is_writable) {
   Array array;
@@ -161,6 +188,9 @@ void bind_weights(nb::module_& module) {
   });
   module.def("open_target", [](nb::object catalog) -> std::shared_ptr<Target> {
     return std::make_shared<PythonArrays>(std::move(catalog), Use::kLive);
+  });
+  module.def("failed_source", [](std::string why) -> std::shared_ptr<Source> {
+    return std::make_shared<FailedSource>(std::move(why));
   });
   module.def("checkpoint_name", [](const std::string& name) { return checkpoint_name(name); });
   module.def("cell_bytes", [](const std::string& dtype) -> std::optional<std::size_t> {

@@ -2,7 +2,7 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._options import Profile, cast_dtype, join, profile_named
-from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
+from sparsesync._weights import LiveTarget, LiveWeights, Weights, failing_together, open_source
 
 
 def digest(
@@ -17,8 +17,14 @@ def digest(
 
     `dtype` and `group` are as for a Publisher.
     """
-    source, name = open_source(weights), cast_dtype(dtype)
-    return _core.digest(source, join(group, timeout), name, threads, timeout)
+    ranks, name = join(group, timeout), cast_dtype(dtype)
+
+    def of(source: _core.Source) -> str:
+        return _core.digest(source, ranks, name, threads, timeout)
+
+    with failing_together(group, of):
+        source = open_source(weights)
+    return of(source)
 
 
 def diff(

@@ -6,14 +6,16 @@ import pathlib
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 from sparsesync import _core
 from sparsesync._options import Profile, cast_dtype, count, join, path, profile_named
 from sparsesync._store import as_store
 from sparsesync._tracker import Tracker
-from sparsesync._weights import Listable, Path, Weights, open_source
+from sparsesync._weights import Listable, Path, Weights, failing_together, open_source
+
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Publisher:
         timeout: float | None = None,
     ) -> None:
         options = _core.PublisherOptions()
+        if (ranks := join(group, timeout)) is not None:
+            options.group = ranks
         options.base = path("base", base)
         options.upload_base = bool(upload_base)
         options.resume = bool(resume)
@@ -95,12 +99,9 @@ class Publisher:
             options.tracker = tracker._core
         elif tracker is not None:
             raise TypeError(f"tracker must be a sparsesync.Tracker, not {tracker!r}")
-        opened = as_store(store)
-        if (ranks := join(group, timeout)) is not None:
-            options.group = ranks
         self._group, self._threads = group, threads
         self._stamped: tuple[object, dict[str, Any]] = (None, {})
-        self._core = _core.Publisher(opened, options, timeout)
+        self._core = _core.Publisher(as_store(store), options, timeout)
         # Without it, a script that ends after publish_async would lose the version in silence.
         weakref.finalize(self, self._core.close, None)
 
@@ -113,8 +114,7 @@ class Publisher:
         timeout: float | None = None,
     ) -> Report:
         """Returns once the version is committed. After a failure, the next carries the change."""
-        with self._request(weights, metadata, timeout) as (source, text, side_files):
-            return _report_from(self._core.publish(source, text, bool(full), side_files, timeout))
+        return _report_from(self._send(self._core.publish, weights, metadata, bool(full), timeout))
 
     def publish_async(
         self,
@@ -128,8 +128,7 @@ class Publisher:
 
         A failure that result() has not raised is raised by the next publish, or by close().
         """
-        with self._request(weights, metadata, timeout) as (source, text, side_files):
-            pending = self._core.publish_async(source, text, bool(full), side_files, timeout)
+        pending = self._send(self._core.publish_async, weights, metadata, bool(full), timeout)
         return PendingPublish(pending, self)
 
     def close(self, timeout: float | None = None) -> None:
@@ -141,6 +140,23 @@ class Publisher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _send(
+        self,
+        send: Callable[[_core.Source, str, bool, Path | None, float | None], _Result],
+        weights: Weights,
+        metadata: Mapping[str, Any] | None,
+        full: bool,
+        timeout: float | None,
+    ) -> _Result:
+        with contextlib.ExitStack() as stack:
+            with failing_together(
+                self._group, lambda failed: send(failed, "{}", full, None, timeout)
+            ):
+                source, text, folder = stack.enter_context(
+                    self._request(weights, metadata, timeout)
+                )
+            return send(source, text, full, folder, timeout)
 
     @contextlib.contextmanager
     def _request(

@@ -57,6 +57,7 @@ class Subscriber:
     ) -> None:
         if isinstance(only, str):
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
+        ranks = join(group, timeout)
         stamp = weights.stamp(group, threads, timeout) if isinstance(weights, Listable) else None
         self._target = LiveTarget(weights, stamp)
         self._core = _core.Subscriber(
@@ -67,7 +68,7 @@ class Subscriber:
             path("cache_dir", cache_dir),
             count("patch_bytes", patch_bytes),
             threads,
-            join(group, timeout),
+            ranks,
         )
 
     @property

@@ -1,9 +1,9 @@
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
+from sparsesync._weights import LiveTarget, LiveWeights, Weights, is_module, open_source
 
 
 class Tracker:
@@ -15,13 +15,12 @@ class Tracker:
 
     def __init__(self, weights: LiveWeights, *, threads: int = 1) -> None:
         self._weights = weights
-        self._working: LiveTarget | None = None
         self._core = _core.Tracker(threads)
 
     @contextlib.contextmanager
     def step(self, part: LiveWeights | None = None) -> Iterator[None]:
-        """Surrounds any write to the weights, or to a part of them, which is copied meanwhile."""
-        weights = self._weights if part is None else part
+        """Surrounds a write to the weights, or to a `part` of them, which is copied meanwhile."""
+        weights = self._weights if part is None else self._named_alike(part)
         self._core.begin_step(open_source(weights))
         try:
             yield
@@ -40,8 +39,9 @@ class Tracker:
 
     def cast(self, master: Weights) -> None:
         """Casts master weights into the tracked ones of the same names, with no copy of either."""
-        self._working = self._working or LiveTarget(self._weights)
-        self._core.cast(open_source(master), self._working.core)
+        working = LiveTarget(self._weights)
+        source = open_source(self._named_alike(master) if isinstance(master, Mapping) else master)
+        self._core.cast(source, working.core)
 
     @property
     def bytes(self) -> int:
@@ -52,3 +52,10 @@ class Tracker:
     def missed(self) -> list[str]:
         """The tensors that the newest publish had to send whole."""
         return self._core.missed()
+
+    def _named_alike(self, tensors: LiveWeights) -> LiveWeights:
+        if not is_module(self._weights):
+            return tensors
+        from sparsesync.torch._module import Like
+
+        return Like(self._weights, tensors)

@@ -1,5 +1,6 @@
 """Turns what a caller passes as `weights` into a source or a target."""
 
+import contextlib
 import json
 import os
 import sys
@@ -27,6 +28,9 @@ class Listing:
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:
         """As in sparsesync/weights.h. Returns whether the blocks are now others."""
         return False
+
+    def release(self) -> None:
+        """Lets go of any memory that it has remembered."""
 
 
 class Listable:
@@ -61,6 +65,7 @@ class Catalog:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self.choose_names = listing.choose_names
+        self.release = listing.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.mover: Any = None
 
@@ -109,6 +114,18 @@ def open_source(weights: Weights) -> _core.Source:
     return _core.open_source(Catalog(_Pairs(lambda: next(batches, None))), True)
 
 
+@contextlib.contextmanager
+def failing_together(group: Any, call: Callable[[_core.Source], object]) -> Iterator[None]:
+    """Surrounds the preparation for a collective call, which the other ranks are waiting in."""
+    try:
+        yield
+    except Exception as error:
+        if group is not None:
+            with contextlib.suppress(Exception):
+                call(_core.failed_source(f"{type(error).__name__}: {error}"))
+        raise
+
+
 class LiveTarget:
     """Weights to patch. `core` works for as long as this object lives."""
 
@@ -137,11 +154,15 @@ def _require_same_memory(first: list[Block], second: list[Block]) -> None:
             )
 
 
+def is_module(weights: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(weights, torch.nn.Module)
+
+
 def _listing(weights: object, *, is_live: bool) -> Listing | None:
     if isinstance(weights, Listable):
         return weights.listing(is_live=is_live)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(weights, torch.nn.Module):
+    if is_module(weights):
         from sparsesync.torch._module import ModuleListing
 
         return ModuleListing(weights, is_live=is_live)

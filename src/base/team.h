@@ -24,6 +24,8 @@ class Team {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] bool leads() const { return rank_ == 0; }
   [[nodiscard]] bool is_alone() const { return size_ == 1; }
+  // Whether trying again within this call is of no use.
+  [[nodiscard]] bool is_broken() const { return broken_ != nullptr; }
 
   // Comes first. Throws std::invalid_argument unless every rank names the same call.
   void meet(std::string_view call, const Deadline& deadline);

@@ -11,6 +11,7 @@
 namespace sparsesync {
 
 inline constexpr std::string_view kSingleFileName = "model.safetensors";
+inline constexpr std::string_view kAdapterFileName = "adapter_model.safetensors";
 inline constexpr std::string_view kIndexFileName = "model.safetensors.index.json";
 
 using WeightMap = std::map<std::string, std::string>;  // From tensor to file.

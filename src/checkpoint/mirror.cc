@@ -160,8 +160,13 @@ void Mirror::patch(Staged& staged, int threads) {
   sync_folder(private_folder_);
 }
 
-void Mirror::rebuild(ChainSource& source, const Schema& schema, Work& work) {
-  DraftCheckpoint draft(split_by_size(schema, kFileBytes), source, schema, private_folder_, work);
+void Mirror::rebuild(ChainSource& source, const Schema& schema, const SideFiles& files,
+                     Work& work) {
+  // PEFT and vLLM look for an adapter in one file of that name.
+  const bool is_adapter = files.contains("adapter_config.json") && !files.contains("config.json");
+  Split split = split_by_size(schema, is_adapter ? UINT64_MAX : kFileBytes);
+  if (is_adapter) split.files[0].first = kAdapterFileName;
+  DraftCheckpoint draft(std::move(split), source, schema, private_folder_, work);
   const std::vector<std::string> names = draft.split().names();
   MirrorState state{std::nullopt, state_.owned};
   state.owned.insert(names.begin(), names.end());

@@ -30,6 +30,18 @@ MirrorState parse_mirror_state(Bytes text, std::string_view what);
 // one of the locks, and writing the exclusive one.
 class Mirror {
  public:
+  // Gives up any lock when it ends.
+  class Unlocker {
+   public:
+    explicit Unlocker(Mirror& mirror) : mirror_(mirror) {}
+    ~Unlocker() { mirror_.unlock(); }
+    Unlocker(const Unlocker&) = delete;
+    Unlocker& operator=(const Unlocker&) = delete;
+
+   private:
+    Mirror& mirror_;
+  };
+
   explicit Mirror(fs::path folder);
 
   // Where its state, lock, journal and drafts lie.
@@ -59,7 +71,7 @@ class Mirror {
 
   // Both leave the mirror without a claim.
   void patch(Staged& staged, int threads);
-  void rebuild(ChainSource& source, const Schema& schema, Work& work);
+  void rebuild(ChainSource& source, const Schema& schema, const SideFiles& files, Work& work);
   // Writes the side files, and then the claim.
   void finish(const SideFiles& files, const Claim& claim);
 

@@ -20,8 +20,8 @@ bool is_temporary_name(std::string_view name) {
 }
 
 bool is_part_of_folder(std::string_view name) {
-  return name == kSingleFileName || name == "adapter_model.safetensors" ||
-         name.ends_with(".json") || name.find("-of-") != std::string_view::npos;
+  return name == kSingleFileName || name == kAdapterFileName || name.ends_with(".json") ||
+         name.find("-of-") != std::string_view::npos;
 }
 
 // Null unless it is whole.

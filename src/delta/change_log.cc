@@ -23,7 +23,6 @@ std::vector<Part> ChangeLog::Scope::parts_of(const std::vector<ShardInfo>& shard
 
 void ChangeLog::follow(const Edition* edition, Casting casting) {
   pages_.clear();
-  missed.clear();
   scope_.reset();
   if (edition == nullptr) return;
   Scope scope{edition->schema(), casting};

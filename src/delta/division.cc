@@ -138,13 +138,19 @@ std::shared_ptr<const Division> divide(const Source& weights,
   }
   Buffer mine = list_shards(weights.shards());
   const Hash128 listing = hash128(mine);
-  if (!work.team.any(!earlier || earlier->listing != listing, work.deadline)) return earlier;
+  Buffer known;
+  if (earlier && earlier->listing == listing) put_fixed(known, earlier->all_listings);
+  if (work.team.agrees(known, work.deadline) && !known.empty()) return earlier;
   Census census;
-  for (const Buffer& message : work.team.gather(std::move(mine), work.deadline))
+  Buffer listings;
+  for (const Buffer& message : work.team.gather(std::move(mine), work.deadline)) {
     census.add_rank(message);
+    put_fixed(listings, hash128(message));
+  }
   auto division =
       std::make_shared<Division>(census.divide(static_cast<std::size_t>(work.team.rank())));
   division->listing = listing;
+  division->all_listings = hash128(listings);
   return division;
 }
 

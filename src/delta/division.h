@@ -14,6 +14,7 @@ struct Division {
   std::vector<ShardInfo> tensors;
   std::vector<bool> is_replica;  // For each of this rank's shards.
   Hash128 listing{};             // Of this rank's shards.
+  Hash128 all_listings{};
 
   // The tied tensors. Given `digests`, only those that are equal there too.
   [[nodiscard]] std::vector<Twin> twins(const Schema& schema, const TensorDigests* digests) const;

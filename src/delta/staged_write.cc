@@ -26,9 +26,10 @@ void Staged::undo(int threads) {
 
 void Staged::transact(Direction direction, int threads) {
   const bool is_forward = direction == Direction::kForward;
-  Work work(target_.allows_concurrent_writes() && !has_overlaps_ ? threads : 1, Deadline());
   bool has_written = false;
   target_.begin(undoable_);
+  // Only now, since the target may have moved to where it allows no concurrent writes.
+  Work work(target_.allows_concurrent_writes() && !has_overlaps_ ? threads : 1, Deadline());
   try {
     if (target_.shards() != shards_) {
       fail<MismatchError>("the tensors changed names, shapes or ties after prepare. Sync again.");

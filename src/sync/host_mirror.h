@@ -15,9 +15,7 @@ class HostMirror {
   // mirror itself is verified only after that has failed.
   std::uint64_t visit(const Manifest& version, bool is_retry, const Deadline& deadline,
                       const StageOptions::VisitCopy& visit);
-  void hold_at(const Manifest& version, const std::function<void()>& while_held) {
-    puller_.hold_at(version, while_held);
-  }
+  Mirror& lock_at(const Manifest& version) { return puller_.lock_at(version); }
 
  private:
   fs::path folder_;

@@ -31,6 +31,15 @@ PublisherOptions checked(PublisherOptions options) {
   return options;
 }
 
+// What the ranks must have in common.
+std::string describe_opening(const PublisherOptions& options) {
+  return fmt::format(
+      "open a publisher (base: {}, upload_base: {}, dtype: {}, profile: {}, tracker: {})",
+      options.base.has_value(), options.upload_base,
+      options.dtype ? dtype_name(*options.dtype) : "none",
+      options.profile == Profile::kSmallest ? "smallest" : "sliceable", options.tracker != nullptr);
+}
+
 // It may be the first version's model or the newest's, since a full version can change the shapes.
 void require_base_of_stream(const Source& base, std::shared_ptr<Store> store,
                             const Deadline& deadline) {
@@ -55,10 +64,7 @@ class Publisher::Impl {
     Work work = make_work(call);
     const auto tracking = recorder_.take_turn(work.deadline);
     recorder_.clear();
-    work.as_team(fmt::format("open a publisher {} a base, of the {} profile",
-                             options_.base ? "with" : "without",
-                             options_.profile == Profile::kSmallest ? "smallest" : "sliceable"),
-                 [&] { open(std::move(store), work); });
+    work.as_team(describe_opening(options_), [&] { open(std::move(store), work); });
   }
 
   Report publish(Source& weights, const PublishOptions& options) {

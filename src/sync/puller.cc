@@ -13,17 +13,6 @@ Claim claim_of(const Manifest& manifest) {
   return {manifest.stream, manifest.version, manifest.digest};
 }
 
-class Unlocker {
- public:
-  explicit Unlocker(Mirror& mirror) : mirror_(mirror) {}
-  ~Unlocker() { mirror_.unlock(); }
-  Unlocker(const Unlocker&) = delete;
-  Unlocker& operator=(const Unlocker&) = delete;
-
- private:
-  Mirror& mirror_;
-};
-
 }  // namespace
 
 Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions options)
@@ -53,7 +42,7 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
   const std::uint64_t bytes_before = courier_.reader().downloaded_bytes();
   Pulled pulled{find(version, deadline)};
   if (!mirror_) mirror_ = std::make_unique<Mirror>(folder_);
-  const Unlocker unlocker(*mirror_);
+  const Mirror::Unlocker unlocker(*mirror_);
   with_retries(deadline, [&](bool is_retry) {
     if (is_retry) pulled.manifest = find(version, deadline);
     settle(pulled, !version, is_retry, trust, work);
@@ -64,13 +53,12 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
   return pulled;
 }
 
-void Puller::hold_at(const Manifest& manifest, const std::function<void()>& while_held) {
-  const Unlocker unlocker(*mirror_);
-  if (!mirror_->try_lock(File::Lock::kShared) || mirror_->state().claim != claim_of(manifest)) {
-    fail<ConflictError>("the mirror {} has moved on from version {}. Prepare again.",
-                        quote_path(folder_), manifest.version);
-  }
-  while_held();
+Mirror& Puller::lock_at(const Manifest& manifest) {
+  if (mirror_->try_lock(File::Lock::kShared) && mirror_->state().claim == claim_of(manifest))
+    return *mirror_;
+  mirror_->unlock();
+  fail<ConflictError>("the mirror {} has moved on from version {}. Prepare again.",
+                      quote_path(folder_), manifest.version);
 }
 
 bool Puller::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
@@ -159,7 +147,7 @@ void Puller::update(const ManifestPtr& target, bool is_retry, Work& work) {
     Chain chain = courier_.fetch_all(target, work);
     const std::shared_ptr<const Schema> schema = chain.schema;
     ChainSource source(std::move(chain));
-    mirror_->rebuild(source, *schema, work);
+    mirror_->rebuild(source, *schema, files, work);
   }
   mirror_->finish(files, claim_of(*target));
 }

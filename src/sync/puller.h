@@ -36,8 +36,8 @@ class Puller {
   enum class Trust : std::uint8_t { kNone, kClaim };
   Pulled pull(std::optional<std::uint64_t> version, const Deadline& deadline,
               const Visit& while_held = nullptr, Trust trust = Trust::kNone);
-  // Comes after pull(). Throws ConflictError unless the mirror is still at the version.
-  void hold_at(const Manifest& manifest, const std::function<void()>& while_held);
+  // Comes after pull(). Takes the shared lock, or throws ConflictError if the mirror has moved on.
+  Mirror& lock_at(const Manifest& manifest);
 
   // Whether the stream has moved on from `handled`, which may be null. It waits for up to a second,
   // and throws NotFoundError while there is no stream.

@@ -113,6 +113,7 @@ void Recorder::start_from(Source& weights, const Schema* stream, bool full, Work
   edition_ = std::make_shared<LiveEdition>(weights, how.expected,
                                            survey(weights, work, how).digests, share_of(work.team));
   log_->follow(edition_.get(), how.expected.casting);
+  log_->missed.clear();
 }
 
 std::optional<EncodedDelta> Recorder::record_change(Source& weights, std::unique_ptr<Upload> upload,

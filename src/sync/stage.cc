@@ -204,7 +204,8 @@ std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const
   std::optional<Schema> only;
   if (options.only != nullptr) only = select(*schema, *options.only, weights);
   const Sides sides{"the stream", "the worker",
-                    "Give the worker the stream's dtypes and shapes, or name a subset in 'only'."};
+                    "Give the worker the stream's dtypes and shapes, or name a subset in 'only'. "
+                    "For a Hugging Face model, pass the module and not its state_dict()."};
   return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
                                   options.patch_bytes, options.share);
 }

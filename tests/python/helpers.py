@@ -1,4 +1,6 @@
+import contextlib
 import json
+import resource
 import struct
 import subprocess
 import sys
@@ -108,6 +110,18 @@ def run_python(code, *arguments):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+@contextlib.contextmanager
+def allowance(extra_bytes):
+    """Lets this process allocate only that much more. Mapped files do not count."""
+    status = Path("/proc/self/status").read_text()
+    used = int(status.split("VmData:")[1].split()[0]) * 1024
+    resource.setrlimit(resource.RLIMIT_DATA, (used + extra_bytes, resource.RLIM_INFINITY))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
 
 
 def wait_until(condition, seconds=60):

@@ -1,4 +1,4 @@
-"""Small Hugging Face models with awkward sizes, and their weights as the library itself saves them."""
+"""Small Hugging Face models of awkward sizes, and their weights as the library saves them."""
 
 import tempfile
 from pathlib import Path
@@ -32,6 +32,7 @@ def make_model(kind, seed=0, dtype=torch.float32):
 
 def train_step(model, optimizer, seed):
     tokens = torch.randint(61, (2, 8), generator=torch.Generator().manual_seed(seed))
+    tokens = tokens.to(next(model.parameters()).device)
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -39,6 +40,10 @@ def train_step(model, optimizer, seed):
 
 def bits(tensor):
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def memory_bits(model):
+    return {name: bits(tensor) for name, tensor in model.state_dict().items()}
 
 
 def saved_bits(model, **options):

@@ -29,18 +29,19 @@ def adapter(model: Any, *, dtype: object = None) -> Listable:
     passes adapter(its_model) refuses one that differs in either. The base is digested as cast to
     `dtype`, for where the trainer holds it in more bits than the workers do.
     """
-    return _Adapter(base_model(model), dtype)
+    return _Adapter(model, dtype)
 
 
 class _Adapter(Listable):
-    def __init__(self, model: Any, dtype: object) -> None:
+    def __init__(self, root: Any, dtype: object) -> None:
         from peft.tuners.lora import LoraLayer
 
+        model = base_model(root)
         layers = (module for module in model.modules() if isinstance(module, LoraLayer))
         active = sorted({name for layer in layers for name in layer.active_adapters})
         if len(active) != 1:
             raise UnsupportedError(f"the active adapters are {active}. Activate exactly one.")
-        self.model = model
+        self.root, self.model = root, model
         self.name: str = active[0]
         self.config = model.peft_config[self.name]
         self._dtype = dtype
@@ -96,7 +97,7 @@ class _Adapter(Listable):
 
 class _AdapterListing(ModuleListing):
     def __init__(self, owner: _Adapter, *, is_live: bool) -> None:
-        super().__init__(owner.model, is_live=is_live, has_checkpoint_names=False)
+        super().__init__(owner.model, is_live=is_live, root=owner.root, has_checkpoint_names=False)
         self._owner = owner
 
     def tensors(self) -> NamedTensors:
@@ -117,7 +118,7 @@ class _Base(Listable):
 
 class _BaseListing(ModuleListing):
     def __init__(self, owner: _Adapter) -> None:
-        super().__init__(owner.model, is_live=False)
+        super().__init__(owner.model, is_live=False, root=owner.root)
         self._owner = owner
 
     def tensors(self) -> NamedTensors:
@@ -129,5 +130,11 @@ class _BaseListing(ModuleListing):
                     yield name, tensor
 
         for name, tensor in plain_tensors(self.module, "", of_layer, takes_trained_copies=False):
-            if not self._owner.trains_bias(name, is_in_layer=False):
-                yield name, tensor
+            if self._owner.trains_bias(name, is_in_layer=False):
+                continue
+            if tensor.requires_grad:
+                raise UnsupportedError(
+                    f"{name!r} is trained, but is not in the adapter. Name its module in "
+                    "modules_to_save, or use merged()."
+                )
+            yield name, tensor

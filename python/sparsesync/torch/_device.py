@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -16,25 +17,23 @@ class Mover:
     """The Python half of Mover in src/tensor/device_arrays.h. A CPU serves as a device too."""
 
     def __init__(self) -> None:
-        self._streams: dict[Any, Any] = {}
+        self._devices: set[Any] = set()
         self._buckets: dict[int, Any] = {}
 
     def follow_caller(self, devices: set[Any]) -> None:
         """Puts later copies after the work that this thread has queued, without waiting for it."""
         for device in devices:
-            api = torch.get_device_module(device)
-            if device not in self._streams:
-                self._streams[device] = api.Stream(device)
-            self._streams[device].wait_stream(api.current_stream(device))
+            _side_stream(device).wait_stream(torch.get_device_module(device).current_stream(device))
+        self._devices = devices
 
     def drain(self) -> None:
         """Waits for every stream, since an engine's queued kernels still read the old weights."""
-        for device in self._streams:
+        for device in self._devices:
             torch.get_device_module(device).synchronize(device)
 
     def bucket(self, number: int, size: int) -> int:
         if number not in self._buckets:
-            pins = any(device.type != "cpu" for device in self._streams)
+            pins = any(device.type != "cpu" for device in self._devices)
             with torch.inference_mode(False):
                 bucket = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pins)
             self._buckets[number] = bucket
@@ -43,7 +42,7 @@ class Mover:
     def gather(self, ranges: Sequence[tuple[Block, int, int]], bucket: int) -> None:
         rest = self._buckets[bucket]
         for device, neighbours in groupby(ranges, lambda one: one[0].owner.device):
-            with self._on(device):
+            with _on(device):
                 pieces = [
                     piece
                     for block, first, size in neighbours
@@ -58,7 +57,7 @@ class Mover:
         self, block: Block, origin: int, span: int, width: int, count: int, bucket: int
     ) -> int:
         device, integer = block.owner.device, _INTEGERS[width]
-        with self._on(device):
+        with _on(device):
             staged = self._buckets[bucket][: count * (8 + 2 * width)]
             staged = staged.to(device, non_blocking=True, copy=True)
             indices = staged[: count * 8].view(torch.int64)
@@ -71,10 +70,17 @@ class Mover:
             cells[indices] = result
             return int((result != new).sum())
 
-    @contextlib.contextmanager
-    def _on(self, device: Any) -> Iterator[None]:
-        with torch.no_grad(), torch.get_device_module(device).stream(self._streams[device]):
-            yield
+
+# One for the process, because the allocator keeps freed memory apart for each stream.
+@cache
+def _side_stream(device: Any) -> Any:
+    return torch.get_device_module(device).Stream(device)
+
+
+@contextlib.contextmanager
+def _on(device: Any) -> Iterator[None]:
+    with torch.no_grad(), torch.get_device_module(device).stream(_side_stream(device)):
+        yield
 
 
 def _bytes_of(block: Block) -> Any:

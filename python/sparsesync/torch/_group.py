@@ -1,6 +1,8 @@
 """Messages between the ranks of a Publisher or a Subscriber."""
 
 import contextlib
+import ctypes
+import time
 from collections import deque
 from collections.abc import Generator
 from datetime import timedelta
@@ -14,6 +16,7 @@ from sparsesync._errors import StoreError, TimeoutError
 # Most messages fit in this with their length, and then take one collective instead of two.
 _FIRST_BYTES = 1024
 _LENGTH_BYTES = 8
+_CONNECTING_TIME = timedelta(seconds=60)
 _SLICE = timedelta(milliseconds=20)
 # The caller has the deadline. If gloo gave up too, the group would be of no more use.
 _PATIENCE = timedelta(days=20)
@@ -23,6 +26,9 @@ class Exchange:
     """An all-gather of bytes on a private gloo group, so that it cannot deadlock with training."""
 
     def __init__(self, group: Any, timeout: float | None) -> None:
+        # Oldest first. All but the last are left over from calls that timed out.
+        self._under_way: deque[Generator[None, None, list[Any]]] = deque()
+        self._failure: str | None = None
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(
                 "group must be a torch.distributed process group that this rank belongs to, such "
@@ -32,22 +38,22 @@ class Exchange:
         self.size: int = group.size()
         # Unlike new_group(), this needs nothing of the ranks outside the group.
         board = group.get_group_store().clone()
-        number = board.add(f"sparsesync/groups/{self.rank}", 1)
         seconds = 600 if timeout is None else min(timeout, _PATIENCE.total_seconds())
+        number = _await_all(board, self.size, seconds)
         try:
             self._gloo = dist.ProcessGroupGloo(
                 dist.PrefixStore(f"sparsesync/group-{number}", board),
                 self.rank,
                 self.size,
-                timedelta(seconds=max(seconds, 0.001)),
+                _CONNECTING_TIME,
             )
         except RuntimeError as error:
-            raise TimeoutError(
-                f"not every rank of the group arrived in time: {reason(error)}."
-            ) from None
-        # Oldest first. All but the last are left over from calls that timed out.
-        self._under_way: deque[Generator[None, None, list[Any]]] = deque()
-        self._failure: str | None = None
+            raise StoreError(f"the ranks cannot connect to each other: {reason(error)}.") from None
+
+    def __del__(self) -> None:
+        # Destroying the group would wait for the rank that the exchange is waiting for.
+        if self._under_way:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
 
     def send(self, message: bytes) -> None:
         self._under_way.append(self._all_gather(message))
@@ -64,7 +70,9 @@ class Exchange:
                     return list(end.value)
             except RuntimeError as error:
                 self._failure = reason(error)
-        self._under_way.clear()
+            except BaseException:
+                self._failure = "this one was interrupted in mid-exchange"
+                raise
         raise StoreError(f"a rank of the group is gone ({self._failure}). Start every rank again.")
 
     def _all_gather(self, message: bytes) -> Generator[None, None, list[Any]]:
@@ -92,6 +100,23 @@ class Exchange:
             yield
         work.wait()
         return [memoryview(everyones)[at : at + size] for at in range(0, len(everyones), size)]
+
+
+def _await_all(board: Any, size: int, seconds: float) -> int:
+    """Numbers the meetings of a group's ranks. A rank that gives up takes its arrival back."""
+    key, end = "sparsesync/arrivals", time.monotonic() + seconds
+    number: int = (board.add(key, 1) - 1) // size
+    pause = 0.001
+    try:
+        while board.add(key, 0) < (number + 1) * size:
+            if time.monotonic() > end:
+                raise TimeoutError(f"not every rank of the group arrived within {seconds:g} s.")
+            time.sleep(pause := min(1.5 * pause, 0.05))
+    except BaseException:
+        if board.add(key, -1) + 1 >= (number + 1) * size:
+            board.add(key, 1)  # The last came just now, and this number is used up.
+        raise
+    return number
 
 
 def reason(error: Exception) -> str:

@@ -1,4 +1,5 @@
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
@@ -20,26 +21,30 @@ def merged(model: Any) -> Listable:
 
     Each layer is merged into a copy as it is read, so the model itself is never written to.
     """
-    return _Merged(base_model(model))
+    return _Merged(model)
 
 
 class _Merged(Listable):
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._root, self._model = model, base_model(model)
 
     def listing(self, *, is_live: bool) -> Listing:
         if is_live:
             raise TypeError(
                 "merged(model) can only be read. A worker follows its stream with the plain model."
             )
-        return _MergedListing(self._model, is_live=False)
+        return _MergedListing(self._model, is_live=False, root=self._root)
 
 
 class _MergedListing(ModuleListing):
     def tensors(self) -> NamedTensors:
         # Two, because a checkpoint's experts alternate between fused tensors.
         merge = lru_cache(maxsize=2)(_merge_copy)
-        return plain_tensors(self.module, "", partial(_of_layer, merge), takes_trained_copies=True)
+        uses = Counter(
+            id(tensor) for _, tensor in self.module.named_parameters(remove_duplicate=False)
+        )
+        of_layer = partial(_of_layer, merge, {key for key, count in uses.items() if count > 1})
+        return plain_tensors(self.module, "", of_layer, takes_trained_copies=True)
 
 
 class _Layer:
@@ -68,7 +73,9 @@ def _is_flipped(module: Any) -> bool:
     return bool(getattr(module, "fan_in_fan_out", False) or module.lora_embedding_A)
 
 
-def _of_layer(merge: Callable[[_Layer], Any], module: Any, prefix: str) -> NamedTensors:
+def _of_layer(
+    merge: Callable[[_Layer], Any], tied: set[int], module: Any, prefix: str
+) -> NamedTensors:
     base = module.get_base_layer()
     layer = _Layer(module, prefix)
 
@@ -79,6 +86,11 @@ def _of_layer(merge: Callable[[_Layer], Any], module: Any, prefix: str) -> Named
         if name not in base._parameters:
             yield prefix + name, tensor
             continue
+        if id(tensor) in tied:
+            raise UnsupportedError(
+                f"{prefix + name!r} is tied, so merging would change another layer too. Untie it, "
+                "or use adapter()."
+            )
         boxes = [(offset, tuple(view.shape)) for view, offset in _blocks_held(name, tensor)]
         shape = tuple(tensor.shape)
         yield (

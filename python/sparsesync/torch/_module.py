@@ -1,7 +1,7 @@
 """A module as weights."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,18 @@ import torch
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._weights import Listing
+from sparsesync._weights import Listable, Listing
 from sparsesync.torch._checkpoint_names import CheckpointNames
 
 
 class ModuleListing(Listing):
-    def __init__(self, module: Any, *, is_live: bool, has_checkpoint_names: bool = True) -> None:
+    """`root` is the outermost module, if `module` is only a part of what the caller passed."""
+
+    def __init__(
+        self, module: Any, *, is_live: bool, root: Any = None, has_checkpoint_names: bool = True
+    ) -> None:
         self.module = module
+        self._root = module if root is None else root
         transformers = sys.modules.get("transformers.modeling_utils")
         model = unwrapped(module)
         is_pretrained = transformers and isinstance(model, transformers.PreTrainedModel)
@@ -36,14 +41,18 @@ class ModuleListing(Listing):
                 )
             yield from own_tensors(module, f"{path}." if path else "")
 
+    def stand_ins(self, tensors: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+        """What to list in place of the module's tensors, under the names that those have."""
+        return tensors
+
     def blocks(self) -> list[Block]:
         if self._tensors is None or self._is_live:
-            reshard(self.module)
+            reshard(self._root)
             self._tensors = list(self.tensors())
             if self._names:
                 self._tensors = [(_core.checkpoint_name(name), t) for name, t in self._tensors]
                 self._names.learn(self._tensors)
-        blocks = [block for pair in self._tensors for block in blocks_of(*pair)]
+        blocks = [block for pair in self.stand_ins(self._tensors) for block in blocks_of(*pair)]
         if self._names is None:
             return blocks
         # A commit looks again, and cutting thousands of experts anew would lengthen the pause.
@@ -55,8 +64,35 @@ class ModuleListing(Listing):
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:
         if self._names is None or not self._names.choose(is_known):
             return False
-        self._unconverted = []
+        self._unconverted, self._converted = [], []
         return True
+
+    def release(self) -> None:
+        self._tensors, self._unconverted, self._converted = None, [], []
+
+
+class Like(Listable):
+    """Some of a module's tensors, or others in their place, cut and renamed as the module's are."""
+
+    def __init__(self, module: Any, others: Any) -> None:
+        self._module, self._others = module, others
+
+    def listing(self, *, is_live: bool) -> Listing:
+        return _LikeListing(self._module, self._others)
+
+
+class _LikeListing(ModuleListing):
+    def __init__(self, module: Any, others: Any) -> None:
+        super().__init__(module, is_live=True)
+        self._others = others
+
+    def stand_ins(self, tensors: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+        if isinstance(self._others, Mapping):
+            return [(_core.checkpoint_name(name), t) for name, t in self._others.items()]
+        wanted = {id(tensor) for _, tensor in ModuleListing(self._others, is_live=True).tensors()}
+        if wanted - {id(tensor) for _, tensor in tensors}:
+            raise ValueError("the part has tensors that the tracked model has not")
+        return [(name, tensor) for name, tensor in tensors if id(tensor) in wanted]
 
 
 def own_tensors(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
