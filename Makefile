@@ -50,7 +50,7 @@ lint: setup .venv/.lint clang-packages
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/release
+	tools/tidy build/release $(filter %.cc,$(CXX_FILES))
 
 format: .venv/.lint clang-packages
 	clang-format -i $(CXX_FILES)
