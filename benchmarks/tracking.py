@@ -78,7 +78,7 @@ def main(folder: str) -> None:
         for way, (working, tracker, publisher) in trainers.items():
             footprint = Footprint()
             timed(seconds[way, "cast"], cast, way, master, working, tracker)
-            lasting[way].append(held[way] + footprint.now())
+            lasting[way].append(max(held[way] + footprint.now(), tracker.bytes if tracker else 0))
             report = timed(seconds[way, "publish"], publisher.publish, working)
             peaks[way].append(held[way] + footprint.peak())
             digests.add((report.digest, report.changed))

@@ -5,7 +5,6 @@
 namespace sparsesync::python {
 
 void bind_deltas(nb::module_& module) {
-  using Timeout = std::optional<double>;
   nb::enum_<Profile>(module, "Profile")
       .value("smallest", Profile::kSmallest)
       .value("sliceable", Profile::kSliceable);

@@ -41,7 +41,9 @@ auto with_gil(Call call) {
   return park_at_shutdown(call);
 }
 
+using Timeout = std::optional<double>;  // In seconds.
+
 // Options that let Ctrl-C end the call. Needs the GIL.
-CallOptions interruptible(std::optional<double> timeout_seconds);
+CallOptions interruptible(Timeout timeout_seconds);
 
 }  // namespace sparsesync::python

@@ -6,7 +6,6 @@
 namespace sparsesync::python {
 namespace {
 
-using Timeout = std::optional<double>;
 using Path = std::optional<std::filesystem::path>;
 using Count = std::optional<std::uint64_t>;
 

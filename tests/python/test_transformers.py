@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers import core_model_loading as loading
 
 import sparsesync
 from helpers import load_bits, run
@@ -76,6 +77,26 @@ def test_a_model_also_goes_by_its_names_in_memory_if_the_other_side_does(kind, s
     assert sparsesync.diff(trainer, untied) == sparsesync.diff(trainer.state_dict(), untied)
     sparsesync.apply(worker, sparsesync.diff(trainer.state_dict(), untied))
     assert all(torch.equal(worker.state_dict()[name], untied[name]) for name in untied)
+
+
+def test_tensors_that_a_checkpoint_joins_or_transposes_are_found_in_place(store):
+    def with_conversions(seed):
+        model = make_model("dense", seed)
+        model._weight_conversions = [
+            loading.WeightConverter(
+                "qkv.weight", [f"{letter}_proj.weight" for letter in "qkv"], [loading.Chunk(dim=0)]
+            ),
+            loading.WeightConverter("down_t.weight", "down_proj.weight", [loading.Transpose(0, 1)]),
+        ]
+        return model
+
+    trainer, worker = with_conversions(0), with_conversions(1)
+    sparsesync.Publisher(store).publish(trainer)
+    changed = sparsesync.Subscriber(store, worker).sync().changed_tensors
+    assert {"model.layers.0.self_attn.qkv.weight", "model.layers.1.mlp.down_t.weight"} <= {*changed}
+    assert memory_bits(worker) == memory_bits(trainer)
+    run("pull", store, store.parent / "mirror")
+    assert load_bits(store.parent / "mirror") == saved_bits(trainer)
 
 
 def test_a_worker_finds_experts_that_have_moved(store):

@@ -184,7 +184,7 @@ TEST_F(Sharded, ReplicasAreSentOnceSharedOutAndCompared) {
   versions[0] = trainer;
   expect_joiner_reaches(0);
   for (const auto& link : trainers.links)
-    EXPECT_NEAR(link->bytes_written, kAnchorBytes / 2, 10'000);
+    EXPECT_NEAR(link->bytes_written, kAnchorBytes / 2.0, 10'000);
   replica["b"].bytes[5] ^= 1;
   expect_all_fail<MismatchError>("of tensor 'b' differ", publish_replicas());
   EXPECT_EQ(versions_stored(), 1);

@@ -63,7 +63,7 @@ TEST_F(Tracking, AWriteThatGoesAroundItSendsThatTensorWhole) {
     const Report report = publish();
     EXPECT_EQ(tracker->missed(), round < 2 ? Names{"b"} : Names());
     EXPECT_FALSE(report.full);
-    EXPECT_NEAR(report.bytes, round < 2 ? kAnchorBytes / 4 : 0, kAnchorBytes / 10);
+    EXPECT_NEAR(report.bytes, round < 2 ? kAnchorBytes / 4.0 : 0, kAnchorBytes / 10.0);
     expect_worker_in_step();
   }
 }

@@ -1,28 +1,15 @@
 """A Hugging Face model's tensors under the names and shapes that save_pretrained gives them."""
 
-import math
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from sparsesync import _core
 from sparsesync._arrays import Block
+from sparsesync.torch._conversion import Signature, Slice, trace
 
-
-class Slice(NamedTuple):
-    """A checkpoint's tensor as a block of one in memory, perhaps with its dimensions reordered."""
-
-    name: str
-    shape: tuple[int, ...]
-    start: tuple[int, ...]
-    axes: tuple[int | None, ...]  # For each of its dimensions, that in memory. None for size one.
-
-
-_Signature = list[tuple[str, tuple[int, ...], Any]]
-_traces: weakref.WeakKeyDictionary[Any, tuple[_Signature, dict[str, list[Slice]]]] = (
+_traces: weakref.WeakKeyDictionary[Any, tuple[Signature, dict[str, list[Slice]]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -42,7 +29,7 @@ class CheckpointNames:
         """Comes first. A tensor is anything with a shape and a dtype."""
         signature = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
         if self._model not in _traces or _traces[self._model][0] != signature:
-            _traces[self._model] = (signature, _trace(self._model, signature))
+            _traces[self._model] = (signature, trace(self._model, signature))
         self._slices = _traces[self._model][1]
         self._unsaved = set(self._model._keys_to_ignore_on_save or ())
         if not self._keeps_ties:
@@ -71,9 +58,9 @@ class CheckpointNames:
 
 
 def _cut(block: Block, piece: Slice) -> Block | None:
-    if not piece.start:
+    if piece.is_rename:
         return block._replace(name=piece.name)
-    sizes = dict(zip(piece.axes, piece.shape, strict=True))
+    sizes = dict(zip(piece.axes, piece.extent, strict=True))
     held = block.offset or [0] * len(block.extent)
     first = [max(pair) for pair in zip(held, piece.start, strict=True)]
     extent = [
@@ -89,7 +76,10 @@ def _cut(block: Block, piece: Slice) -> Block | None:
         extent=[1 if axis is None else extent[axis] for axis in piece.axes],
         byte_strides=[0 if axis is None else block.byte_strides[axis] for axis in piece.axes],
         whole_shape=piece.shape,
-        offset=[0 if axis is None else first[axis] - piece.start[axis] for axis in piece.axes],
+        offset=[
+            at if axis is None else at + first[axis] - piece.start[axis]
+            for axis, at in zip(piece.axes, piece.offset, strict=True)
+        ],
     )
 
 
@@ -112,57 +102,3 @@ def _second_names(model: Any, tensors: Sequence[tuple[str, Any]]) -> set[str]:
         for names, seconds in zip(shared, declared, strict=True)
         for name in seconds[: len(names) - 1]
     }
-
-
-class _WithoutCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.contiguous, torch.Tensor.clone):
-            return args[0]
-        return func(*args, **(kwargs or {}))
-
-
-def _trace(model: Any, signature: _Signature) -> dict[str, list[Slice]]:
-    """Runs the library's own conversion on tensors that have no memory, and looks at its views.
-
-    A tensor that it leaves alone, or does more to than cut and transpose, is left out.
-    """
-    try:
-        from transformers.core_model_loading import revert_weight_conversion
-    except ImportError:
-        return {}  # Before transformers 5, memory and checkpoint were alike.
-    inputs = {
-        name: torch.empty(shape, dtype=kind, device="meta") for name, shape, kind in signature
-    }
-    origins = {tensor.untyped_storage()._cdata: name for name, tensor in inputs.items()}
-    with _WithoutCopies():
-        outputs = revert_weight_conversion(model, dict(inputs))
-    views: dict[str, list[tuple[str, Any]]] = {}
-    for name, view in outputs.items():
-        if (origin := origins.get(view.untyped_storage()._cdata)) is not None:
-            views.setdefault(origin, []).append((name, view))
-    traced = {}
-    for origin, found in views.items():
-        whole = inputs[origin]
-        slices = [piece for name, view in found if (piece := _as_slice(name, view, whole))]
-        is_complete = sum(math.prod(piece.shape) for piece in slices) == whole.numel()
-        if slices and is_complete and (slices[0].name != origin or slices[0].start):
-            traced[origin] = slices
-    return traced
-
-
-def _as_slice(name: str, view: Any, whole: Any) -> Slice | None:
-    shape = tuple(view.shape)
-    if view.shape == whole.shape and view.stride() == whole.stride():
-        return Slice(name, shape, (), ())
-    if whole.numel() == 0 or whole.dim() == 0 or "float4" in str(whole.dtype):
-        return None
-    dimensions = list(zip(whole.shape, whole.stride(), strict=True))
-    start = tuple(view.storage_offset() // stride % size for size, stride in dimensions)
-    axis_with = {stride: axis for axis, (size, stride) in enumerate(dimensions) if size > 1}
-    axes = []
-    for size, stride in zip(shape, view.stride(), strict=True):
-        axis = axis_with.pop(stride, None) if size > 1 else None
-        if size > 1 and (axis is None or start[axis] + size > whole.shape[axis]):
-            return None
-        axes.append(axis)
-    return Slice(name, shape, start, tuple(axes))

@@ -1,0 +1,111 @@
+"""Where the elements of a Hugging Face model's tensors go when it is saved."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+Signature: TypeAlias = list[tuple[str, tuple[int, ...], Any]]  # Names, shapes and dtypes.
+
+
+class Slice(NamedTuple):
+    """A block of a checkpoint's tensor, which is one in memory with its dimensions reordered."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    extent: tuple[int, ...]
+    start: tuple[int, ...] = ()  # In memory.
+    axes: tuple[int | None, ...] = ()  # For each dimension, that in memory. None for size one.
+
+    @property
+    def is_rename(self) -> bool:
+        return not self.start
+
+
+def trace(model: Any, signature: Signature) -> dict[str, list[Slice]]:
+    """Runs the library's own conversion on tensors that have no memory, and looks at its views.
+
+    A tensor that it leaves alone, or does more to than cut, join and transpose, is left out.
+    """
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        return {}  # Before transformers 5, memory and checkpoint were alike.
+    inputs = {
+        name: torch.empty(shape, dtype=kind, device="meta") for name, shape, kind in signature
+    }
+    origins = {tensor.untyped_storage()._cdata: name for name, tensor in inputs.items()}
+    with _WithoutCopies() as watcher:
+        outputs = revert_weight_conversion(model, dict(inputs))
+    traced: dict[str, list[Slice]] = {}
+    for name, output in outputs.items():
+        for view, offset in watcher.parts_of(output):
+            origin = origins.get(view.untyped_storage()._cdata)
+            place = Slice(name, tuple(output.shape), offset, tuple(view.shape))
+            if origin is not None and (piece := _located(place, view, inputs[origin])):
+                traced.setdefault(origin, []).append(piece)
+    while incomplete := _incomplete(traced, inputs):
+        traced = {origin: traced[origin] for origin in traced if origin not in incomplete}
+    return {
+        origin: slices
+        for origin, slices in traced.items()
+        if slices[0].name != origin or not slices[0].is_rename
+    }
+
+
+class _WithoutCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self._joins: dict[int, tuple[Any, list[Any], int]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.contiguous, torch.Tensor.clone):
+            return args[0]
+        result = func(*args, **(kwargs or {}))
+        if func is torch.cat:
+            dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
+            self._joins[id(result)] = (result, list(args[0]), dim)
+        return result
+
+    def parts_of(self, tensor: Any) -> Iterator[tuple[Any, tuple[int, ...]]]:
+        offset = [0] * tensor.dim()
+        if id(tensor) not in self._joins:
+            yield tensor, tuple(offset)
+            return
+        _, parts, dim = self._joins[id(tensor)]
+        for part in parts:
+            yield part, tuple(offset)
+            offset[dim] += part.shape[dim]
+
+
+def _located(place: Slice, view: Any, whole: Any) -> Slice | None:
+    if place.shape == view.shape == whole.shape and view.stride() == whole.stride():
+        return place
+    if whole.numel() == 0 or whole.dim() == 0 or "float4" in str(whole.dtype):
+        return None
+    dimensions = list(zip(whole.shape, whole.stride(), strict=True))
+    start = tuple(view.storage_offset() // stride % size for size, stride in dimensions)
+    axis_with = {stride: axis for axis, (size, stride) in enumerate(dimensions) if size > 1}
+    axes = []
+    for size, stride in zip(view.shape, view.stride(), strict=True):
+        axis = axis_with.pop(stride, None) if size > 1 else None
+        if size > 1 and (axis is None or start[axis] + size > whole.shape[axis]):
+            return None
+        axes.append(axis)
+    return place._replace(start=start, axes=tuple(axes))
+
+
+def _incomplete(traced: dict[str, list[Slice]], inputs: dict[str, Any]) -> set[str]:
+    """The tensors of which some elements go nowhere, or go into one that is not filled."""
+    filled: Counter[str] = Counter()
+    for piece in (piece for slices in traced.values() for piece in slices):
+        filled[piece.name] += math.prod(piece.extent)
+    return {
+        origin
+        for origin, slices in traced.items()
+        if sum(math.prod(piece.extent) for piece in slices) != inputs[origin].numel()
+        or any(filled[piece.name] != math.prod(piece.shape) for piece in slices)
+    }
