@@ -2,11 +2,11 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <map>
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "base/number.h"
 #include "base/secrets.h"
 #include "verbs.h"
 
@@ -19,13 +19,11 @@ constexpr int kUsage = 2;
 // CLI11 alone would read "010" as octal, and let "-1" wrap around.
 CLI::Validator whole_number(std::uint64_t least, std::uint64_t most) {
   const auto check = [=](std::string& text) {
-    std::uint64_t value = 0;
-    const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (parsed.ec != std::errc() || parsed.ptr != text.data() + text.size() || value < least ||
-        value > most) {
+    const std::optional<std::uint64_t> value = parse_number(text);
+    if (!value || *value < least || *value > most) {
       return fmt::format("{} is not a whole number from {} to {}", quote(text), least, most);
     }
-    text = std::to_string(value);
+    text = std::to_string(*value);
     return std::string();
   };
   return {check, ""};

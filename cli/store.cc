@@ -1,6 +1,6 @@
 #include "base/fail.h"
 #include "base/folder.h"
-#include "store/http_protocol.h"
+#include "base/number.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -10,7 +10,7 @@ namespace {
 void question_bare_address(const std::string& store) {
   const std::string_view first = std::string_view(store).substr(0, store.find('/'));
   const std::size_t colon = first.rfind(':');
-  if (colon == std::string_view::npos || !http_protocol::parse_number(first.substr(colon + 1)) ||
+  if (colon == std::string_view::npos || !parse_number(first.substr(colon + 1)) ||
       is_present(store)) {
     return;
   }

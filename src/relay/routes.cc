@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/fail.h"
+#include "base/number.h"
 #include "base/secrets.h"
 #include "store/builtin.h"
 #include "store/http_protocol.h"
@@ -12,8 +13,6 @@
 
 namespace sparsesync {
 namespace {
-
-using http_protocol::parse_number;
 
 std::string_view reason_of(int status) {
   static const std::map<int, std::string_view> kReasons = {{200, "OK"},

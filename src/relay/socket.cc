@@ -13,7 +13,7 @@
 #include <system_error>
 
 #include "base/fail.h"
-#include "store/http_protocol.h"
+#include "base/number.h"
 
 namespace sparsesync {
 namespace {
@@ -36,7 +36,7 @@ ListenAddress::ListenAddress(const std::string& text) {
   const bool has_brackets = host.starts_with('[') && host.ends_with(']');
   if (has_brackets) host = host.substr(1, host.size() - 2);
   if (host.empty() || (!has_brackets && host.find_first_of(":/") != std::string::npos) ||
-      http_protocol::parse_number(port).value_or(UINT64_MAX) > UINT16_MAX) {
+      parse_number(port).value_or(UINT64_MAX) > UINT16_MAX) {
     fail<std::invalid_argument>("{} is not HOST:PORT, such as 127.0.0.1:7330 or [::]:7330",
                                 quote(text));
   }

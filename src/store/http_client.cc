@@ -9,7 +9,7 @@
 #include <ctime>
 
 #include "base/fail.h"
-#include "store/http_protocol.h"
+#include "base/number.h"
 
 namespace sparsesync {
 namespace {
@@ -236,7 +236,7 @@ std::pair<std::string, std::string> split_http_url(const std::string& url) {
 }
 
 Seconds parse_retry_after(const std::string& text) {
-  if (const auto seconds = http_protocol::parse_number(text)) return Seconds(*seconds);
+  if (const auto seconds = parse_number(text)) return Seconds(*seconds);
   return Seconds(
       std::max<std::time_t>(curl_getdate(text.c_str(), nullptr) - std::time(nullptr), 0));
 }

@@ -4,7 +4,7 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
-#include "store/http_protocol.h"
+#include "base/number.h"
 
 namespace sparsesync {
 namespace {
@@ -45,17 +45,16 @@ std::vector<std::string> HttpRange::ask() {
 void HttpRange::start_body(const HttpAnswer& answer) {
   has_started_ = true;
   position_ = 0;
-  object_bytes_ = http_protocol::parse_number(answer.header("Content-Length").value_or(""));
+  object_bytes_ = parse_number(answer.header("Content-Length").value_or(""));
   const std::string validator = validator_of(answer);
   if (answer.status == 200 || validator != validator_) bytes_.clear();
   validator_ = validator;
   if (answer.status == 206) {
     const std::string text = answer.header("Content-Range").value_or("");
-    const auto first = text.starts_with("bytes ")
-                           ? http_protocol::parse_number(text.substr(6, text.find('-') - 6))
-                           : std::nullopt;
+    const auto first = text.starts_with("bytes ") ? parse_number(text.substr(6, text.find('-') - 6))
+                                                  : std::nullopt;
     position_ = first.value_or(UINT64_MAX);
-    object_bytes_ = http_protocol::parse_number(text.substr(text.find('/') + 1));
+    object_bytes_ = parse_number(text.substr(text.find('/') + 1));
     if (position_ > range_.offset + bytes_.size()) complaint_ = "it sent another range";
   }
   if (answer.header("Content-Encoding").value_or("identity") != "identity") {

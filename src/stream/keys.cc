@@ -1,26 +1,20 @@
 #include "stream/keys.h"
 
-#include <charconv>
-
 #include "base/fail.h"
+#include "base/number.h"
 
 namespace sparsesync::keys {
 namespace {
 
 constexpr std::size_t kDigits = 12;
 
-std::optional<std::uint64_t> parse_number(std::string_view text) {
-  std::uint64_t number = 0;
-  const char* end = text.data() + text.size();
-  if (text.size() != kDigits || std::from_chars(text.data(), end, number).ptr != end) {
-    return std::nullopt;
-  }
-  return number;
+std::optional<std::uint64_t> parse_padded(std::string_view text) {
+  return text.size() == kDigits ? parse_number(text) : std::nullopt;
 }
 
 std::optional<std::uint64_t> number_in(std::string_view folder, std::string_view key) {
   if (key.substr(0, key.find('/')) != folder) return std::nullopt;
-  return parse_number(key.substr(key.find('/') + 1));
+  return parse_padded(key.substr(key.find('/') + 1));
 }
 
 bool is_made_of(std::string_view text, std::string_view letters) {
@@ -72,7 +66,7 @@ std::vector<std::string> buckets(const Attempt& attempt, const Table& table) {
 std::optional<Attempt> attempt_of(std::string_view key) {
   const std::string_view name = key.substr(key.find('/') + 1);
   if (name.size() < kDigits + 18) return std::nullopt;
-  const std::optional<std::uint64_t> version = parse_number(name.substr(0, kDigits));
+  const std::optional<std::uint64_t> version = parse_padded(name.substr(0, kDigits));
   const std::optional<std::uint64_t> id = parse_hex64(name.substr(kDigits + 2, 16));
   if (!version || !id) return std::nullopt;
   const Attempt attempt{*version, name[kDigits + 1] == 'a', *id};
