@@ -1,7 +1,10 @@
-"""What each of four trainer processes holds and says to the others, for 1 GB at 1% changed."""
+"""Four processes as a trainer's ranks, and then as a worker's, for 1 GB at 1% changed."""
 
 import os
+import statistics
+import sys
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist
@@ -56,22 +59,63 @@ def measure(folder: str, layout: str, tracks: bool, sent: list[int]) -> list[flo
     ]
 
 
+def follow(folder: str, profile: str) -> list[float]:
+    """The trainer splits the rows, and the worker the columns."""
+    mesh, (rows, columns) = init_device_mesh("cpu", (RANKS,)), TENSOR_SHAPE
+    local = [WEIGHT_SCALE * torch.randn(rows // RANKS, columns) for _ in range(TENSORS)]
+    blocks = [torch.zeros(rows, columns // RANKS, dtype=torch.bfloat16) for _ in range(TENSORS)]
+    trainer, worker = (
+        {f"w{i}": DTensor.from_local(tensor, mesh, [Shard(dim)]) for i, tensor in enumerate(side)}
+        for dim, side in enumerate((local, blocks))
+    )
+    store, world, samples = f"{folder}/{profile}", dist.group.WORLD, []
+    publisher = sparsesync.Publisher(store, dtype=torch.bfloat16, profile=profile, group=world)
+    with publisher, tempfile.TemporaryDirectory(dir="/dev/shm") as mine:
+        caches = [mine]
+        dist.broadcast_object_list(caches)
+        subscriber = sparsesync.Subscriber(store, worker, group=world, cache_dir=caches[0])
+        for _ in range(6):
+            for tensor in local:
+                tensor += STEP_FOR_ONE_PERCENT * torch.randn_like(tensor)
+            report = publisher.publish(trainer)
+            start = time.perf_counter()
+            update = subscriber.prepare()
+            prepared = time.perf_counter()
+            update.commit()
+            seconds = [prepared - start, time.perf_counter() - prepared]
+            downloaded = torch.tensor(update.bytes)
+            dist.all_reduce(downloaded)
+            samples.append(
+                [report.bytes / 1e6, downloaded.item() / 1e6, *(1000 * s for s in seconds)]
+            )
+        if sparsesync.digest(worker, group=world) != report.digest:
+            sys.exit("the worker did not get the trainer's bits")
+    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+
+
+def show(name: str, row: list[float] | tuple[str, ...]) -> None:
+    if isinstance(row, list):
+        largest = torch.tensor(row)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        row = tuple(f"{value:.1f}" for value in largest.tolist())
+    if dist.get_rank() == 0:
+        print(f"{name:<42}", *(f"{cell:>11}" for cell in row))
+
+
 def run(rank: int, folder: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
     sent, send = [], Exchange.send
     Exchange.send = lambda self, message: (sent.append(len(message)), send(self, message))
-    columns = ("shard MB", "peak MB", "messages", "sent kB", "delta MB")
-    if rank == 0:
-        print(f"{'The most of any rank':<42}", *(f"{column:>9}" for column in columns))
+    show("The most of any rank", ("shard MB", "peak MB", "messages", "sent kB", "delta MB"))
     for layout in LAYOUTS:
         for tracks in (False, True):
-            row = torch.tensor(measure(folder, layout, tracks, sent))
-            dist.all_reduce(row, dist.ReduceOp.MAX)
-            if rank == 0:
-                name = f"{layout}, {'tracker' if tracks else 'snapshot'}"
-                print(f"{name:<42}", *(f"{value:>9.1f}" for value in row.tolist()))
+            name = f"{layout}, {'tracker' if tracks else 'snapshot'}"
+            show(name, measure(folder, layout, tracks, sent))
+    show("The worker's ranks together", ("delta MB", "fetched MB", "prepare ms", "commit ms"))
+    for profile in ("sliceable", "smallest"):
+        show(profile, follow(folder, profile))
     dist.destroy_process_group()
 
 

@@ -128,12 +128,12 @@ class Publisher::Impl {
     // An upload uses the group, whose exchanges must come in the same order on every rank.
     if (!work.team.is_alone()) outbox_.wait(0, work.deadline);
     const auto tracking = recorder_.take_turn(work.deadline);
-    work.as_team(fmt::format("publish{}{}", options.full ? " a full version" : "",
-                             is_async ? " in the background" : ""),
-                 [&] {
-                   Shipment shipment = read(weights, options, is_async, work);
-                   dispatch(shipment);
-                 });
+    const std::string call = fmt::format("publish{}{}", options.full ? " a full version" : "",
+                                         is_async ? " in the background" : "");
+    work.as_team(call, [&] {
+      Shipment shipment = read(weights, options, is_async, work);
+      dispatch(shipment);
+    });
   }
 
   Report send_now(Shipment& shipment, Work& work) {

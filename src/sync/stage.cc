@@ -107,7 +107,10 @@ class Stager {
     const std::vector<std::size_t> held = layout.held();
     const auto split = std::find_if(held.begin(), held.end(),
                                     [&](std::size_t tensor) { return layout.is_split(tensor); });
-    if (split == held.end() || table()->profile == Profile::kSliceable) return false;
+    // A version that has lost its table can be reached only by an anchor, which needs no old
+    // values.
+    if (split == held.end() || catch_damage([&] { std::ignore = table(); })) return false;
+    if (table()->profile == Profile::kSliceable) return false;
     if (options_.with_copy) return true;
     fail<UnsupportedError>(
         "the ranks split tensor {}, and the stream's profile is 'smallest'. Give them a cache_dir "

@@ -319,6 +319,19 @@ TEST_F(Sharded, ADamagedMirrorIsFoundByTheRanksDigestAndMended) {
   Workers(*this, 3, kColumns, {.cache_dir = folder.path()}).sync();
 }
 
+TEST_F(Sharded, SplitWorkersGoAroundALostTableAndAChangeOfProfile) {
+  train_and_publish(2);
+  Workers workers(*this, 2, kColumns, {.cache_dir = folder.path()});
+  workers.sync();
+  train_and_publish();
+  publisher = make_publisher({.resume = true, .profile = Profile::kSliceable});
+  train_and_publish();
+  workers.sync();
+  anchor(train_and_publish().version);
+  damage(objects("000000000004-v").back().key);
+  workers.sync();
+}
+
 TEST_F(Sharded, AnUpdateThatStaysEncodedIsRefusedOnceTheMirrorHasMoved) {
   train_and_publish(3);
   Workers workers(*this, 2, kRows, {.cache_dir = folder.path(), .patch_bytes = 1});
