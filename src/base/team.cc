@@ -67,22 +67,36 @@ std::vector<Buffer> Team::exchange(Tag tag, Buffer message, const Deadline& dead
 
 // A rank that timed out earlier has left messages behind, a hello among them. It cannot have named
 // its call, though, since that comes only after every rank's hello.
-void Team::meet(std::string_view call, const Deadline& deadline) {
+void Team::meet(std::string_view call, const Deadline& deadline, std::uint64_t number) {
   if (is_alone()) return;
-  std::vector<Buffer> calls;
-  const auto all_say = [&](Tag tag, Bytes text) {
+  Buffer mine;
+  put_varint(mine, number);
+  put_sized(mine, bytes_of(call));
+  std::vector<Buffer> messages;
+  const auto all_say = [&](Tag tag, Buffer message) {
     deadline.check("waiting for the other ranks");
-    calls = exchange(tag, {text.begin(), text.end()}, deadline);
-    return std::ranges::all_of(calls, [&](const Buffer& one) { return Tag{one.back()} == tag; });
+    messages = exchange(tag, std::move(message), deadline);
+    return std::ranges::all_of(messages, [&](const Buffer& one) { return Tag{one.back()} == tag; });
   };
-  while (!all_say(Tag::kHello, {}) || !all_say(Tag::kCall, bytes_of(call))) {
+  std::vector<std::string_view> calls;
+  while (calls.size() < static_cast<std::size_t>(size_)) {
+    calls.clear();
+    if (!all_say(Tag::kHello, {}) || !all_say(Tag::kCall, mine)) continue;
+    for (const Buffer& message : messages) {
+      WireReader reader(message, kRankMessage);
+      const std::uint64_t theirs = reader.varint();
+      if (theirs == number) calls.push_back(text_of(reader.sized()));
+      if (theirs <= number) continue;
+      fail<TimeoutError>(
+          "the other ranks gave up on call {} to {}, and are at call {}. Call again to join them.",
+          number, call, theirs);
+    }
   }
-  for (Buffer& one : calls) one.pop_back();
   for (std::size_t rank = 1; rank < calls.size(); ++rank) {
     if (calls[rank] == calls[0]) continue;
     fail<std::invalid_argument>(
         "rank 0 is to {}, but rank {} to {}. Every rank must make the same calls",
-        printable(text_of(calls[0])), rank, printable(text_of(calls[rank])));
+        printable(calls[0]), rank, printable(calls[rank]));
   }
 }
 

@@ -28,7 +28,9 @@ class Team {
   [[nodiscard]] bool is_broken() const { return broken_ != nullptr; }
 
   // Comes first. Throws std::invalid_argument unless every rank names the same call.
-  void meet(std::string_view call, const Deadline& deadline);
+  // Where calls are numbered, a rank that is behind gets TimeoutError, and the others wait for its
+  // next.
+  void meet(std::string_view call, const Deadline& deadline, std::uint64_t number = 0);
   // Returns only if `act` returned on every rank. The methods below are for use within it, and
   // what they throw may be caught only outside it.
   void together(const Deadline& deadline, const std::function<void()>& act);

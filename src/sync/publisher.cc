@@ -125,12 +125,15 @@ class Publisher::Impl {
             const std::function<void(Shipment&)>& dispatch) {
     if (is_closed_) fail<std::invalid_argument>("the publisher is closed");
     if (is_forked_copy()) fail<std::invalid_argument>("a publisher cannot be used after a fork");
+    // Counted, or a late rank's weights could go into a version with the others' of the next step.
+    const std::uint64_t number = ++publishes_;
     // An upload uses the group, whose exchanges must come in the same order on every rank.
     if (!work.team.is_alone()) outbox_.wait(0, work.deadline);
     const auto tracking = recorder_.take_turn(work.deadline);
     const std::string call = fmt::format("publish{}{}", options.full ? " a full version" : "",
                                          is_async ? " in the background" : "");
-    work.as_team(call, [&] {
+    work.team.meet(call, work.deadline, number);
+    work.team.together(work.deadline, [&] {
       Shipment shipment = read(weights, options, is_async, work);
       dispatch(shipment);
     });
@@ -234,6 +237,7 @@ class Publisher::Impl {
   std::optional<Sender> sender_;
   bool must_drain_ = false;  // An upload reads the snapshot, or one has failed.
   std::atomic<bool> owes_full_version_ = false;
+  std::uint64_t publishes_ = 0;
   bool is_closed_ = false;
   Outbox outbox_;  // Last, so that its thread ends before what it uses.
 };

@@ -41,7 +41,8 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
   lookahead_.reset();
   const std::uint64_t bytes_before = courier_.reader().downloaded_bytes();
   Pulled pulled{find(version, deadline)};
-  if (!mirror_) mirror_ = std::make_unique<Mirror>(folder_);
+  // Anew, in case the folder was removed, and its lock with it.
+  mirror_ = std::make_unique<Mirror>(folder_);
   const Mirror::Unlocker unlocker(*mirror_);
   with_retries(deadline, [&](bool is_retry) {
     if (is_retry) pulled.manifest = find(version, deadline);

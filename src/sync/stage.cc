@@ -208,7 +208,8 @@ std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const
   if (options.only != nullptr) only = select(*schema, *options.only, weights);
   const Sides sides{"the stream", "the worker",
                     "Give the worker the stream's dtypes and shapes, or name a subset in 'only'. "
-                    "For a Hugging Face model, pass the module and not its state_dict()."};
+                    "For a Hugging Face model, pass the module and not its state_dict(). "
+                    "To keep some tensors in FP32, give the publisher a base."};
   return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
                                   options.patch_bytes, options.share);
 }

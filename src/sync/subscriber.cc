@@ -22,7 +22,8 @@ std::string describe_search(const SyncOptions& call, bool commits,
   Buffer names;
   for (const std::string& name : std::set(options.only->begin(), options.only->end()))
     put_sized(names, bytes_of(name));
-  return fmt::format("{} with an 'only' whose hash is {}", text, to_hex(hash64(names)));
+  return fmt::format("{} with 'only', which must list every rank's tensors, as {}", text,
+                     to_hex(hash64(names)));
 }
 
 }  // namespace

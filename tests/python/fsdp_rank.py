@@ -206,12 +206,15 @@ def stall_and_death():
     weights = {"w": sparsesync.Shard(torch.full((2, 8), float(RANK)), (8, 8), (2 * RANK, 0))}
     publisher = sparsesync.Publisher(ROOT / "death", group=WORLD)
     publisher.publish(weights)
-    stalled = None if RANK == 3 else error_of(lambda: publisher.publish(weights, timeout=0.3))
-    dist.barrier()
+    if RANK == 3:
+        dist.barrier()
+    stalled = error_of(lambda: publisher.publish(weights, timeout=120 if RANK == 3 else 0.3))
+    if RANK != 3:
+        dist.barrier()
     recovered = publisher.publish(weights).version
     dist.barrier()
     if RANK == 3:
-        # It dies in mid-publish, once it has encoded its shard and the others have uploaded theirs.
+        # It dies in mid-publish, once every rank has encoded its shard.
         send, sent = Exchange.send, []
 
         def send_or_die(self, message):

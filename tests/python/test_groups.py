@@ -92,6 +92,7 @@ def test_a_process_can_end_while_its_message_waits_for_a_stalled_rank(store):
     code = f"""
 import ctypes, sys; sys.path.insert(0, {str(ROOT / "tests/python")!r})
 import sparsesync, torch
+def keeps_the_globals_until_the_last_collection(): pass
 from concurrent.futures import ThreadPoolExecutor
 from groups import gloo_groups
 with ThreadPoolExecutor(2) as pool:
@@ -100,7 +101,6 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(stalled))
 try:
     mine.publish({{"w": torch.ones(2)}}, timeout=0.1)
 except sparsesync.TimeoutError:
-    del mine
     print("ended")
 """
     assert run_python(code, store).stdout == "ended\n"

@@ -100,6 +100,7 @@ def test_a_base_in_more_bits_passes_with_a_dtype(store):
     assert sparsesync.Subscriber(store, adapter(adapted(seed=2))).sync().version == 0
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word")
 def test_what_would_not_reach_the_worker_is_refused(store):
     on_tied = peft.get_peft_model(
         make_model("dense"), peft.LoraConfig(target_modules=["embed_tokens"])
@@ -110,3 +111,13 @@ def test_what_would_not_reach_the_worker_is_refused(store):
     thawed.get_base_model().model.norm.weight.requires_grad_()
     with pytest.raises(sparsesync.UnsupportedError, match="modules_to_save"):
         sparsesync.Publisher(store).publish(adapter(thawed))
+
+
+def test_a_worker_that_has_merged_its_adapter_takes_no_update(store):
+    trainer, worker = adapted(), adapted(seed=2)
+    sparsesync.Publisher(store).publish(adapter(trainer))
+    subscriber = sparsesync.Subscriber(store, adapter(worker))
+    worker.merge_adapter()
+    with pytest.raises(sparsesync.UnsupportedError, match="is merged into"):
+        subscriber.sync()
+    assert subscriber.version is None

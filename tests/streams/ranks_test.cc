@@ -262,6 +262,30 @@ TEST_F(Sharded, APublishSurvivesATimeoutInAnyExchange) {
   }
 }
 
+TEST_F(Sharded, ALateRanksWeightsNeverJoinTheOthersNextStep) {
+  Trainers trainers(*this, 2, kRows);
+  trainers.publish();
+  Model late = trainer;
+  late.train(random);
+  trainer.train(random);
+  const auto publish = [&](int rank, Model& model) {
+    trainers.publishers[rank]->publish(*open_arrays(slice_of(model, rank, 2, kRows)));
+  };
+  trainers.ranks.run([&](int rank) {
+    if (rank == 0) {
+      EXPECT_FAILS(TimeoutError, "the other ranks", publish(0, late));
+    }
+  });
+  trainers.ranks.run([&](int rank) {
+    if (rank == 1) {
+      EXPECT_FAILS(TimeoutError, "gave up on call 2", publish(1, late));
+    }
+    publish(rank, trainer);
+  });
+  versions[1] = trainer;
+  expect_joiner_reaches(1);
+}
+
 TEST_F(Sharded, ARestartOnOtherRanksSendsADeltaFromAnyCheckpoint) {
   {
     Trainers first(*this, 4, kColumns);
@@ -309,14 +333,18 @@ TEST_F(Sharded, WorkersRepairOneRanksDamageUndoAndGoBack) {
   }
 }
 
-TEST_F(Sharded, ADamagedMirrorIsFoundByTheRanksDigestAndMended) {
+TEST_F(Sharded, AMirrorThatIsDamagedOrRemovedIsMadeAgain) {
   train_and_publish();
   Workers(*this, 2, kRows, {.cache_dir = folder.path()}).sync();
   const fs::path file = fs::directory_iterator(folder.path())->path() / "model.safetensors";
   std::string content = read_file(file);
   content[content.size() / 2] ^= 1;
   write_file(file, content);
-  Workers(*this, 3, kColumns, {.cache_dir = folder.path()}).sync();
+  Workers workers(*this, 3, kColumns, {.cache_dir = folder.path()});
+  workers.sync();
+  fs::remove_all(file.parent_path());
+  train_and_publish();
+  workers.sync();
 }
 
 TEST_F(Sharded, SplitWorkersGoAroundALostTableAndAChangeOfProfile) {

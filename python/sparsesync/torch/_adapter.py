@@ -102,6 +102,11 @@ class _AdapterListing(ModuleListing):
 
     def tensors(self) -> NamedTensors:
         for path, module in self.module.named_modules(remove_duplicate=False):
+            if self._is_live and getattr(module, "merged_adapters", None):
+                raise UnsupportedError(
+                    f"the adapter is merged into {path!r}, where an update would not reach it. "
+                    "Unmerge it, or publish merged(model)."
+                )
             for name, tensor in own_tensors(module, f"{path}." if path else ""):
                 name = f"base_model.model.{_core.checkpoint_name(name)}"
                 if (saved := self._owner.saved_name(name)) is not None:

@@ -50,11 +50,6 @@ class Exchange:
         except RuntimeError as error:
             raise StoreError(f"the ranks cannot connect to each other: {reason(error)}.") from None
 
-    def __del__(self) -> None:
-        # Destroying the group would wait for the rank that the exchange is waiting for.
-        if self._under_way:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
-
     def send(self, message: bytes) -> None:
         self._under_way.append(self._all_gather(message))
 
@@ -92,12 +87,15 @@ class Exchange:
             [torch.frombuffer(bytearray(mine.ljust(size, b"\0")), dtype=torch.uint8)],
             options,
         )
+        # Destroying the group would wait for the ranks that this is waiting for, even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
         while True:
             with contextlib.suppress(RuntimeError):
                 work.wait(_SLICE)
             if work.is_completed():
                 break
             yield
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._gloo))
         work.wait()
         return [memoryview(everyones)[at : at + size] for at in range(0, len(everyones), size)]
 
