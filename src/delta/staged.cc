@@ -97,12 +97,12 @@ bool Staged::overlaps(std::size_t tensor) const {
 }
 
 std::uint64_t Staged::least_patch_bytes(const Chain& chain, const Part& part,
-                                        double changed_share) const {
+                                        const ReplayHooks& hooks) const {
   const std::size_t width = cell_bytes((*schema_)[part.tensor].dtype);
   const std::uint64_t dense = 2 * volume(part.box.extent) * width;
-  if (chain.starts[part.tensor].origin != Origin::kLive) return dense;
+  if (chain.starts[part.tensor].origin != Origin::kLive) return hooks.base_is_near ? 0 : dense;
   if (chain.starts[part.tensor].first_delta >= chain.deltas.size()) return 0;
-  const auto likely = static_cast<std::uint64_t>(changed_share * static_cast<double>(dense));
+  const auto likely = static_cast<std::uint64_t>(hooks.changed_share * static_cast<double>(dense));
   // The changes of a split tensor may all be another rank's.
   const std::uint64_t changed =
       layout_.is_split(part.tensor) ? 0 : chain.deltas.back()->changed(part.tensor);
@@ -160,7 +160,7 @@ void Staged::replay(Chain chain, const std::vector<std::size_t>& tensors, Work& 
   const std::vector<std::size_t> mine = own(tensors);
   std::vector<Part> parts = held_parts(layout_, mine);
   std::uint64_t least_bytes = patch_bytes_;
-  for (const Part& part : parts) least_bytes += least_patch_bytes(chain, part, hooks.changed_share);
+  for (const Part& part : parts) least_bytes += least_patch_bytes(chain, part, hooks);
   if (least_bytes > budget_bytes_) give_up_patches();
 
   replayed_ = make_patches(chain, parts, work, hooks);

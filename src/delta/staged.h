@@ -14,8 +14,9 @@ namespace sparsesync {
 
 // For a replay that overlaps the arrival of its payloads.
 struct ReplayHooks {
-  BeforeWave before_wave;    // It may add to the chain's payloads.
-  double changed_share = 0;  // In the last delta, for as long as its payloads cannot tell.
+  BeforeWave before_wave;     // It may add to the chain's payloads.
+  double changed_share = 0;   // In the last delta, for as long as its payloads cannot tell.
+  bool base_is_near = false;  // The live weights are likely to differ little from the chain's base.
   // A tile's result, if it has been worked out already. Any thread calls it.
   std::function<std::optional<TilePatch>(const Chain&, const Chunk&)> recall;
 };
@@ -75,7 +76,7 @@ class Staged {
 
   [[nodiscard]] bool overlaps(std::size_t tensor) const;
   [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, const Part& part,
-                                                double changed_share) const;
+                                                const ReplayHooks& hooks) const;
   template <typename Predicate>
   void drop_patches_of(Predicate is_dropped);
   void give_up_patches();

@@ -143,7 +143,8 @@ class Stager {
     options_.with_copy(target_, [&](std::shared_ptr<const Source> copy) {
       chain.base = std::make_shared<const Base>(std::move(copy), schema_);
       if (chain.base->layout.differences().any()) fail_wrong_result(*schema_, request.tensors);
-      staged.replay(std::move(chain), request.tensors, work_);
+      staged.replay(std::move(chain), request.tensors, work_,
+                    {.base_is_near = options_.believed.has_value()});
     });
     result_.reads_copy = true;
     return staged.verify(request.tensors, work_);

@@ -321,7 +321,8 @@ TEST_F(Sharded, WorkersRepairOneRanksDamageUndoAndGoBack) {
   for (const Profile profile : {Profile::kSliceable, Profile::kSmallest}) {
     publisher = make_publisher({.resume = true, .profile = profile});
     const std::uint64_t first = train_and_publish().version;
-    Workers workers(*this, 3, kColumns, {.cache_dir = folder.path()});
+    // The budget holds a patch, and not a shard.
+    Workers workers(*this, 3, kColumns, {.cache_dir = folder.path(), .patch_bytes = 20'000});
     workers.sync();
     workers.models[0]["d"].bytes[0] ^= 1;
     workers.sync();
