@@ -68,7 +68,7 @@ class Target : public Source {
   virtual void refresh() {}
   // Called when there turned out to be no update. The memory is not used again before refresh() or
   // begin(), which is also so after finish() and abort().
-  virtual void release() {}
+  virtual void note_no_update() {}
   // Is shown a version's metadata before the version is prepared, and may throw MismatchError.
   virtual void vet(std::string_view /*metadata*/) {}
 

@@ -60,14 +60,7 @@ class PythonArrays final : public Target, private Mover {
   void refresh() override {
     if (use_ == Use::kLive) load();
   }
-  // Otherwise an engine that offloads its weights between updates would not get the memory back.
-  void release() final {
-    if (use_ != Use::kLive) return;
-    with_gil([&] {
-      blocks_.reset();
-      catalog_.attr("release")();
-    });
-  }
+  void note_no_update() override { release(); }
   void finish() override { release(); }
   void vet(std::string_view metadata) override {
     const auto objection = with_gil([&] {
@@ -104,6 +97,15 @@ class PythonArrays final : public Target, private Mover {
       }
       replace(std::move(shards), std::move(devices), std::move(blocks));
       return true;
+    });
+  }
+
+  // Otherwise an engine that offloads its weights between updates would not get the memory back.
+  void release() {
+    if (use_ != Use::kLive) return;
+    with_gil([&] {
+      blocks_.reset();
+      catalog_.attr("release")();
     });
   }
 

@@ -211,7 +211,7 @@ std::shared_ptr<Update> Subscriber::Impl::obtain(const SyncOptions& options, boo
       if (is_alone) turn.emplace(live_->turnstile, work.deadline);
     }
   });
-  if (!update) live_->weights->release();
+  if (!update) live_->weights->note_no_update();
   if (update && commits) update->commit_in_turn(options.call, work);
   return update;
 }
