@@ -8,7 +8,6 @@
 namespace sparsesync::python {
 namespace {
 
-
 Bytes view_of(const nb::bytes& bytes) {
   return {static_cast<const std::uint8_t*>(bytes.data()), bytes.size()};
 }

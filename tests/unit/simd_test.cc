@@ -71,7 +71,8 @@ TEST_F(Simd, EveryTargetCastsAlike) {
         Buffer out(2 * kCells);
         // Pieces of every length, so that many cells fall after the last whole vector.
         for (std::size_t first = 0, count = 1; first + count <= kCells; first += count++) {
-          kernels::cast_cells(from, &cells[1 + first * cell_bytes(from)], count, to, &out[2 * first]);
+          kernels::cast_cells(from, &cells[1 + first * cell_bytes(from)], count, to,
+                              &out[2 * first]);
         }
         return out;
       });
