@@ -26,7 +26,11 @@ void require_delta_signature(Bytes bytes, std::string_view what) {
 DeltaSummary write_delta(Source& old_weights, Source& new_weights, const DiffOptions& options,
                          const std::function<void(Bytes)>& append) {
   Work work(options.threads, Deadline(options.call));
-  choose_names(old_weights, Schema::of(new_weights.shards()));
+  std::optional<Schema> new_names;  // Few sources ask.
+  old_weights.choose_names([&](std::string_view name) {
+    if (!new_names) new_names = Schema::of(new_weights.shards());
+    return new_names->find(checkpoint_name(name)).has_value();
+  });
   std::optional<Snapshot> copy;
   if (old_weights.is_one_pass()) copy.emplace(old_weights, SurveyOptions{}, std::nullopt, work);
   const Source& old_source = copy ? copy->weights() : old_weights;

@@ -47,9 +47,7 @@ Staged::Staged(Target& target, std::shared_ptr<const Schema> schema, const Schem
 }
 
 std::vector<std::size_t> Staged::own(std::vector<std::size_t> tensors) const {
-  std::erase_if(tensors, [&](std::size_t tensor) {
-    return !layout_.holds(tensor) || ties_.contains(tensor);
-  });
+  std::erase_if(tensors, [&](std::size_t tensor) { return !owns(tensor); });
   return tensors;
 }
 

@@ -34,7 +34,10 @@ class Staged {
 
   // The tensors to reach: those that are followed, on any rank.
   [[nodiscard]] const std::vector<std::size_t>& tensors() const { return tensors_; }
-  // Those that this rank patches: it holds some of each, under the first name of its memory.
+  // Whether this rank patches the tensor: it holds some of it, under the first name of its memory.
+  [[nodiscard]] bool owns(std::size_t tensor) const {
+    return layout_.holds(tensor) && !ties_.contains(tensor);
+  }
   [[nodiscard]] std::vector<std::size_t> own(std::vector<std::size_t> tensors) const;
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] std::uint64_t budget_bytes() const { return budget_bytes_; }
