@@ -117,7 +117,7 @@ class PublishVerb {
     const std::string name = quote_path(path);
     const Sides sides{"the stream", name,
                       "To cast floats, pass --dtype or --base. To change the stream, pass --full."};
-    Intake(checkpoint, {schema.get(), casting_for(publisher_options()), sides}).take_batch();
+    require_expected(checkpoint.shards(), {schema.get(), casting_for(publisher_options()), sides});
     reader_.keep_only(head->version);
   }
 

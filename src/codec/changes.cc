@@ -14,12 +14,16 @@ void Changes::make_room(std::size_t cells, std::size_t cell_bytes) {
   room_for(new_bits, cells * cell_bytes);
 }
 
+void scatter_cells(std::span<const std::uint32_t> positions, const std::uint8_t* bits,
+                   std::size_t cell_bytes, std::uint8_t* cells) {
+  with_cell_type(cell_bytes, [=]<typename Cell>(Cell) {
+    for (std::size_t i = 0; i < positions.size(); ++i)
+      store(cells, positions[i], load<Cell>(bits, i));
+  });
+}
+
 void Changes::apply_to(std::uint8_t* cells, std::size_t cell_bytes) const {
-  with_cell_type(cell_bytes,
-                 [cells, at = positions(), bits = new_bits.data()]<typename Cell>(Cell) {
-                   for (std::size_t i = 0; i < at.size(); ++i)
-                     store(cells, at[i], load<Cell>(bits, i));
-                 });
+  scatter_cells(positions(), new_bits.data(), cell_bytes, cells);
 }
 
 void ChangeScan::start(const CellFormat& format, Bytes old_cells) {

@@ -10,6 +10,10 @@
 
 namespace sparsesync {
 
+// Writes the ith of `bits` into the cell at the ith position.
+void scatter_cells(std::span<const std::uint32_t> positions, const std::uint8_t* bits,
+                   std::size_t cell_bytes, std::uint8_t* cells);
+
 // The changed cells of a chunk. The vectors are scratch memory, of which `count` items are in use.
 struct Changes {
   std::size_t count = 0;

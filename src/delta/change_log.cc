@@ -59,11 +59,8 @@ Bytes ChangeLog::undo(const Chunk& chunk, Bytes live, Buffer& scratch) const {
     if (entry->box != chunk.box) continue;
     const std::uint8_t* old_bits = entry->old_bits.data();
     if (entry->positions.empty()) std::memcpy(cells, old_bits, live.size());
-    with_cell_type(cell_bytes(scope_->schema[chunk.tensor].dtype),
-                   [cells, old_bits, at = std::span(entry->positions)]<typename Cell>(Cell) {
-                     for (std::size_t i = 0; i < at.size(); ++i)
-                       store(cells, at[i], load<Cell>(old_bits, i));
-                   });
+    scatter_cells(entry->positions, old_bits, cell_bytes(scope_->schema[chunk.tensor].dtype),
+                  cells);
   }
   return {cells, live.size()};
 }

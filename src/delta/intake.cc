@@ -98,15 +98,18 @@ Schema cast_schema(std::vector<ShardInfo> shards, const SurveyOptions& options) 
   return Schema::of(shards);
 }
 
+Bytes cast_to(DType to, DType from, Bytes cells, Buffer& scratch) {
+  if (to == from) return cells;
+  const std::size_t count = cells.size() / cell_bytes(from);
+  kernels::cast_cells(from, cells.data(), count, to, room_for(scratch, count * cell_bytes(to)));
+  return {scratch.data(), count * cell_bytes(to)};
+}
+
 Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
               Buffer& scratch) {
   const DType given = source.shards()[shard].dtype;
-  if (given == dtype) return source.read(shard, box, scratch);
   thread_local Buffer uncast;
-  const std::size_t count = volume(box.extent);
-  std::uint8_t* out = room_for(scratch, count * cell_bytes(dtype));
-  kernels::cast_cells(given, source.read(shard, box, uncast).data(), count, dtype, out);
-  return {out, count * cell_bytes(dtype)};
+  return cast_to(dtype, given, source.read(shard, box, given == dtype ? scratch : uncast), scratch);
 }
 
 void require_expected(const std::vector<ShardInfo>& shards, const Expectation& expected) {

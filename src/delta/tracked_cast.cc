@@ -2,7 +2,6 @@
 
 #include "base/fail.h"
 #include "codec/changes.h"
-#include "kernels/cast.h"
 #include "tensor/patch.h"
 
 namespace sparsesync {
@@ -86,13 +85,6 @@ class TrackedCast {
     return found;
   }
 
-  static Bytes in_dtype(DType to, DType from, Bytes cells, Buffer& scratch) {
-    if (to == from) return cells;
-    const std::size_t count = cells.size() / cell_bytes(from);
-    kernels::cast_cells(from, cells.data(), count, to, room_for(scratch, count * cell_bytes(to)));
-    return {scratch.data(), count * cell_bytes(to)};
-  }
-
   [[nodiscard]] Result compare(const Source& master, std::size_t origin, std::size_t shard,
                                const Chunk& chunk) const {
     thread_local std::array<Buffer, 4> scratch;
@@ -110,8 +102,8 @@ class TrackedCast {
       const Chunk noted{.tensor = at->second, .tile = chunk.tile, .box = chunk.box};
       const DType sent = log_.scope()->schema[noted.tensor].dtype;
       result.entries.emplace_back(noted,
-                                  log_.compare(noted, in_dtype(sent, dtype, before, scratch[2]),
-                                               in_dtype(sent, dtype, after, scratch[3])));
+                                  log_.compare(noted, cast_to(sent, dtype, before, scratch[2]),
+                                               cast_to(sent, dtype, after, scratch[3])));
     }
     return result;
   }
