@@ -55,6 +55,7 @@ class Parser {
     add_file_verbs();
     add_publish();
     add_pull();
+    add_follow();
     add_upkeep_verbs();
     add_serve();
   }
@@ -205,6 +206,26 @@ class Parser {
                     "Run this in the shell after each verified version, holding DIR still. It gets "
                     "SPARSESYNC_DIR, SPARSESYNC_VERSION, SPARSESYNC_DIGEST and SPARSESYNC_METADATA")
         ->type_name("CMD");
+  }
+
+  void add_follow() {
+    CLI::App& verb =
+        add_store_verb("follow", "Keep running vLLM or SGLang servers up to date", run_follow);
+    add_path(verb, "SERVER", arguments_.paths,
+             "Such as http://127.0.0.1:8000. An API key goes in SPARSESYNC_SERVER_KEY")
+        ->required()
+        ->type_name("URL");
+    verb.add_option("--engine", arguments_.engine, "vLLM needs the plug-in, and SGLang a mirror")
+        ->check(CLI::IsMember({"vllm", "sglang"}))
+        ->capture_default_str();
+    add_path(verb, "--mirror", arguments_.mirror,
+             "The folder to keep for SGLang, which the servers must see at the same path");
+    verb.add_option("--in-flight", arguments_.in_flight,
+                    "What a pause does with running requests. Kept ones go on with the new weights")
+        ->check(CLI::IsMember({"keep", "abort", "wait"}))
+        ->capture_default_str();
+    add_path(verb, "--ready-file", arguments_.ready_file,
+             "Exists only while every server serves a version of the stream");
   }
 
   void add_upkeep_verbs() {

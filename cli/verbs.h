@@ -21,6 +21,8 @@ struct Arguments {
   std::optional<std::string> cache_dir;
   std::optional<std::string> dtype;
   std::optional<std::string> exec;
+  std::optional<std::string> mirror;
+  std::optional<std::string> ready_file;
   std::optional<std::string> listen;
   std::optional<std::string> upstream;
   std::optional<std::string> token_file;
@@ -30,6 +32,8 @@ struct Arguments {
   std::optional<std::uint64_t> bucket_bytes;
   std::optional<double> timeout;
   std::string profile_name = "smallest";
+  std::string engine = "vllm";
+  std::string in_flight = "keep";
   std::string metadata = "{}";
   double settle_seconds = 2;
   int threads = 1;
@@ -53,6 +57,7 @@ void run_digest(const Arguments& arguments, Console& console);
 void run_inspect(const Arguments& arguments, Console& console);
 void run_publish(const Arguments& arguments, Console& console);
 void run_pull(const Arguments& arguments, Console& console);
+void run_follow(const Arguments& arguments, Console& console);
 void run_log(const Arguments& arguments, Console& console);
 void run_verify(const Arguments& arguments, Console& console);
 void run_anchor(const Arguments& arguments, Console& console);

@@ -14,11 +14,13 @@ namespace nb = nanobind;
 
 void bind_errors(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_engines(nb::module_& module);
 void bind_groups(nb::module_& module);
 void bind_trackers(nb::module_& module);
 void bind_deltas(nb::module_& module);
 void bind_stores(nb::module_& module);
 void bind_python_stores(nb::module_& module);
 void bind_streams(nb::module_& module);
+void bind_fleets(nb::module_& module);
 
 }  // namespace sparsesync::python

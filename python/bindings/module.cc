@@ -9,12 +9,14 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = SPARSESYNC_VERSION;
   bind_errors(module);
   bind_weights(module);
+  bind_engines(module);
   bind_groups(module);
   bind_trackers(module);
   bind_deltas(module);
   bind_stores(module);
   bind_python_stores(module);
   bind_streams(module);
+  bind_fleets(module);
   module.def("run_command", [](const std::vector<nb::bytes>& encoded) {
     std::vector<std::string> words;
     words.reserve(encoded.size());

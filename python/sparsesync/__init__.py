@@ -13,6 +13,7 @@ from sparsesync._errors import (
     TimeoutError,
     UnsupportedError,
 )
+from sparsesync._follower import Follower
 from sparsesync._publisher import PendingPublish, Publisher, Report
 from sparsesync._store import open_store
 from sparsesync._subscriber import Subscriber, Update
@@ -22,6 +23,7 @@ __all__ = [
     "ConflictError",
     "CorruptError",
     "Error",
+    "Follower",
     "MismatchError",
     "NotFoundError",
     "PendingPublish",

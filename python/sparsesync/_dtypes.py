@@ -45,6 +45,11 @@ def dtype_name(dtype: object) -> str | None:
     return name if _core.cell_bytes(name) else None
 
 
+def library_dtype_name(name: str) -> str:
+    """What PyTorch calls it, or the name itself if PyTorch has no such dtype."""
+    return next((theirs for theirs, ours in _BY_NAME.items() if ours == name), name)
+
+
 def dlpack_dtype_name(code: int, bits: int, lanes: int) -> str | None:
     if code in _DLPACK_FAMILIES and bits >= 8 and lanes == 1:
         return dtype_name(f"{_DLPACK_FAMILIES[code]}{bits}")

@@ -5,13 +5,13 @@ from typing import Any
 from sparsesync import _core
 from sparsesync._options import count, join, path
 from sparsesync._store import as_store
-from sparsesync._weights import Listable, LiveTarget, LiveWeights, Path
+from sparsesync._weights import Engine, EngineTarget, Listable, LiveTarget, LiveWeights, Path
 
 
 class Update:
     """A version that has been fetched, decoded and verified against the live weights."""
 
-    def __init__(self, update: _core.Update, target: LiveTarget) -> None:
+    def __init__(self, update: _core.Update, target: LiveTarget | EngineTarget) -> None:
         info = update.info()
         self._core = update
         self._target = target
@@ -45,7 +45,7 @@ class Subscriber:
     def __init__(
         self,
         store: Path | _core.Store,
-        weights: LiveWeights,
+        weights: LiveWeights | Engine,
         *,
         base: Path | None = None,
         only: Iterable[str] | None = None,
@@ -59,7 +59,7 @@ class Subscriber:
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
         ranks = join(group, timeout)
         stamp = weights.stamp(group, threads, timeout) if isinstance(weights, Listable) else None
-        self._target = LiveTarget(weights, stamp)
+        self._target = EngineTarget(weights) if isinstance(weights, Engine) else LiveTarget(weights, stamp)
         self._core = _core.Subscriber(
             as_store(store),
             self._target.core,

@@ -54,6 +54,13 @@ class Listable:
         return None
 
 
+class Engine:
+    """Weights that need their own loader beside patches, which only a Subscriber can drive."""
+
+    def engine_listing(self) -> Listing:
+        raise NotImplementedError
+
+
 Path: TypeAlias = str | os.PathLike[str]
 LiveWeights: TypeAlias = Module | Mapping[str, Any] | Listable
 Weights: TypeAlias = LiveWeights | Iterable[tuple[str, Any]] | Path
@@ -63,14 +70,14 @@ class Catalog:
     """What the C++ side asks of weights."""
 
     def __init__(self, listing: Listing) -> None:
-        self._listing = listing
+        self.listing = listing
         self.choose_names = listing.choose_names
         self.release = listing.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.mover: Any = None
 
     def collect(self) -> list[Block] | None:
-        blocks = self._listing.blocks()
+        blocks = self.listing.blocks()
         if devices := {block.owner.device for block in blocks or () if block.device != HOST}:
             from sparsesync.torch._device import Mover
 
@@ -145,6 +152,14 @@ class LiveTarget:
         self.core = _core.open_target(weakref.proxy(self._catalog))
 
 
+class EngineTarget:
+    """The same for an engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._catalog = Catalog(engine.engine_listing())
+        self.core = _core.open_engine(weakref.proxy(self._catalog))
+
+
 def _require_same_memory(first: list[Block], second: list[Block]) -> None:
     for one, other in zip(first, second, strict=True):
         if one.address != other.address and all(one.extent):
@@ -160,6 +175,8 @@ def is_module(weights: object) -> bool:
 
 
 def _listing(weights: object, *, is_live: bool) -> Listing | None:
+    if isinstance(weights, Engine):
+        raise TypeError("a traced engine can only be given to a Subscriber")
     if isinstance(weights, Listable):
         return weights.listing(is_live=is_live)
     if is_module(weights):

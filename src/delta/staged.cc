@@ -168,7 +168,7 @@ void Staged::replay(Chain chain, const std::vector<std::size_t>& tensors, Work& 
 
 std::vector<std::size_t> Staged::verify(const std::vector<std::size_t>& tensors, Work& work) {
   Sums sums = std::move(replayed_);
-  Leg& leg = legs_.back();
+  const Leg& leg = legs_.back();
   const TensorDigests live = digests_of(std::move(sums.live), &Sums::live, tensors, work);
   const TensorDigests reached = digests_of(sums.result, &Sums::result, tensors, work);
   std::vector<std::size_t> failed;
@@ -179,13 +179,25 @@ std::vector<std::size_t> Staged::verify(const std::vector<std::size_t>& tensors,
     is_changed_[tensor] = false;
   }
   if (!failed.empty()) drop_patches_of([&](std::size_t tensor) { return !is_changed_[tensor]; });
+  keep_changed_parts(sums.result);
+  return failed;
+}
+
+Staged::Sums Staged::take_from(std::shared_ptr<const Base> copy, bool is_near, Work& work) {
+  const std::vector<Start> starts(schema_->size(), {Origin::kBase});
+  replay({schema_, {}, starts, std::move(copy)}, tensors_, work, {.base_is_near = is_near});
+  keep_changed_parts(replayed_.result);
+  return std::move(replayed_);
+}
+
+void Staged::keep_changed_parts(const std::vector<PartSum>& results) {
+  Leg& leg = legs_.back();
   std::vector<Part> parts = std::exchange(leg.parts, {});
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (!is_changed_[parts[i].tensor] || overlaps(parts[i].tensor)) continue;
     leg.parts.push_back(std::move(parts[i]));
-    leg.sums.push_back(sums.result[i].sum);
+    leg.sums.push_back(results[i].sum);
   }
-  return failed;
 }
 
 std::vector<std::size_t> Staged::changed_tensors() const {

@@ -25,6 +25,11 @@ struct ReplayHooks {
 // a Work are collective, and digests are those of what the ranks hold between them.
 class Staged {
  public:
+  struct Sums {
+    std::vector<PartSum> live;
+    std::vector<PartSum> result;
+  };
+
   // Given `only`, other tensors are left alone. Throws MismatchError, worded by `sides`, unless the
   // target has the schema's tensors, and UnsupportedError if it is read-only.
   Staged(Target& target, std::shared_ptr<const Schema> schema, const Schema* only,
@@ -55,6 +60,8 @@ class Staged {
   void replay(Chain chain, const std::vector<std::size_t>& tensors, Work& work,
               const ReplayHooks& hooks = {});
   std::vector<std::size_t> verify(const std::vector<std::size_t>& tensors, Work& work);
+  // Instead of those: takes what this rank holds from weights that the caller has verified.
+  Sums take_from(std::shared_ptr<const Base> copy, bool is_near, Work& work);
   // As add() last found them, and zero for the others.
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
 
@@ -72,10 +79,6 @@ class Staged {
     std::vector<Part> parts;
     std::vector<Sum> sums;  // Of the results.
   };
-  struct Sums {
-    std::vector<PartSum> live;
-    std::vector<PartSum> result;
-  };
 
   [[nodiscard]] bool overlaps(std::size_t tensor) const;
   [[nodiscard]] std::uint64_t least_patch_bytes(const Chain& chain, const Part& part,
@@ -85,6 +88,7 @@ class Staged {
   void give_up_patches();
   Sums make_patches(const Chain& chain, std::span<const Part> parts, Work& work,
                     const ReplayHooks& hooks);
+  void keep_changed_parts(const std::vector<PartSum>& results);
   void remember_shared(const Sums& sums, std::span<const std::size_t> tensors);
   [[nodiscard]] TensorDigests digests_of(std::vector<PartSum> sums,
                                          std::vector<PartSum> Sums::*kind,

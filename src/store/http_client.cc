@@ -133,9 +133,10 @@ class HttpClient::Connection {
     set(CURLOPT_URL, request.url.c_str());
     set(CURLOPT_HTTPHEADER, headers);
     set(CURLOPT_NOBODY, request.take ? 0L : 1L);
+    if (request.body) set(CURLOPT_POSTFIELDS, request.body->c_str());
     set(CURLOPT_USERAGENT, "sparsesync/" SPARSESYNC_VERSION);
     // libcurl gives credentials to the first host only.
-    set(CURLOPT_FOLLOWLOCATION, 1L);
+    set(CURLOPT_FOLLOWLOCATION, request.body ? 0L : 1L);
     set(CURLOPT_MAXREDIRS, kMostRedirects);
     const bool is_secure = request.url.starts_with("https");
 #if CURL_AT_LEAST_VERSION(7, 85, 0)
@@ -227,7 +228,7 @@ std::pair<std::string, std::string> split_http_url(const std::string& url) {
       curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) {
     // Where a password in it ends cannot be told, so none of it is shown.
     fail<std::invalid_argument>(
-        "the store's URL is not like http://host:port/path. Write spaces and other signs as %XX");
+        "the URL is not like http://host:port/path. Write spaces and other signs as %XX");
   }
   const std::size_t query = std::min(url.find('?'), url.size());
   std::string front = url.substr(0, query);

@@ -31,6 +31,7 @@ struct HttpRequest {
   // is a HEAD.
   std::function<bool(const HttpAnswer&, Bytes piece)> take;
   Seconds longest_silence{0};
+  std::optional<std::string> body;  // Makes it a POST, which follows no redirect.
 };
 
 // Makes single requests with libcurl, over connections that it keeps. Any thread may call.

@@ -3,6 +3,8 @@
 #include "sparsesync/error.h"
 #include "sparsesync/store.h"
 #include "stream/keys.h"
+#include "stream/reader.h"
+#include "stream/retry.h"
 
 namespace sparsesync {
 
@@ -19,6 +21,22 @@ inline void await_version(Store& store, std::uint64_t version, Seconds longest,
     // The check says what was waited for.
   }
   deadline.check("waiting for version " + std::to_string(version));
+}
+
+// The version once it exists, or the newest. Throws NotFoundError while there is no stream.
+inline ManifestPtr await_manifest(StreamReader& reader, std::optional<std::uint64_t> version,
+                                  const Deadline& deadline) {
+  const Deadline patience = deadline.for_waiting();
+  while (true) {
+    const ManifestPtr head =
+        with_retries(deadline, [&](bool) { return reader.require_head(deadline); });
+    if (version <= head->version) {
+      return with_retries(deadline, [&](bool) {
+        return reader.manifest(version.value_or(head->version), deadline);
+      });
+    }
+    await_version(reader.store(), version.value(), patience.remaining(), patience);
+  }
 }
 
 }  // namespace sparsesync

@@ -12,7 +12,11 @@ LiveWeights::LiveWeights(const std::shared_ptr<Store>& store, std::shared_ptr<Ta
   if (options.only && options.only->empty()) {
     fail<std::invalid_argument>("'only' is empty. Leave it out to follow every tensor");
   }
-  if (!Team(options.group).is_alone() && options.cache_dir) mirror.emplace(store, options);
+  if (auto* loader = dynamic_cast<Loader*>(weights.get())) {
+    engine.emplace(*weights, *loader, mirror.emplace(store, options));
+  } else if (!Team(options.group).is_alone() && options.cache_dir) {
+    mirror.emplace(store, options);
+  }
 }
 
 std::optional<std::uint64_t> LiveWeights::version() const {

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "base/waiting.h"
-#include "sync/host_mirror.h"
+#include "sync/engine_stage.h"
 
 namespace sparsesync {
 
@@ -27,6 +27,7 @@ class LiveWeights {
   const std::shared_ptr<Target> weights;
   Turnstile turnstile;
   std::optional<HostMirror> mirror;
+  std::optional<EngineStager> engine;
   std::uint64_t generation = 0;  // An update is valid only in the generation that prepared it.
 
  private:

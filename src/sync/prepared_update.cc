@@ -17,7 +17,8 @@ PreparedUpdate::PreparedUpdate(std::shared_ptr<LiveWeights> live, StagedVersion 
             std::move(staged.changed_tensors),
             bytes,
             undoable},
-      reads_mirror_(staged.reads_copy && !staged_->is_undoable()) {}
+      load_(std::move(staged.load)),
+      reads_mirror_(load_ || (staged.reads_copy && !staged_->is_undoable())) {}
 
 void PreparedUpdate::commit(const CallOptions& call) {
   Work work = live_->make_work(1, call);
@@ -32,8 +33,9 @@ void PreparedUpdate::undo(const CallOptions& call) {
   work.as_team(fmt::format("undo version {}", info_.version), [&] {
     require_newest("undo");
     if (!is_committed_ || info_.undoable) return;
-    fail<UnsupportedError>("version {} changed too much to undo. Sync to the version before it.",
-                           info_.version);
+    fail<UnsupportedError>(
+        "version {} {} to undo. Sync to the version before it.", info_.version,
+        load_ ? "went through the loader, and has no patch" : "changed too much");
   });
   if (is_committed_) write(Direction::kBackward, call, work);
 }
@@ -63,6 +65,7 @@ void PreparedUpdate::write(Direction direction, const CallOptions& call, Work& w
   std::exception_ptr failure;
   try {
     is_forward ? staged_->commit(threads) : staged_->undo(threads);
+    if (load_) load_(after_);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -72,7 +75,7 @@ void PreparedUpdate::write(Direction direction, const CallOptions& call, Work& w
       if (failure) std::rethrow_exception(failure);
     });
   } catch (...) {
-    if (!failure && is_forward && staged_->is_undoable()) staged_->undo(threads);
+    if (!failure && is_forward && staged_->is_undoable() && !load_) staged_->undo(threads);
     throw;
   }
   live_->hold(is_forward ? after_ : before_);

@@ -28,6 +28,7 @@ class PreparedUpdate final : public Update {
   Holding after_;
   std::uint64_t generation_;
   UpdateInfo info_;
+  std::function<void(Holding&)> load_;
   bool reads_mirror_;  // Again, as it commits.
   bool is_committed_ = false;
 };

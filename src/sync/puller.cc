@@ -40,12 +40,12 @@ Pulled Puller::pull(std::optional<std::uint64_t> version, const Deadline& deadli
   if (lookahead_) lookahead_->settle(deadline);
   lookahead_.reset();
   const std::uint64_t bytes_before = courier_.reader().downloaded_bytes();
-  Pulled pulled{find(version, deadline)};
+  Pulled pulled{await_manifest(courier_.reader(), version, deadline)};
   // Anew, in case the folder was removed, and its lock with it.
   mirror_ = std::make_unique<Mirror>(folder_);
   const Mirror::Unlocker unlocker(*mirror_);
   with_retries(deadline, [&](bool is_retry) {
-    if (is_retry) pulled.manifest = find(version, deadline);
+    if (is_retry) pulled.manifest = await_manifest(courier_.reader(), version, deadline);
     settle(pulled, !version, is_retry, trust, work);
   });
   courier_.finish(pulled.manifest->version);
@@ -71,21 +71,6 @@ bool Puller::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
   }
   await_version(courier_.reader().store(), head->version + 1, Seconds(1), deadline);
   return false;
-}
-
-ManifestPtr Puller::find(std::optional<std::uint64_t> version, const Deadline& deadline) {
-  StreamReader& reader = courier_.reader();
-  const Deadline patience = deadline.for_waiting();
-  while (true) {
-    const ManifestPtr head =
-        with_retries(deadline, [&](bool) { return reader.require_head(deadline); });
-    if (version <= head->version) {
-      return with_retries(deadline, [&](bool) {
-        return reader.manifest(version.value_or(head->version), deadline);
-      });
-    }
-    await_version(reader.store(), version.value(), patience.remaining(), patience);
-  }
 }
 
 // Ends with the shared lock held. It never blocks on a lock: while it waits to write, another

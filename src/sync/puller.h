@@ -44,7 +44,6 @@ class Puller {
   bool await_newer(const ManifestPtr& handled, const Deadline& deadline);
 
  private:
-  ManifestPtr find(std::optional<std::uint64_t> version, const Deadline& deadline);
   void settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust, Work& work);
   bool verify(const Manifest& manifest, Work& work);
   void update(const ManifestPtr& target, bool is_retry, Work& work);

@@ -7,7 +7,8 @@
 namespace sparsesync {
 namespace {
 
-Schema select(const Schema& schema, const std::vector<std::string>& names, const Source& weights) {
+std::vector<std::size_t> select(const Schema& schema, const std::vector<std::string>& names,
+                                const Source& weights) {
   std::set<std::size_t> chosen;
   std::vector<std::string> unknown;
   for (const std::string& name : names) {
@@ -35,10 +36,7 @@ Schema select(const Schema& schema, const std::vector<std::string>& names, const
     fail<MismatchError>("'only' names {}, which the stream does not have. Use checkpoint names.",
                         quote_some(unknown));
   }
-  std::vector<TensorSpec> tensors;
-  tensors.reserve(chosen.size());
-  for (const std::size_t tensor : chosen) tensors.push_back(schema[tensor]);
-  return Schema(std::move(tensors));
+  return {chosen.begin(), chosen.end()};
 }
 
 // `live` goes by `schema`, which a full version may have changed since the belief was formed.
@@ -201,12 +199,23 @@ class Stager {
 
 }  // namespace
 
+std::vector<std::size_t> followed_tensors(const Schema& schema,
+                                          const std::vector<std::string>* only,
+                                          const Source& weights) {
+  return only != nullptr ? select(schema, *only, weights) : schema.all();
+}
+
 std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,
                                     const StageOptions& options) {
   choose_names(weights, *schema);
   weights.refresh();
   std::optional<Schema> only;
-  if (options.only != nullptr) only = select(*schema, *options.only, weights);
+  if (options.only != nullptr) {
+    std::vector<TensorSpec> tensors;
+    for (const std::size_t tensor : select(*schema, *options.only, weights))
+      tensors.push_back((*schema)[tensor]);
+    only.emplace(std::move(tensors));
+  }
   const Sides sides{"the stream", "the worker",
                     "Give the worker the stream's dtypes and shapes, or name a subset in 'only'. "
                     "For a Hugging Face model, pass the module and not its state_dict(). "

@@ -18,6 +18,7 @@ struct Holding {
   ManifestPtr manifest;
   std::shared_ptr<const Schema> schema;
   TensorDigests digests;
+  std::vector<PartSum> parts;  // Of an engine, which may hold parts of tensors by itself.
 };
 
 struct StageOptions {
@@ -40,7 +41,14 @@ struct StagedVersion {
   std::vector<std::string> changed_tensors;
   std::optional<Holding> live;  // If the weights were measured to be a version.
   bool reads_copy = false;
+  // An engine's own load from the mirror, which follows the patch. It may add to the result.
+  std::function<void(Holding&)> load;
 };
+
+// All of them if `only` is null.
+std::vector<std::size_t> followed_tensors(const Schema& schema,
+                                          const std::vector<std::string>* only,
+                                          const Source& weights);
 
 // Looks the weights up again, and returns an update of them that is still empty.
 std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const Schema>& schema,

@@ -99,10 +99,11 @@ StageOptions Subscriber::Impl::stage_options(bool is_retry, Work& work) {
                        .is_retry = is_retry,
                        .share = share_of(work.team)};
   if (!live_->mirror) return options;
-  options.with_copy = [this, is_retry, &work](const ManifestPtr& version,
-                                              const StageOptions::VisitCopy& visit) {
-    courier_.reader().count_download(
-        live_->mirror->visit(*version, is_retry, work.deadline, visit));
+  // A group's digest checks what its ranks read, so they verify the mirror only after that failed.
+  const auto trust = is_retry || live_->engine ? Puller::Trust::kNone : Puller::Trust::kClaim;
+  options.with_copy = [this, trust, &work](const ManifestPtr& version,
+                                           const StageOptions::VisitCopy& visit) {
+    courier_.reader().count_download(live_->mirror->visit(*version, trust, work.deadline, visit));
   };
   return options;
 }
@@ -116,7 +117,10 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_r
   search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
   StageOptions how = stage_options(is_retry, work);
   if (!head || search.wanted > head->version) {
-    if (!search.has_verified) check_holding(*live_->weights, how, work);
+    if (!search.has_verified) {
+      live_->engine ? live_->engine->check_holding(how, work)
+                    : check_holding(*live_->weights, how, work);
+    }
     search.has_verified = true;
     return nullptr;
   }
@@ -129,7 +133,9 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_r
     Preview* preview = search.head_start->settle(work.deadline);
     if (!is_retry && search.head_start_generation == live_->generation) how.preview = preview;
   }
-  StagedVersion staged = stage_version(courier_, target, *live_->weights, how, work);
+  StagedVersion staged = live_->engine
+                             ? live_->engine->stage(courier_, target, how, work)
+                             : stage_version(courier_, target, *live_->weights, how, work);
   search.head_start.reset();
   if (work.team.any(is_held() && !staged.changed_tensors.empty(), work.deadline)) live_->disprove();
   if (!held_) {
@@ -140,7 +146,7 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_r
     }
   }
   disprove_unless_common(work);
-  const bool undoable = !work.team.any(!staged.staged->is_undoable(), work.deadline);
+  const bool undoable = !work.team.any(!staged.staged->is_undoable() || staged.load, work.deadline);
   courier_.finish(target->version);
   search.has_verified = true;
   if (is_held()) return nullptr;
@@ -165,10 +171,11 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look_patiently(Search& search,
 }
 
 // Only a worker in step can use the next buckets, and one with a subset needs few of them.
+// An engine's may be for its mirror.
 void Subscriber::Impl::prepare_to_wait(Search& search, const Deadline& deadline) {
-  const bool is_in_step = held_ && search.head &&
-                          held_->manifest->checksum == search.head->checksum &&
-                          search.next_version == search.head->version + 1 && !options_.only;
+  const bool is_in_step =
+      held_ && search.head && held_->manifest->checksum == search.head->checksum &&
+      search.next_version == search.head->version + 1 && !options_.only && !live_->engine;
   if (!is_in_step || search.head_start_generation != live_->generation) search.head_start.reset();
   if (is_in_step && !search.head_start) search.head_start.emplace(courier_, *held_, deadline);
   search.head_start_generation = live_->generation;

@@ -2,6 +2,7 @@
 
 from sparsesync.torch._adapter import adapter
 from sparsesync.torch._broadcast import broadcast_store
+from sparsesync.torch._engine import traced
 from sparsesync.torch._merged import merged
 
-__all__ = ["adapter", "broadcast_store", "merged"]
+__all__ = ["adapter", "broadcast_store", "merged", "traced"]

@@ -1,0 +1,148 @@
+#pragma once
+
+#include "bindings.h"
+#include "gil.h"
+#include "sparsesync/error.h"
+#include "tensor/device_arrays.h"
+
+namespace sparsesync::python {
+
+inline void* pointer_in(nb::handle address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is how PyTorch and NumPy give their memory.
+  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(address));
+}
+
+// The fields are those of Block in _arrays.py.
+inline Shard to_shard(nb::handle block) {
+  return {nb::cast<std::string>(block[0]),
+          {pointer_in(block[1]), parse_dtype(nb::cast<std::string>(block[2])).value(),
+           nb::cast<Shape>(block[3]), nb::cast<Shape>(block[4]), nb::cast<bool>(block[5])},
+          nb::cast<std::optional<Shape>>(block[6]),
+          nb::cast<Shape>(block[7])};
+}
+
+// The methods are those of Catalog in _weights.py.
+class PythonArrays : public Target, private Mover {
+ public:
+  enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
+
+  PythonArrays(nb::object catalog, Use use) : catalog_(std::move(catalog)), use_(use) {
+    load();
+    release();
+  }
+  ~PythonArrays() override {
+    with_gil([&] {
+      blocks_.reset();
+      catalog_.reset();
+    });
+  }
+  PythonArrays(const PythonArrays&) = delete;
+  PythonArrays& operator=(const PythonArrays&) = delete;
+
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return arrays_->shards(); }
+  Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override {
+    return arrays_->read(shard, box, scratch);
+  }
+  bool advance() override { return use_ == Use::kInBatches && load(); }
+  [[nodiscard]] bool is_one_pass() const override { return use_ == Use::kInBatches; }
+  void choose_names(const std::function<bool(std::string_view)>& is_known) override {
+    const bool has_changed = with_gil([&] {
+      const auto ask = nb::cpp_function([&](const std::string& name) { return is_known(name); });
+      return nb::cast<bool>(catalog_.attr("choose_names")(ask));
+    });
+    if (has_changed) load();
+  }
+
+  // An engine may have moved or replaced a parameter at any time.
+  void refresh() override {
+    if (use_ == Use::kLive) load();
+  }
+  void note_no_update() override { release(); }
+  void finish() override { release(); }
+  void vet(std::string_view metadata) override {
+    const auto objection = with_gil([&] {
+      return nb::cast<std::optional<std::string>>(
+          catalog_.attr("object_to")(std::string(metadata)));
+    });
+    if (objection) throw MismatchError(*objection);
+  }
+  void begin(bool /*undoable*/) override {
+    refresh();
+    if (!arrays_->is_all_on_host()) with_mover([&](nb::handle mover) { mover.attr("drain")(); });
+  }
+  std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override {
+    return arrays_->write(patches, direction);
+  }
+  [[nodiscard]] bool allows_concurrent_writes() const override { return arrays_->is_all_on_host(); }
+
+ protected:
+  [[nodiscard]] nb::handle catalog() const { return catalog_; }
+
+ private:
+  bool load() {
+    return with_gil([&] {
+      // The generator may need the memory of its last tensor for the next.
+      if (use_ == Use::kInBatches) replace({}, {}, nb::object());
+      nb::object blocks = catalog_.attr("collect")();
+      if (blocks.is_none()) return false;
+      if (blocks.is(blocks_)) {
+        arrays_->forget_what_was_read();
+        return true;
+      }
+      std::vector<Shard> shards;
+      std::vector<int> devices;
+      for (const nb::handle block : blocks) {
+        shards.push_back(to_shard(block));
+        devices.push_back(nb::cast<int>(block[8]));
+      }
+      replace(std::move(shards), std::move(devices), std::move(blocks));
+      return true;
+    });
+  }
+
+  // Otherwise an engine that offloads its weights between updates would not get the memory back.
+  void release() {
+    if (use_ != Use::kLive) return;
+    with_gil([&] {
+      blocks_.reset();
+      catalog_.attr("release")();
+    });
+  }
+
+  void replace(std::vector<Shard> shards, std::vector<int> devices, nb::object blocks) {
+    arrays_ = std::make_unique<DeviceArrays>(std::move(shards), std::move(devices),
+                                             static_cast<Mover&>(*this));
+    blocks_ = std::move(blocks);
+  }
+
+  template <typename Call>
+  auto with_mover(Call call) -> decltype(call(nb::handle())) {
+    return with_gil([&] { return call(catalog_.attr("mover")); });
+  }
+  std::uint8_t* bucket(std::size_t number) override {
+    return with_mover([&](nb::handle mover) {
+      return static_cast<std::uint8_t*>(pointer_in(mover.attr("bucket")(number, kBucketBytes)));
+    });
+  }
+  void gather(std::span<const Range> ranges, std::size_t bucket) override {
+    with_mover([&](nb::handle mover) {
+      nb::list pieces;
+      for (const Range& range : ranges)
+        pieces.append(nb::make_tuple(blocks_[range.shard], range.first, range.bytes));
+      mover.attr("gather")(pieces, bucket);
+    });
+  }
+  std::uint64_t scatter(const Scatter& job, std::size_t bucket) override {
+    return with_mover([&](nb::handle mover) {
+      return nb::cast<std::uint64_t>(mover.attr("scatter")(blocks_[job.shard], job.origin, job.span,
+                                                           job.cell_bytes, job.count, bucket));
+    });
+  }
+
+  nb::object catalog_;
+  Use use_;
+  nb::object blocks_;  // They keep the arrays' memory alive.
+  std::unique_ptr<DeviceArrays> arrays_;
+};
+
+}  // namespace sparsesync::python

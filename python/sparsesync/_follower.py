@@ -1,0 +1,50 @@
+from collections.abc import Iterable
+from typing import Literal
+
+from sparsesync import _core
+from sparsesync._options import count, path
+from sparsesync._store import as_store
+from sparsesync._weights import Path
+
+
+class Follower:
+    """Brings running vLLM or SGLang servers to a version of a stream, as `sparsesync follow` does.
+
+    vLLM needs the plug-in, and SGLang a `mirror` folder that the servers see at the same path.
+    `in_flight` says what a pause does with running requests. docs/engines.md has the rest.
+    """
+
+    def __init__(
+        self,
+        store: Path | _core.Store,
+        servers: Iterable[str],
+        *,
+        engine: Literal["vllm", "sglang"] = "vllm",
+        in_flight: Literal["keep", "abort", "wait"] = "keep",
+        mirror: Path | None = None,
+        base: Path | None = None,
+        threads: int = 1,
+    ) -> None:
+        if isinstance(servers, str):
+            raise TypeError("servers must be a list of URLs, even of one")
+        self._core = _core.Fleet(
+            as_store(store),
+            list(servers),
+            engine,
+            in_flight,
+            path("mirror", mirror),
+            path("base", base),
+            threads,
+        )
+
+    @property
+    def ready(self) -> bool:
+        """Whether every server was last seen serving a version. False until the first sync."""
+        return self._core.is_ready()
+
+    def sync(self, *, version: int | None = None, timeout: float | None = None) -> int:
+        """Returns the version, by default the newest, once every server serves it.
+
+        If a server fails, the others are still switched and resumed, and then this raises.
+        """
+        return self._core.sync(count("version", version), timeout)

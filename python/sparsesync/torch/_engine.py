@@ -1,0 +1,134 @@
+"""An inference engine as a Subscriber's weights."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sparsesync import _core
+from sparsesync._arrays import Block, blocks_of
+from sparsesync._weights import Engine, Listing, is_module
+from sparsesync.torch._layers import Slot, extras_of, layout_of
+from sparsesync.torch._routes import Plan, Route
+from sparsesync.torch._tracing import LoadWeights, Tracer, with_parent
+
+
+class Traced(Engine):
+    def __init__(self, model: Any, load_weights: LoadWeights, frozen: tuple[str, ...]) -> None:
+        self._model, self._tracer = model, Tracer(model, load_weights, frozen)
+        #: For each tensor of the stream. It is empty until the first commit.
+        self.routes: dict[str, Route] = {}
+
+    def engine_listing(self) -> Listing:
+        return EngineListing(self._model, self._tracer, self.routes)
+
+
+def traced(model: Any, load_weights: LoadWeights, *, frozen: Iterable[str] = ()) -> Traced:
+    """An engine's model, whose parameters need not have the checkpoint's names or layout.
+
+    `load_weights` takes (name, tensor) pairs and does the engine's whole reload, post-processing
+    included. The first commit runs it, and watches where each element goes. Later ones write only
+    the changed elements, and call it just for tensors that cannot be patched. `frozen` names the
+    model's tensors or modules that no version changes. docs/engines.md has the rest.
+    """
+    if not is_module(model):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if not callable(load_weights) or is_module(load_weights):
+        raise TypeError("load_weights must be a function that takes (name, tensor) pairs")
+    if isinstance(frozen, str):
+        raise TypeError(f"frozen must be a list of names, such as [{frozen!r}]")
+    return Traced(model, load_weights, tuple(frozen))
+
+
+class EngineListing(Listing):
+    """The Python half of Loader in src/sync/loader.h."""
+
+    def __init__(self, model: Any, tracer: Tracer, routes: dict[str, Route]) -> None:
+        self._model, self._tracer, self._routes = model, tracer, routes
+        self._plan: Plan | None = None
+        self._is_confirmed = False
+        self._kinds: dict[str, tuple[str, list[int]]] = {}
+        self._to_reload: list[str] = []
+        self._layouts: dict[Slot, object] = {}
+        self._modules: dict[str, Any] = {}
+        self._extras: dict[str, set[str]] = {}  # Of the layers that are patched, and their parents.
+        self._lazy_layers: set[str] = set()
+        self._wholes: dict[Slot, Block] = {}
+        self._blocks: list[Block] = []
+
+    def trace(self, copy: _core.Copy, names: list[str], is_subset: bool) -> None:
+        self._tracer.rehearse(copy, names, is_subset)
+        self._plan, self._is_confirmed = None, False
+        self._kinds = {name: copy.describe(name) for name in names}
+        self._adopt(self._tracer.trace(copy, names, self._lazy_layers))
+
+    def confirm_all_but(self, names: list[str]) -> None:
+        assert self._plan is not None
+        if names:
+            self._plan.doubt_all(f"after a load, {names[0]!r} was not where the trace said")
+            self._adopt(self._plan)
+        self._is_confirmed = True
+        self._routes.clear()
+        self._routes.update(self._plan.routes())
+
+    def reloaded(self) -> list[str] | None:
+        return list(self._plan.doubts) if self._plan and self._is_confirmed else None
+
+    def reload(self, copy: _core.Copy) -> None:
+        self._tracer.load(copy, self._to_reload)
+
+    def blocks(self) -> list[Block]:
+        if self._plan is None or not self._is_as_traced():
+            self._plan = None
+            return []
+        wholes = {slot: blocks_of(str(slot), slot.weight())[0] for slot in self._layouts}
+        # A commit looks again, and listing thousands of experts anew would lengthen the pause.
+        if [one[:-1] for one in wholes.values()] != [one[:-1] for one in self._wholes.values()]:
+            self._wholes = wholes
+            self._blocks = [
+                block for name in self._plan.patched() for block in self._cut(self._plan, name)
+            ]
+        return self._blocks
+
+    def release(self) -> None:
+        self._wholes, self._blocks = {}, []
+
+    def _adopt(self, plan: Plan) -> None:
+        self.release()
+        self._plan, self._to_reload = plan, plan.to_reload()
+        slots = {slot: None for name in plan.patched() for slot, _ in plan.pieces[name]}
+        self._layouts = {slot: layout_of(slot.weight()) for slot in slots}
+        self._modules = dict(self._model.named_modules())
+        self._extras = {
+            path: self._float_extras(path) for slot in slots for path in with_parent(slot.path)
+        }
+
+    def _is_as_traced(self) -> bool:
+        if dict(self._model.named_modules()) != self._modules:
+            return False
+        grown = {path for path, had in self._extras.items() if not self._float_extras(path) <= had}
+        self._lazy_layers |= grown
+        return not grown and all(layout_of(slot.weight()) == had for slot, had in self._layouts.items())
+
+    def _float_extras(self, path: str) -> set[str]:
+        return {
+            name
+            for name, tensor in extras_of(self._modules[path])
+            if tensor.is_floating_point() and tensor.numel() > 1
+        }
+
+    def _cut(self, plan: Plan, name: str) -> Iterable[Block]:
+        dtype, cells = self._kinds[name]
+
+        def in_elements(sizes: Any) -> list[int]:
+            return [*sizes[:-1], 2 * sizes[-1]] if dtype == "F4" else list(sizes)
+
+        for slot, piece in plan.pieces[name]:
+            whole = self._wholes[slot]
+            yield whole._replace(
+                name=name,
+                address=whole.address + piece.start * piece.width,
+                dtype=dtype,
+                extent=piece.extent,
+                byte_strides=[stride * piece.width for stride in piece.strides],
+                whole_shape=in_elements(cells),
+                offset=in_elements(piece.offset),
+            )

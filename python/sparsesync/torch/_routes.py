@@ -1,0 +1,105 @@
+"""Decides from a watched load which tensors can be patched in place."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sparsesync.torch._layers import Slot
+from sparsesync.torch._pieces import Piece, range_of
+from sparsesync.torch._watcher import Watcher, storage_key
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a tensor of the stream reaches the engine.
+
+    A "patched" one is verified in the engine's memory, and a "reloaded" one at its source only.
+    The loader makes no use of a "skipped" one.
+    """
+
+    kind: Literal["patched", "reloaded", "skipped"]
+    reason: str = ""
+
+
+class Plan:
+    def __init__(self, names: list[str], watcher: Watcher, slots: list[tuple[Slot, Any]]) -> None:
+        self.names = names
+        self.doubts = dict(watcher.doubts)
+        self.needs_all = False  # The loader is never to be given only some of the tensors.
+        # Each piece's start counts from its slot's tensor.
+        self.pieces: dict[str, list[tuple[Slot, Piece]]] = defaultdict(list)
+        self.layers: dict[str, set[str]] = defaultdict(set)
+        self._find_pieces(watcher, slots)
+        for name in names:
+            if name in watcher.used and name not in self.pieces:
+                self.doubts.setdefault(name, "the trace lost sight of it")
+            elif _overlap(piece for _, piece in self.pieces.get(name, ())):
+                self.doubts.setdefault(name, "the engine holds overlapping parts of it")
+
+    def _find_pieces(self, watcher: Watcher, slots: list[tuple[Slot, Any]]) -> None:
+        holders = defaultdict(list)
+        for slot, tensor in slots:
+            holders[storage_key(tensor)].append((slot, tensor))
+        for key, contents in watcher.survivors().items():
+            for name in contents.names():
+                self.layers[name].update(slot.path for slot, _ in holders[key])
+            weights = [(slot, t, range_of(t)) for slot, t in holders[key] if slot.is_weight]
+            for piece, held in contents.pieces.items():
+                for slot, tensor, whole in weights:
+                    is_within = whole.start <= held.start and held.stop <= whole.stop
+                    if is_within and tensor.element_size() == piece.width:
+                        start = piece.start - tensor.storage_offset()
+                        self.pieces[piece.name].append((slot, piece._replace(start=start)))
+                        break
+                else:
+                    self.doubts.setdefault(piece.name, "the engine keeps a copy beside its weights")
+
+    def patched(self) -> list[str]:
+        return [name for name in self.pieces if name not in self.doubts]
+
+    def doubt_all(self, reason: str) -> None:
+        self.needs_all = True
+        for name in self.pieces:
+            self.doubts.setdefault(name, reason)
+
+    def to_reload(self) -> list[str]:
+        """The doubtful tensors, and all that share a layer or a checkpoint's module with one."""
+        if self.needs_all:
+            return self.names
+        ties = {
+            name: [(False, name.rpartition(".")[0]), *((True, path) for path in self.layers[name])]
+            for name in self.names
+        }
+        members = defaultdict(list)
+        for name, keys in ties.items():
+            for key in keys:
+                members[key].append(name)
+        chosen, waiting = set(self.doubts), list(self.doubts)
+        while waiting:
+            related = {other for key in ties[waiting.pop()] for other in members.pop(key, ())}
+            waiting += related - chosen
+            chosen |= related
+        return [name for name in self.names if name in chosen]
+
+    def routes(self) -> dict[str, Route]:
+        return {
+            name: Route("reloaded", self.doubts[name])
+            if name in self.doubts
+            else Route("patched" if name in self.pieces else "skipped")
+            for name in self.names
+        }
+
+
+def _overlap(pieces: Iterable[Piece]) -> bool:
+    """Equal blocks are replicas, and do not count."""
+    boxes = sorted({(piece.offset, piece.extent) for piece in pieces})
+    for place, (offset, extent) in enumerate(boxes):
+        for later, later_extent in itertools.islice(boxes, place + 1, None):
+            if later[0] >= offset[0] + extent[0]:
+                break
+            sides = zip(offset, extent, later, later_extent, strict=True)
+            if all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in sides):
+                return True
+    return False

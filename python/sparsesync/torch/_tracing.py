@@ -1,0 +1,164 @@
+"""Runs an engine's loader on a mirror's tensors: to try it, to learn from it, and to reload."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+from sparsesync import _core
+from sparsesync._dtypes import library_dtype_name
+from sparsesync._errors import Error, MismatchError, UnsupportedError
+from sparsesync.torch._layers import Slot, layout_of, remember, slots_of
+from sparsesync.torch._routes import Plan
+from sparsesync.torch._watcher import Watcher, storage_key
+
+LoadWeights: TypeAlias = Callable[[Iterable[tuple[str, Any]]], object]
+
+
+class Refused(MismatchError):
+    """The engine is as it was before the commit."""
+
+
+class Tracer:
+    def __init__(self, model: Any, load_weights: LoadWeights, frozen: tuple[str, ...]) -> None:
+        self._model, self._load_weights, self._frozen = model, load_weights, frozen
+        self._last_given: str | None = None
+
+    def load(self, copy: _core.Copy, names: list[str], watcher: Watcher | None = None) -> None:
+        def pairs() -> Iterator[tuple[str, Any]]:
+            for self._last_given in names:
+                name = self._last_given
+                yield name, watcher.admit(name, _read(copy, name)) if watcher else _read(copy, name)
+            self._last_given = None
+
+        weights = list(self._model.parameters())
+        devices = {tensor.device for tensor in weights if tensor.is_cuda}
+        is_inference = any(tensor.is_inference() for tensor in weights)
+        del weights
+        self._last_given = ""
+        _synchronize(devices)
+        with torch.inference_mode(is_inference), torch.no_grad():
+            if watcher is None:
+                self._load_weights(pairs())
+            else:
+                with watcher.watching():
+                    self._load_weights(pairs())
+        _synchronize(devices)
+        if self._last_given is not None:
+            raise UnsupportedError("load_weights returned before it had taken all the pairs.")
+
+    def rehearse(self, copy: _core.Copy, names: list[str], is_subset: bool) -> None:
+        """Finds out whether the tensors fit the engine, before any weight is written."""
+        restore, watcher = remember(self._model), self._watcher(rehearses=True)
+        try:
+            self.load(copy, names, watcher)
+            if not watcher.misses_writes:
+                self._require_all_written(names, watcher, is_subset)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            restore()
+            if not isinstance(error, Exception):
+                raise
+            if isinstance(error, Error) and not isinstance(error, MismatchError):
+                raise
+            at = f" at {self._last_given!r}" if self._last_given else ""
+            message = (
+                str(error)
+                if isinstance(error, MismatchError)
+                else f"the engine's loader refused the stream's tensors{at}, with "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. Is the stream of this model?"
+            )
+            raise (MismatchError if watcher.has_left_anything() else Refused)(message) from error
+
+    def trace(self, copy: _core.Copy, names: list[str], lazy_layers: set[str]) -> Plan:
+        watcher = self._watcher()
+        self.load(copy, names, watcher)
+        plan = Plan(names, watcher, slots_of(self._model))
+        for name in plan.patched():
+            if any(lazy_layers.intersection(with_parent(path)) for path in plan.layers[name]):
+                plan.doubts[name] = "its layer makes a tensor of its own while it serves"
+        if objection := self._try_reload(copy, plan):
+            plan.doubt_all(objection)
+            self.load(copy, names)
+        return plan
+
+    def _watcher(self, *, rehearses: bool = False) -> Watcher:
+        return Watcher([tensor for _, tensor in slots_of(self._model)], rehearses=rehearses)
+
+    def _try_reload(self, copy: _core.Copy, plan: Plan) -> str | None:
+        """Why the loader cannot be given only the tensors that need it."""
+        some = plan.to_reload()
+        if len(some) in (0, len(plan.names)):
+            return None
+        others = {slot for name in plan.pieces.keys() - some for slot, _ in plan.pieces[name]}
+        layouts = {slot: layout_of(slot.weight()) for slot in others}
+        watcher = self._watcher()
+        try:
+            self.load(copy, some, watcher)
+        except Exception as error:
+            return f"given only some tensors, the loader raises {type(error).__name__}"
+        for slot, layout in layouts.items():
+            if layout_of(slot.weight()) != layout or not watcher.is_untouched(slot.weight()):
+                return f"given only other tensors, the loader also writes to {slot}"
+        return None
+
+    def _require_all_written(self, names: list[str], watcher: Watcher, is_subset: bool) -> None:
+        slots = [pair for pair in slots_of(self._model) if pair[1].numel() > 1]
+        loaded_sizes = {
+            (slot.path, tensor.numel())
+            for slot, tensor in slots
+            if slot.is_weight and storage_key(tensor) in watcher.written
+        }
+        left = [
+            (slot, tensor)
+            for slot, tensor in slots
+            if watcher.is_untouched(tensor) and not self._is_frozen(slot)
+        ]
+        missing = [slot for slot, _ in left if slot.attribute in slot.module._parameters]
+        if missing and not is_subset:
+            unused = [name for name in names if name not in watcher.used]
+            raise MismatchError(
+                f"the stream has nothing for the engine's {_some(missing)}"
+                + (f", and the loader made no use of {_some(unused)}" if unused else "")
+                + ". If those are never trained, name them in `frozen`."
+            )
+        if copies := [
+            slot
+            for slot, tensor in left
+            if slot not in missing
+            and tensor.is_floating_point()
+            and (slot.path, tensor.numel()) in loaded_sizes
+        ]:
+            raise MismatchError(
+                f"{_some(copies)} may be derived from weights, and load_weights left it as it was. "
+                "Have load_weights run the engine's post-processing too, or name it in `frozen`."
+            )
+
+    def _is_frozen(self, slot: Slot) -> bool:
+        return any(f"{slot}.".startswith(f"{name.rstrip('.')}.") for name in self._frozen)
+
+
+def with_parent(path: str) -> tuple[str, str]:
+    return path, path.rpartition(".")[0]
+
+
+def _read(copy: _core.Copy, name: str) -> Any:
+    """Not a mapping of the mirror, since a loader may keep what it is given."""
+    dtype, cells = copy.describe(name)
+    if (known := getattr(torch, library_dtype_name(dtype), None)) is None:
+        raise UnsupportedError(f"tensor {name!r} is {dtype}, which PyTorch lacks.")
+    with torch._C.DisableTorchFunction():
+        tensor = torch.empty(cells, dtype=known, device="cpu")
+        copy.read(name, tensor.data_ptr())
+    return tensor
+
+
+def _synchronize(devices: set[Any]) -> None:
+    for device in devices:
+        torch.cuda.synchronize(device)
+
+
+def _some(things: list[Any]) -> str:
+    more = f" and {len(things) - 3} more" if len(things) > 3 else ""
+    return ", ".join(repr(str(thing)) for thing in things[:3]) + more

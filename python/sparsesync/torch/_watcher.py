@@ -1,0 +1,275 @@
+"""Watches one thread run a loader, and notes what each storage holds of the checkpoint."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sparsesync.torch._pieces import Piece, Tangled, byte_range, carry, is_all_of, range_of
+
+_COPIES = {"clone", "_to_copy", "to", "contiguous", "reshape", "flatten", "pin_memory"}
+_COPIES |= {"_pin_memory"}
+_FILLS = {"fill_", "zero_"}
+_READ_NO_VALUES = {"record_stream", "is_pinned", "is_same_size", "is_set_to"}
+# These hand memory to code that no mode can see, such as a Triton kernel.
+_ESCAPES = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}
+
+
+@dataclass
+class Contents:
+    storage: StorageWeakRef
+    pieces: dict[Piece, range] = field(default_factory=dict)
+    computed_from: set[str] = field(default_factory=set)
+
+    def names(self) -> set[str]:
+        return self.computed_from | {piece.name for piece in self.pieces}
+
+    def near(self, view: Any) -> list[Piece]:
+        seen = range_of(view)
+        return [
+            piece
+            for piece, held in self.pieces.items()
+            if seen and held.start < seen.stop and seen.start < held.stop
+        ]
+
+
+def storage_key(tensor: Any) -> int | None:
+    """None for a tensor that has no plain memory."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if not is_plain or tensor.is_meta or tensor.layout != torch.strided:
+        return None
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Watcher(TorchDispatchMode):  # type: ignore[misc]
+    """`live` is the model's tensors. In a rehearsal, writes to them are left out."""
+
+    def __init__(self, live: list[Any], *, rehearses: bool = False) -> None:
+        super().__init__()
+        self.doubts: dict[str, str] = {}  # Why a tensor's pieces are not the whole story.
+        self.used: set[str] = set()
+        self.written: set[int | None] = set()
+        self.misses_writes = False
+        self._rehearses = rehearses
+        # A weak reference keeps a storage's key from being used again.
+        self._live = {
+            key: StorageWeakRef(tensor.untyped_storage())
+            for tensor in live
+            if (key := storage_key(tensor)) is not None
+        }
+        self._contents: dict[int | None, Contents] = {}
+        self._inputs: list[weakref.ref[Any]] = []
+        self._thread = threading.get_ident()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with _Escapes(self), self:
+                yield
+        finally:
+            for tensor in (alive() for alive in self._inputs):
+                if tensor is not None:
+                    tensor.__class__ = torch.Tensor
+                    del tensor._origin
+
+    def admit(self, name: str, tensor: Any) -> Any:
+        """The tensor to give to the loader in place of this one."""
+        with torch._C.DisableTorchFunction():
+            shape = tuple(tensor.shape)
+            piece = Piece(name, (0,) * len(shape), shape, 0, tensor.stride(), tensor.element_size())
+            if tensor.numel():
+                self._put(tensor, [piece])
+        return self.tag(name, tensor)
+
+    def tag(self, name: str, tensor: Any) -> Any:
+        tensor.__class__, tensor._origin = _Input, (self, name)
+        self._inputs.append(weakref.ref(tensor))
+        return tensor
+
+    def is_untouched(self, tensor: Any) -> bool:
+        return (key := storage_key(tensor)) in self._live and key not in self.written
+
+    def survivors(self) -> dict[int | None, Contents]:
+        gc.collect()
+        return {key: held for key, held in self._contents.items() if not held.storage.expired()}
+
+    def has_left_anything(self) -> bool:
+        return self.misses_writes or not self.survivors().keys() <= self._live.keys()
+
+    def note_thread(self, name: str) -> None:
+        if threading.get_ident() != self._thread:
+            self.misses_writes = True
+            self.doubts.setdefault(name, "the loader hands it to another thread")
+
+    def note_escape(self, tensor: Any, how: str) -> None:
+        self.written.add(storage_key(tensor))
+        self.misses_writes |= bool(self._read([tensor], f"the loader takes its memory with {how}()"))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        inputs = _tensors_in((args, kwargs))
+        for tensor in inputs:
+            if isinstance(tensor, _Input):
+                self.used.add(tensor._origin[1])
+        if torch.Tag.inplace_view in func.tags or _reads_no_values(name):
+            return func(*args, **kwargs)
+        if changed := _changed_by(func, args, kwargs):
+            self._note_write(name, inputs, changed)
+            return self._write(func, args, kwargs, changed)
+        result = func(*args, **kwargs)
+        outputs = _tensors_in(result)
+        keys = {storage_key(tensor) for tensor in inputs} - {None}
+        if not outputs or not all(one.is_meta or storage_key(one) in keys for one in outputs):
+            self._note_result(name, args, kwargs, inputs, outputs)
+        return result
+
+    def _write(self, func: Any, args: Any, kwargs: Any, changed: list[Any]) -> Any:
+        spared = [one for one in changed if self._rehearses and storage_key(one) in self._live]
+        if spared and func is torch.ops.aten.copy_.default:
+            args[1].expand(args[0].shape)  # It raises as the copy would.
+            return args[0]
+        if spared:
+            stand_ins = {id(tensor): tensor.clone() for tensor in spared}
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda one: stand_ins.get(id(one), one), (args, kwargs)
+            )
+        return func(*args, **kwargs)
+
+    def _note_write(self, name: str, inputs: list[Any], changed: list[Any]) -> None:
+        if all(tensor.is_meta for tensor in changed):
+            return
+        self.written.update(map(storage_key, changed))
+        if name == "copy_" and len(inputs) == 2:
+            self._note_copy(inputs[1], inputs[0])
+        elif name in _FILLS and len(inputs) == 1:
+            self._overwrite(inputs[0], [])
+        else:
+            self._note_computed(changed, self._read(inputs, f"the loader computes {name} on it"))
+
+    def _note_result(
+        self, name: str, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any]
+    ) -> None:
+        if name in _COPIES and len(inputs) == 1:
+            self._note_copy(inputs[0], outputs[0])
+        elif name in ("cat", "stack") and all(tensor.numel() for tensor in inputs):
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            sizes = [1 if name == "stack" else tensor.shape[dim] for tensor in inputs]
+            for source, part in zip(inputs, outputs[0].split(sizes, dim), strict=True):
+                self._note_copy(source, part)
+        else:
+            self._note_computed(outputs, self._read(inputs, f"the loader computes {name} on it"))
+
+    def _note_copy(self, source: Any, destination: Any) -> None:
+        held = self._contents.get(storage_key(source))
+        if storage_key(destination) is None or source.dtype != destination.dtype:
+            doubt = f"the loader converts it from {source.dtype} to {destination.dtype}"
+        elif storage_key(source) in self._live:
+            doubt = "the engine repacks it, or keeps a copy that is derived from it"
+        elif source.numel() != destination.numel():
+            doubt = "the loader repeats its elements"
+        else:
+            doubt = None
+        names = self._read([source], doubt) if doubt else set(held.computed_from if held else ())
+        carried = []
+        for piece in held.near(source) if held and not doubt else ():
+            try:
+                carried.append(carry(piece, source, destination.view(source.shape)))
+            except (Tangled, RuntimeError):
+                self.doubts.setdefault(piece.name, "the loader reorders its elements")
+                names.add(piece.name)
+        self._overwrite(destination, [piece for piece in carried if piece])
+        self._note_computed([destination], names)
+
+    def _overwrite(self, view: Any, pieces: list[Piece]) -> None:
+        key = storage_key(view)
+        held = self._contents.get(key)
+        # Two names that are loaded into one place of the model are tied.
+        tied = {piece.place for piece in pieces} if key in self._live else set()
+        for piece in held.near(view) if held else ():
+            try:
+                if piece.place in tied or not (lost := carry(piece, view, view)):
+                    continue
+                if is_all_of(lost, piece):
+                    del self._contents[key].pieces[piece]
+                    continue
+            except Tangled:
+                pass
+            self.doubts.setdefault(piece.name, "the loader writes over a part of it")
+        self._put(view, pieces)
+
+    def _read(self, tensors: list[Any], doubt: str) -> set[str]:
+        names: set[str] = set()
+        for tensor in tensors:
+            if held := self._contents.get(storage_key(tensor)):
+                read = {piece.name for piece in held.near(tensor)}
+                for name in read:
+                    self.doubts.setdefault(name, doubt)
+                names |= read | held.computed_from
+        return names
+
+    def _note_computed(self, tensors: list[Any], names: set[str]) -> None:
+        for tensor in tensors if names else ():
+            if storage_key(tensor) is not None:
+                self._contents_of(tensor).computed_from |= names
+
+    def _put(self, tensor: Any, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._contents_of(tensor).pieces[piece] = byte_range(*piece.place, piece.width)
+
+    def _contents_of(self, tensor: Any) -> Contents:
+        if (key := storage_key(tensor)) not in self._contents:
+            self._contents[key] = Contents(StorageWeakRef(tensor.untyped_storage()))
+        return self._contents[key]
+
+
+class _Escapes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) in _ESCAPES:
+            self._watcher.note_escape(args[0], name)
+        return func(*args, **(kwargs or {}))
+
+
+class _Input(torch.Tensor):  # type: ignore[misc]
+    """Modes see one thread only. Without this, what another thread loads would look skipped."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, _Input):
+                watcher, name = tensor._origin
+                watcher.note_thread(name)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        # Parameter() insists on this.
+        return watcher.tag(name, result) if func is torch.Tensor.detach else result
+
+
+def _tensors_in(values: Any) -> list[Any]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def _reads_no_values(name: str) -> bool:
+    return name in _READ_NO_VALUES or name.endswith("_like") or name.startswith(("new_", "sym_"))
+
+
+def _changed_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    return _tensors_in(
+        [
+            args[place] if place < len(args) else kwargs.get(argument.name)
+            for place, argument in enumerate(func._schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+    )
