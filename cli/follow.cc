@@ -1,5 +1,8 @@
+#include <fstream>
+
 #include "base/fail.h"
 #include "base/folder.h"
+#include "base/number.h"
 #include "base/raw.h"
 #include "base/secrets.h"
 #include "fleet/fleet.h"
@@ -15,8 +18,7 @@ class ReadyFile {
     if (path_ && !is_folder(folder_of(*path_))) {
       fail<NotFoundError>("there is no folder for the ready file {}.", quote_path(*path_));
     }
-    std::error_code absent;
-    if (path_ && fs::file_size(*path_, absent) > kLongestBytes && !absent) {
+    if (path_ && is_present(*path_) && !holds_a_number(*path_)) {
       fail<ConflictError>("{} is not a ready file. Name a new file.", quote_path(*path_));
     }
     withdraw();
@@ -39,7 +41,12 @@ class ReadyFile {
   }
 
  private:
-  static constexpr std::uintmax_t kLongestBytes = 13;
+  static bool holds_a_number(const fs::path& path) {
+    if (!fs::is_regular_file(path)) return false;
+    std::string word;
+    std::ifstream file(path);
+    return !(file >> word) || (parse_number(word) && !(file >> word));
+  }
 
   std::optional<fs::path> path_;
   std::optional<std::uint64_t> shown_;

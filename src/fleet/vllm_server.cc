@@ -16,6 +16,7 @@ struct RankStatus {
   std::string prepared;  // The same.
   std::string error;
   std::string error_kind;
+  std::uint64_t commits = 0;
   bool is_torn = false;
   bool is_updating = false;
   bool can_sleep = false;
@@ -24,9 +25,9 @@ struct RankStatus {
 
 RankStatus parse_rank(const Json& rank) {
   try {
-    return {rank.at("holds"),      rank.at("prepared"),    rank.at("error"),
-            rank.at("error_kind"), rank.at("is_torn"),     rank.at("is_updating"),
-            rank.at("can_sleep"),  rank.at("has_replicas")};
+    return {rank.at("holds"),       rank.at("prepared"),  rank.at("error"),
+            rank.at("error_kind"),  rank.at("commits"),   rank.at("is_torn"),
+            rank.at("is_updating"), rank.at("can_sleep"), rank.at("has_replicas")};
   } catch (const Json::exception&) {
     fail<UnsupportedError>("its plug-in gives an unknown answer. Install this release there too.");
   }
@@ -57,7 +58,11 @@ class VllmServer final : public EngineServer {
   void prepare(const Manifest& version, const Deadline& deadline) override {
     const Deadline patience = deadline.for_waiting();
     before_ = ask(wanted(version), patience);
-    if (std::ranges::any_of(before_, &RankStatus::is_torn)) set_may_serve(false);
+    // An earlier follower may have left it so.
+    const auto is_astray = [&](const RankStatus& rank) {
+      return rank.is_torn || rank.is_updating || rank.holds != before_[0].holds;
+    };
+    if (std::ranges::any_of(before_, is_astray)) set_may_serve(false);
     for (Seconds pause{0.005}; !std::ranges::all_of(
              before_, [&](const RankStatus& rank) { return rank.prepared == version.digest; });
          pause = std::min(pause * 1.5, kLongestPoll)) {
@@ -133,7 +138,7 @@ class VllmServer final : public EngineServer {
     const std::vector<RankStatus> after = ask(Json::object(), deadline);
     if (!failure && all_hold(after, version)) return;
     const auto is_untouched = [](const RankStatus& then, const RankStatus& now) {
-      return !now.is_torn && now.holds == then.holds;
+      return !now.is_torn && now.commits == then.commits;
     };
     set_may_serve(was_sound && std::ranges::equal(before_, after, is_untouched));
     if (failure) std::rethrow_exception(failure);

@@ -145,10 +145,11 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return func(*args, **kwargs)
 
     def _note_write(self, name: str, inputs: list[Any], changed: list[Any]) -> None:
-        if all(tensor.is_meta for tensor in changed):
+        is_copy = name == "copy_" and len(inputs) == 2
+        if all(one.is_meta for one in changed) or (is_copy and len(set(map(_view_of, inputs))) == 1):
             return
         self.written.update(map(storage_key, changed))
-        if name == "copy_" and len(inputs) == 2:
+        if is_copy:
             self._note_copy(inputs[1], inputs[0])
         elif name in _FILLS and len(inputs) == 1:
             self._overwrite(inputs[0], [])
@@ -259,6 +260,12 @@ class _Input(torch.Tensor):  # type: ignore[misc]
 
 def _tensors_in(values: Any) -> list[Any]:
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def _view_of(tensor: Any) -> object:
+    if (key := storage_key(tensor)) is None:
+        return id(tensor)
+    return key, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _reads_no_values(name: str) -> bool:

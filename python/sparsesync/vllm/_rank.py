@@ -34,6 +34,7 @@ class Rank:
         self._job: tuple[Wanted, Future[Update | None]] | None = None
         self._digest = ""
         self._error: BaseException | None = None
+        self._commits = 0
         self._is_torn = False
 
     def status(self, wanted: Wanted | None) -> dict[str, Any]:
@@ -46,6 +47,7 @@ class Rank:
             "prepared": prepared,
             "error": "" if error is None else str(error) or kind.__name__,
             "error_kind": kind.__name__,
+            "commits": self._commits,
             "is_torn": self._is_torn,
             "is_updating": self.is_updating,
         }
@@ -114,3 +116,4 @@ class Rank:
             self._is_torn = was_torn
             raise
         self._digest, self._is_torn = update.digest, False
+        self._commits += 1

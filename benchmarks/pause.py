@@ -1,0 +1,147 @@
+"""How long an engine is paused for an update in which about 1% of its weights change.
+
+The engine has fused projections, and is one rank of --ranks. Every way has all that it needs in
+memory before its clock starts. The ways take turns, and must end with the same bits.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+import sparsesync
+from data import STEP_FOR_ONE_PERCENT, WEIGHT_SCALE
+from sparsesync.torch import traced
+
+WIDTH, KEYS, INNER = 2048, 512, 8192
+# For each checkpoint tensor: its shape, the dimension that ranks split, and its parameter.
+LAYER = {
+    "q": ((WIDTH, WIDTH), 0, "qkv"),
+    "k": ((KEYS, WIDTH), 0, "qkv"),
+    "v": ((KEYS, WIDTH), 0, "qkv"),
+    "o": ((WIDTH, WIDTH), 1, "o"),
+    "gate": ((INNER, WIDTH), 0, "gate_up"),
+    "up": ((INNER, WIDTH), 0, "gate_up"),
+    "down": ((WIDTH, INNER), 1, "down"),
+}
+
+
+class Engine(nn.Module):
+    def __init__(self, layers: int, ranks: int, device: str) -> None:
+        super().__init__()
+        self.ranks, self.rows, shapes = ranks, {}, {}
+        for name, (shape, split, parameter) in LAYER.items():
+            rows, columns = (size // ranks if d == split else size for d, size in enumerate(shape))
+            first = shapes.get(parameter, (0,))[0]
+            self.rows[name], shapes[parameter] = slice(first, first + rows), (first + rows, columns)
+        self.layers = nn.ModuleList(nn.Module() for _ in range(layers))
+        for layer in self.layers:
+            for parameter, shape in shapes.items():
+                layer.register_buffer(parameter, torch.zeros(shape, device=device).bfloat16())
+
+    def load_weights(self, pairs, copy=lambda to, source: to.copy_(source, non_blocking=True)):
+        for path, tensor in pairs:
+            number, name = path.split(".")
+            _, split, parameter = LAYER[name]
+            fused = getattr(self.layers[int(number)], parameter)
+            copy(fused[self.rows[name]], tensor.chunk(self.ranks, split)[0])
+
+
+def load_by_nan_mask(engine: Engine, changes: dict) -> None:
+    """As vLLM's sparse transfer: a whole tensor of NaNs and changes, and a copy that skips NaNs."""
+
+    def expanded():
+        for name, (shape, indices, values) in changes.items():
+            whole = values.new_full(shape, float("nan"))
+            whole.view(-1).index_copy_(0, indices, values)
+            yield name, whole
+
+    engine.load_weights(expanded(), lambda to, source: torch.where(source.isnan(), to, source, out=to))
+
+
+def timed(call, *arguments) -> float:
+    def wait():
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    wait()
+    start = time.perf_counter()
+    call(*arguments)
+    wait()
+    return time.perf_counter() - start
+
+
+def main(folder: str) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=9, help="of 122 MB each")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    master = {
+        f"{layer}.{name}": WEIGHT_SCALE * torch.randn(shape, device=options.device)
+        for layer in range(options.layers)
+        for name, (shape, *_) in LAYER.items()
+    }
+    weights = {name: tensor.bfloat16() for name, tensor in master.items()}
+    ways = ["sparsesync", "dense, from host memory", "NaN mask"]
+    if options.device != "cpu":
+        ways.append("dense, from the GPU's memory")
+    engines = {way: Engine(options.layers, options.ranks, options.device) for way in ways}
+    for engine in engines.values():
+        engine.load_weights(weights.items())
+    ours = traced(engines["sparsesync"], engines["sparsesync"].load_weights)
+    publisher = sparsesync.Publisher(folder, threads=options.threads)
+    subscriber = sparsesync.Subscriber(folder, ours, threads=options.threads)
+    publisher.publish(weights)
+    first_pause = timed(subscriber.prepare().commit)
+
+    seconds = defaultdict(list)
+    for _ in range(options.rounds):
+        changes = {}
+        for name, tensor in master.items():
+            tensor += STEP_FOR_ONE_PERCENT * torch.randn_like(tensor)
+            old, new = weights[name], tensor.bfloat16()
+            indices = (old.view(torch.int16) != new.view(torch.int16)).view(-1).nonzero()[:, 0]
+            weights[name], changes[name] = new, (new.shape, indices, new.view(-1)[indices])
+        on_host = [(n, t.cpu().pin_memory() if t.is_cuda else t) for n, t in weights.items()]
+        report = publisher.publish(weights)
+        start = time.perf_counter()
+        update = subscriber.prepare()
+        seconds["prepare"].append(time.perf_counter() - start)
+        calls = (
+            lambda _, update=update: update.commit(),
+            lambda engine, pairs=on_host: engine.load_weights(pairs),
+            lambda engine, changes=changes: load_by_nan_mask(engine, changes),
+            lambda engine: engine.load_weights(weights.items()),
+        )
+        for (way, engine), call in zip(engines.items(), calls, strict=False):
+            seconds[way].append(timed(call, engine))
+        for tensors in zip(*(engine.buffers() for engine in engines.values()), strict=True):
+            first, *others = (tensor.view(torch.int16) for tensor in tensors)
+            if not all(torch.equal(first, other) for other in others):
+                sys.exit("the ways did not give the same weights")
+
+    print(
+        f"{report.dense_bytes / 1e9:.2f} GB of BF16, {report.as_dict()['changed_share']:.2%} "
+        f"changed, one of {options.ranks} ranks on {options.device}, {options.threads} threads."
+    )
+    print(f"{'':<30} {'pause ms':>9} {'x ours':>7}")
+    for way in ways:
+        pairs = zip(seconds[way], seconds["sparsesync"], strict=True)
+        ratio = statistics.median(theirs / own for theirs, own in pairs)
+        print(f"{way:<30} {1000 * statistics.median(seconds[way]):>9.1f} {ratio:>7.1f}")
+    prepare = statistics.median(seconds["prepare"])
+    print(f"prepare: {1000 * prepare:.0f} ms. The first pause, which traces: {first_pause:.1f} s.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

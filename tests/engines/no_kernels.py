@@ -1,0 +1,23 @@
+"""A vLLM platform on which models can be built and loaded, but not run.
+
+The makers' wheel has kernels for CUDA only. Import this before the rest of vLLM.
+"""
+
+import vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import PlatformEnum
+
+
+class NoKernels(CpuPlatform):
+    _enum = PlatformEnum.OOT
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        pass
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+
+
+vllm.platforms.current_platform = NoKernels()

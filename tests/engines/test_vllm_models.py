@@ -1,0 +1,65 @@
+"""The plug-in on vLLM's real model classes and loaders, a process for each rank."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PLAIN = {
+    "dense": ("dense", {}),
+    "moe": ("moe", {}),
+    "experts on their own ranks": ("moe", {"enable_expert_parallel": True}),
+    "transformers backend": ("biased", {"model_impl": "transformers"}),
+    "transposed": ("gpt2", {}),
+}
+CASES = PLAIN | {"derived": ("mla", {}), "cast": ("dense", {"dtype": "float16"})}
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids="TP={}".format)
+def ranks(request, chains):
+    size = request.param
+    words = [sys.executable, Path(__file__).with_name("vllm_rank.py"), chains]
+    processes = [
+        subprocess.Popen([*words, str(rank), str(size), json.dumps(CASES)]) for rank in range(size)
+    ]
+    try:
+        assert [process.wait(900) for process in processes] == [0] * size
+    finally:
+        for process in processes:
+            process.kill()
+    return [json.loads((chains / f"found-{size}-{rank}.json").read_text()) for rank in range(size)]
+
+
+def having(kind, found):
+    return {name for name, route in found["routes"].items() if route[0] == kind}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_after_each_delta_every_tensor_equals_a_cold_load(ranks, case):
+    for rank in ranks:
+        versions = rank[case]["versions"]
+        assert [version["wrong"] for version in versions] == [[]] * 4
+        assert all(version["changed"] >= 9 for version in versions[1:])
+
+
+@pytest.mark.parametrize("case", PLAIN)
+def test_plain_layers_need_the_loader_only_once(ranks, case):
+    for rank in ranks:
+        assert having("reloaded", rank[case]) == set()
+        assert [version["loads"] for version in rank[case]["versions"][1:]] == [0, 0, 0]
+
+
+def test_a_rank_skips_the_experts_of_the_others(ranks):
+    skipped = [having("skipped", rank["experts on their own ranks"]) for rank in ranks]
+    assert [len(names) for names in skipped] == ([0] if len(ranks) == 1 else [12, 12])
+    assert set.intersection(*skipped) == set()
+
+
+def test_only_what_is_derived_or_cast_is_reloaded(ranks):
+    for rank in ranks:
+        reloaded = having("reloaded", rank["derived"])
+        assert {f"model.layers.{n}.self_attn.kv_b_proj.weight" for n in range(2)} <= reloaded
+        assert all("kv_b_proj" in name or ".mlp.gate." in name for name in reloaded)
+        assert having("patched", rank["cast"]) == set()

@@ -1,0 +1,93 @@
+"""A live vLLM server and the follower.
+
+It needs a vLLM that can serve on this machine, with sparsesync beside it. SPARSESYNC_VLLM names
+its `vllm` command.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import sparsesync
+
+VLLM = os.environ.get("SPARSESYNC_VLLM")
+pytestmark = pytest.mark.skipif(not VLLM, reason="SPARSESYNC_VLLM names no vLLM that can serve")
+PROMPT = [number % 249 + 1 for number in range(300)]  # Longer than a block of the prefix cache.
+
+
+def call(url, route, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url + route, data, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=300) as answer:
+        return json.loads(answer.read() or "{}")
+
+
+@contextlib.contextmanager
+def serving(checkpoint, size, store=None):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [VLLM, "serve", checkpoint, "--host=127.0.0.1", f"--port={port}", "--enforce-eager"]
+    words += [f"--tensor-parallel-size={size}", "--max-logprobs=250", "--enable-prefix-caching"]
+    words += ["--enable-prompt-tokens-details", "--kv-cache-memory-bytes=67108864"]
+    words += ["--gpu-memory-utilization=0.2"]
+    if store:
+        words += ["--weight-transfer-config", '{"backend": "sparsesync"}']
+        words += ["--additional-config", json.dumps({"sparsesync": {"store": str(store)}})]
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
+    server = subprocess.Popen(words, env=environment, start_new_session=True)
+    try:
+        end = time.monotonic() + 600
+        while True:
+            assert server.poll() is None
+            assert time.monotonic() < end
+            with contextlib.suppress(OSError):
+                call(url := f"http://127.0.0.1:{port}", "/health")
+                break
+            time.sleep(0.5)
+        yield url
+    finally:
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def ask(url):
+    """The whole distribution of the next token, and how much of the prompt came from the cache."""
+    body = {"prompt": PROMPT, "max_tokens": 1, "logprobs": 250, "return_tokens_as_token_ids": True}
+    answer = call(url, "/v1/completions", body)
+    (distribution,) = answer["choices"][0]["logprobs"]["top_logprobs"]
+    assert len(distribution) == 250
+    return distribution, (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("dense", 1), ("moe", 1), ("dense", 2)])
+def test_the_logits_equal_a_cold_loads_and_no_cached_prefix_outlives_an_update(chains, kind, size):
+    chain, outputs = chains / kind, []
+    with serving(chain / "step-0", size, chain / "store") as url, ThreadPoolExecutor() as pool:
+        follower = sparsesync.Follower(chain / "store", [url])
+        ask(url)
+        long = {"prompt": [1], "max_tokens": 500, "ignore_eos": True}
+        running = pool.submit(call, url, "/v1/completions", long)
+        for version in range(4):
+            assert follower.ready == (version > 0)
+            follower.sync(version=version, timeout=300)
+            assert call(url, "/weight_info") == {"weight_version": str(version)}
+            if version == 2:
+                assert running.result()["usage"]["completion_tokens"] == 500
+            distribution, cached = ask(url)
+            assert cached == 0 < ask(url)[1]
+            assert distribution not in outputs
+            outputs.append(distribution)
+    with serving(chain / "step-3", size) as url:
+        assert outputs[-1] == ask(url)[0]

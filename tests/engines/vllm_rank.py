@@ -1,0 +1,95 @@
+"""One rank of vLLM's real models and loaders, without its kernels. It writes what it found."""
+
+import json
+import sys
+from pathlib import Path
+
+import no_kernels  # noqa: F401
+
+# isort: split
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+
+from sparsesync.torch._layers import slots_of
+
+
+def configure(checkpoint, size, **options):
+    return EngineArgs(
+        model=str(checkpoint),
+        tensor_parallel_size=size,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        max_model_len=128,
+        **options,
+    ).create_engine_config()
+
+
+def load(config):
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config)
+
+
+def bits_of(model):
+    """Of every tensor that a module holds, so of derived copies too."""
+    return {
+        str(slot): tensor.detach().reshape(-1).contiguous().view(torch.uint8).clone()
+        for slot, tensor in slots_of(model)
+    }
+
+
+def follow(chain, size, options):
+    checkpoints = sorted(chain.glob("step-*"))
+    config = configure(
+        checkpoints[0],
+        size,
+        weight_transfer_config={"backend": "sparsesync"},
+        additional_config={"sparsesync": {"store": str(chain / "store")}},
+        **options,
+    )
+    model = load(config)
+    calls, load_weights = [], model.load_weights
+    model.load_weights = lambda pairs: calls.append(1) or load_weights(pairs)
+    engine = WeightTransferEngineFactory.create_engine(
+        config.weight_transfer_config, config, config.device_config.device, model
+    )
+    versions, before = [], bits_of(model)
+    for version, checkpoint in enumerate(checkpoints):
+        calls.clear()
+        engine.start_weight_update()
+        engine.update_weights({"version": version})
+        engine.finish_weight_update()
+        held, cold = bits_of(model), bits_of(load(configure(checkpoint, size, **options)))
+        versions.append(
+            {
+                "tensors": len(cold),
+                "changed": sum(not torch.equal(before[name], cold[name]) for name in cold),
+                "wrong": [name for name in cold if not torch.equal(held[name], cold[name])],
+                "loads": len(calls),
+            }
+        )
+        before = cold
+    routes = {name: [route.kind, route.reason] for name, route in engine._target.routes.items()}
+    return {"versions": versions, "routes": routes}, engine
+
+
+def main():
+    folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    cases = json.loads(sys.argv[4])
+    # Only for such a model does vLLM make every group.
+    with set_current_vllm_config(configure(folder / "moe/step-0", size)):
+        meeting = f"file://{folder}/meeting-{size}"
+        init_distributed_environment(size, rank, meeting, rank, backend="gloo")
+        initialize_model_parallel(size)
+    found = {}
+    for case, (kind, options) in cases.items():
+        found[case], engine = follow(folder / kind, size, options)
+        engine.shutdown()
+    (folder / f"found-{size}-{rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

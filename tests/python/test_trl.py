@@ -1,0 +1,106 @@
+"""TRL's real trainers."""
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+
+import sparsesync
+from helpers import run_json
+from models import make_model, memory_bits
+from sparsesync.trl import PublishCallback, WeightTransfer
+
+
+def make_trainer(folder, steps=3, **options):
+    words = ["<end>", *map(str, range(60))]
+    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<end>")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    make_model("dense").save_pretrained(folder / "start")
+    return trl.GRPOTrainer(
+        str(folder / "start"),
+        reward_funcs=lambda completions, **_: [float(len(text)) for text in completions],
+        args=trl.GRPOConfig(
+            folder / "out",
+            max_steps=steps,
+            per_device_train_batch_size=4,
+            num_generations=4,
+            max_completion_length=6,
+            learning_rate=1e-4,
+            logging_steps=1,
+            save_steps=2,
+            use_cpu=True,
+            bf16=False,
+            disable_tqdm=True,
+        ),
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["1 2", "3 4", "5 6", "7 8"]}),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>"
+        ),
+        **options,
+    )
+
+
+class Logger(transformers.TrainerCallback):
+    def __init__(self):
+        self.lines = []
+
+    def on_log(self, args, state, control, logs, **_):
+        self.lines.append(dict(logs))
+
+
+class Worker:
+    """In a Follower's place."""
+
+    def __init__(self, store):
+        self.model = make_model("dense", 1, torch.bfloat16)
+        self._subscriber, self.held = sparsesync.Subscriber(store, self.model), {}
+
+    def sync(self, version):
+        self._subscriber.sync(version=version)
+        self.held[version] = tuple(memory_bits(self.model).values())
+
+
+@pytest.mark.parametrize("uses_lora", [False, True])
+def test_each_step_is_published_and_logged_beside_the_reward(tmp_path, store, uses_lora):
+    logger, worker = Logger(), Worker(store)
+    adapter = peft.LoraConfig(target_modules=["q_proj", "up_proj"]) if uses_lora else None
+    trainer = make_trainer(tmp_path, callbacks=[logger], peft_config=adapter)
+    trainer.add_callback(PublishCallback(trainer, store, follower=worker))
+    trainer.train()
+    final = trainer.model.merge_and_unload() if uses_lora else trainer.model
+    assert memory_bits(worker.model) == memory_bits(final.bfloat16())
+    assert len(set(worker.held.values())) == 4
+    lines = [line for line in logger.lines if "reward" in line]
+    assert [line["sparsesync/version"] for line in lines] == [1, 2, 3]
+    assert all(0 < line["sparsesync/bytes"] < line["sparsesync/dense_bytes"] for line in lines)
+
+
+def test_only_a_resumed_run_continues_the_stream(tmp_path, store):
+    def train(steps, **options):
+        trainer = make_trainer(tmp_path, steps)
+        trainer.add_callback(PublishCallback(trainer, store))
+        trainer.train(**options)
+
+    train(3)
+    with pytest.raises(sparsesync.ConflictError, match="resume"):
+        train(3)
+    train(4, resume_from_checkpoint=str(tmp_path / "out/checkpoint-2"))
+    steps = [version["metadata"]["step"] for version in run_json("log", store)[0]["versions"]]
+    assert steps == [0, 1, 2, 3, 2, 3, 4]
+
+
+def test_the_weight_transfer_drains_its_iterator_even_when_it_fails(tmp_path, store):
+    trainer, worker = make_trainer(tmp_path), Worker(store)
+    transfer = WeightTransfer(trainer, store, follower=worker)
+    transfer.init_weight_transfer()
+    transfer.send_weights(trainer.model.named_parameters())
+    assert memory_bits(worker.model) == memory_bits(trainer.model.bfloat16())
+    pairs = iter([("bad", "not a tensor"), *trainer.model.named_parameters()])
+    with pytest.raises(TypeError, match="'bad'"):
+        transfer.send_weights(pairs)
+    assert list(pairs) == []
+    transfer.destroy()
