@@ -9,17 +9,22 @@ CLANG_PACKAGES := clang clang-format clang-tidy libclang-rt-dev
 CXX_FILES = $(shell find include src cli python tests -name '*.cc' -o -name '*.h')
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt)
+ENGINES := build/engines
 JOBS := $(shell nproc)
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 
-.PHONY: setup demo test test-gpu bench bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
+.PHONY: setup demo test test-gpu test-engines study bench-pause bench bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
 .NOTPARALLEL:
 
 setup: .venv/.sparsesync
 
 demo: setup .venv/.demo
 	$(BIN)/python examples/grpo/demo.py $(if $(MODEL),--model "$$MODEL")
+
+study: setup .venv/.demo
+	$(BIN)/python examples/grpo/study.py --plot build/study.png \
+		$(if $(MODEL),--model "$$MODEL" --steps 30)
 
 test: setup .venv/.test
 	@tools/install_services $(CURDIR)/build/services
@@ -31,6 +36,13 @@ test-gpu: setup .venv/.test
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
 	$(BIN)/pytest --quiet -m gpu
 	$(BIN)/python benchmarks/tracking.py --device cuda
+	$(BIN)/python benchmarks/pause.py --device cuda
+
+test-engines: setup $(ENGINES)/.vllm
+	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(BIN)/python --clear \
+		--out-dir $(ENGINES)/wheel -C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
+	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall $(ENGINES)/wheel/*.whl
+	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines
 
 bench: setup .venv/.bench
 	$(BIN)/python benchmarks/speed.py
@@ -40,6 +52,9 @@ bench: setup .venv/.bench
 bench-sharding: setup .venv/.test
 	$(BIN)/python benchmarks/tracking.py
 	$(BIN)/python benchmarks/ranks.py
+
+bench-pause: setup .venv/.demo .venv/.bench
+	$(BIN)/python benchmarks/pause.py
 
 bench-link: setup .venv/.bench
 	@tools/install_packages iproute2
@@ -100,6 +115,11 @@ $(BIN)/uv: | packages
 	@echo "Building sparsesync. The first build takes a few minutes."
 	$(INSTALL) --no-build-isolation --reinstall-package sparsesync --editable . \
 		-C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
+	@touch $@
+
+$(ENGINES)/.vllm: pyproject.toml | $(BIN)/uv
+	test -d $(ENGINES) || $(BIN)/uv venv --quiet --python $(BIN)/python $(ENGINES)
+	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --group engines
 	@touch $@
 
 .PRECIOUS: .venv/.%

@@ -61,7 +61,9 @@ def load_by_nan_mask(engine: Engine, changes: dict) -> None:
             whole.view(-1).index_copy_(0, indices, values)
             yield name, whole
 
-    engine.load_weights(expanded(), lambda to, source: torch.where(source.isnan(), to, source, out=to))
+    engine.load_weights(
+        expanded(), lambda to, source: torch.where(source.isnan(), to, source, out=to)
+    )
 
 
 def timed(call, *arguments) -> float:

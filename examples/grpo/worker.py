@@ -9,6 +9,7 @@ import multiprocessing
 import time
 from multiprocessing.connection import Connection
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -36,6 +37,11 @@ def serve(trainer: Connection, store: str, model_name: str | None, seed: int) ->
     for request, argument in iter(trainer.recv, None):
         if request == "generate":
             trainer.send([sample_group(model, question) for question in argument])
+            continue
+        if request == "load":
+            start = time.perf_counter()
+            safetensors.torch.load_model(model, argument)
+            trainer.send((time.perf_counter() - start, fingerprint(model.state_dict())))
             continue
         update = subscriber.prepare(version=argument)  # An engine would go on serving meanwhile.
         start = time.perf_counter()

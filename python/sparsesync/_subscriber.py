@@ -59,7 +59,9 @@ class Subscriber:
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
         ranks = join(group, timeout)
         stamp = weights.stamp(group, threads, timeout) if isinstance(weights, Listable) else None
-        self._target = EngineTarget(weights) if isinstance(weights, Engine) else LiveTarget(weights, stamp)
+        self._target = (
+            EngineTarget(weights) if isinstance(weights, Engine) else LiveTarget(weights, stamp)
+        )
         self._core = _core.Subscriber(
             as_store(store),
             self._target.core,

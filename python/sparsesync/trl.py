@@ -118,6 +118,11 @@ class WeightTransfer:
     def __init__(
         self, trainer: Any, store: Path | _core.Store, *, follower: Follower, **options: Any
     ) -> None:
+        if getattr(trainer, "_lora_sync", False):
+            raise UnsupportedError(
+                "this trainer sends its adapter through a folder, and would never publish. "
+                "Start vLLM without --enable-lora."
+            )
         self._feed = _Feed(trainer, store, follower, options)
 
     def init_weight_transfer(self) -> None:

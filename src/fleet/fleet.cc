@@ -119,17 +119,20 @@ void Fleet::for_each(const std::vector<Member*>& members, const Step& step,
   } catch (...) {
     interruption = std::current_exception();
   }
-  is_ready_ = std::ranges::all_of(
-      members_, [](const Member& member) { return member.serves && !member.is_paused; });
+  is_ready_ = std::ranges::all_of(members_, [](const Member& member) {
+    return member.serves && !member.is_paused && !member.is_silent;
+  });
   if (interruption) std::rethrow_exception(interruption);
 }
 
 void Fleet::check(Member& member, const Deadline& deadline) {
+  member.is_silent = true;
   if (member.is_paused && member.server->may_serve()) resume(member, deadline);
-  ManifestPtr served = std::exchange(member.serves, nullptr);
   // Asked in any case, so that a silent server leaves the others time for their update.
   const Deadline soon = deadline.afterwards(std::min(deadline.remaining() / 2, kTimeForShortCall));
-  if (member.server->still_has(served ? *served : Manifest(), soon)) member.serves = std::move(served);
+  if (!member.server->still_has(member.serves ? *member.serves : Manifest(), soon))
+    member.serves.reset();
+  member.is_silent = false;
 }
 
 void Fleet::update(Member& member, const ManifestPtr& version, const Deadline& deadline) {
@@ -173,7 +176,7 @@ void Fleet::throw_failures() const {
     } catch (const Error& error) {
       message += fmt::format("{}server {}: {}{}", message.empty() ? "" : " Also, ",
                              quote(member.server->url()), error.what(),
-                             member.server->may_serve()
+                             !member.is_paused || member.server->may_serve()
                                  ? ""
                                  : " It may hold a mix of versions, and stays paused until a sync "
                                    "succeeds.");

@@ -46,6 +46,7 @@ class Fleet {
   struct Member {
     std::unique_ptr<EngineServer> server;
     ManifestPtr serves;
+    bool is_silent = false;
     bool is_paused = false;  // By us, or it may be.
     std::optional<Seconds> pause;
     std::exception_ptr failure;

@@ -16,6 +16,8 @@ class SglangServer final : public EngineServer {
       fail<std::invalid_argument>("SGLang's pause cannot wait for requests. Keep or abort them");
     }
     if (!is_utf8(mirror_)) fail<std::invalid_argument>("the mirror's path must be UTF-8");
+    // Nothing shows whether an earlier follower left it paused after a load that failed.
+    set_may_serve(false);
   }
 
   [[nodiscard]] const std::string& url() const override { return api_.url(); }

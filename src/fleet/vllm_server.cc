@@ -19,15 +19,14 @@ struct RankStatus {
   std::uint64_t commits = 0;
   bool is_torn = false;
   bool is_updating = false;
-  bool can_sleep = false;
   bool has_replicas = false;  // Of which vLLM returns no status.
 };
 
 RankStatus parse_rank(const Json& rank) {
   try {
-    return {rank.at("holds"),       rank.at("prepared"),  rank.at("error"),
-            rank.at("error_kind"),  rank.at("commits"),   rank.at("is_torn"),
-            rank.at("is_updating"), rank.at("can_sleep"), rank.at("has_replicas")};
+    return {rank.at("holds"),       rank.at("prepared"),    rank.at("error"),
+            rank.at("error_kind"),  rank.at("commits"),     rank.at("is_torn"),
+            rank.at("is_updating"), rank.at("has_replicas")};
   } catch (const Json::exception&) {
     fail<UnsupportedError>("its plug-in gives an unknown answer. Install this release there too.");
   }
@@ -70,9 +69,6 @@ class VllmServer final : public EngineServer {
       patience.sleep(pause, "waiting for it to prepare the update");
       before_ = ask(wanted(version), patience);
     }
-    if (before_[0].can_sleep && api_.get("is_sleeping", patience)["is_sleeping"] == true) {
-      fail<StoreError>("it is asleep, and has no weights to update. Wake it up.");
-    }
   }
 
   // Only clear_cache reaches the encoder's cache, and frees what the running requests hold.
@@ -81,8 +77,7 @@ class VllmServer final : public EngineServer {
   }
 
   void load(const Manifest& version, const Deadline& deadline) override {
-    if (std::ranges::any_of(before_, &RankStatus::is_updating))
-      api_.post("finish_weight_update", Json::object(), deadline);
+    end_any_update(before_, deadline);
     api_.post("start_weight_update", Json::object(), deadline);
     commit(version, deadline);
     api_.post("finish_weight_update", {{"weight_version", std::to_string(version.version)}},
@@ -121,6 +116,12 @@ class VllmServer final : public EngineServer {
     return ranks;
   }
 
+  // While one is open, vLLM may have lent out the memory of its KV cache.
+  void end_any_update(const std::vector<RankStatus>& ranks, const Deadline& deadline) {
+    if (std::ranges::any_of(ranks, &RankStatus::is_updating))
+      api_.post("finish_weight_update", Json::object(), deadline);
+  }
+
   // The ranks keep their errors for the status: one that raises leaves vLLM's other ranks' answers
   // unread, and every later call then gets the answer to the one before.
   void commit(const Manifest& version, const Deadline& deadline) {
@@ -140,9 +141,9 @@ class VllmServer final : public EngineServer {
     const auto is_untouched = [](const RankStatus& then, const RankStatus& now) {
       return !now.is_torn && now.commits == then.commits;
     };
+    end_any_update(after, deadline);
     set_may_serve(was_sound && std::ranges::equal(before_, after, is_untouched));
     if (failure) std::rethrow_exception(failure);
-    api_.post("finish_weight_update", Json::object(), deadline);
     throw_any_error(after);
     fail<StoreError>("not every rank took the version. Does another follower drive it?");
   }

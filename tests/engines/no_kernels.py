@@ -17,7 +17,9 @@ class NoKernels(CpuPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls):
-        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+        return (
+            "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+        )
 
 
 vllm.platforms.current_platform = NoKernels()

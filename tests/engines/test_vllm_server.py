@@ -31,11 +31,11 @@ def call(url, route, body=None):
 
 
 @contextlib.contextmanager
-def serving(checkpoint, size, store=None):
+def serving(checkpoint, option, store=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [VLLM, "serve", checkpoint, "--host=127.0.0.1", f"--port={port}", "--enforce-eager"]
-    words += [f"--tensor-parallel-size={size}", "--max-logprobs=250", "--enable-prefix-caching"]
+    words += [option, "--max-logprobs=250", "--enable-prefix-caching"]
     words += ["--enable-prompt-tokens-details", "--kv-cache-memory-bytes=67108864"]
     words += ["--gpu-memory-utilization=0.2"]
     if store:
@@ -71,10 +71,20 @@ def ask(url):
     return distribution, (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
 
-@pytest.mark.parametrize(("kind", "size"), [("dense", 1), ("moe", 1), ("dense", 2)])
-def test_the_logits_equal_a_cold_loads_and_no_cached_prefix_outlives_an_update(chains, kind, size):
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        ("dense", "--dtype=bfloat16"),
+        ("moe", "--dtype=bfloat16"),
+        ("dense", "--dtype=float32"),  # Every tensor is cast, and on a CPU repacked too.
+        ("dense", "--tensor-parallel-size=2"),
+    ],
+)
+def test_the_logits_equal_a_cold_loads_and_no_cached_prefix_outlives_an_update(
+    chains, kind, option
+):
     chain, outputs = chains / kind, []
-    with serving(chain / "step-0", size, chain / "store") as url, ThreadPoolExecutor() as pool:
+    with serving(chain / "step-0", option, chain / "store") as url, ThreadPoolExecutor() as pool:
         follower = sparsesync.Follower(chain / "store", [url])
         ask(url)
         long = {"prompt": [1], "max_tokens": 500, "ignore_eos": True}
@@ -89,5 +99,5 @@ def test_the_logits_equal_a_cold_loads_and_no_cached_prefix_outlives_an_update(c
             assert cached == 0 < ask(url)[1]
             assert distribution not in outputs
             outputs.append(distribution)
-    with serving(chain / "step-3", size) as url:
+    with serving(chain / "step-3", option) as url:
         assert outputs[-1] == ask(url)[0]

@@ -7,6 +7,7 @@ import contextlib
 import json
 import urllib.parse
 from pathlib import Path
+from types import SimpleNamespace
 
 import safetensors.torch
 
@@ -14,6 +15,7 @@ import sparsesync
 from mocks import http_server
 from sparsesync.torch import traced
 from sparsesync.vllm._rank import Rank, Wanted
+from sparsesync.vllm._worker import add_hooks
 from toy_engine import Engine, cold, make_checkpoint
 
 
@@ -59,23 +61,36 @@ class MockServer:
             yield self
 
 
+class MockWorker:
+    def __init__(self, store, engine):
+        self._engine, target = engine, traced(engine, engine.load_weights)
+        rank = Rank(lambda: sparsesync.Subscriber(store, target))
+        self.weight_transfer_engine = SimpleNamespace(rank=rank)
+        add_hooks(f"{__name__}.MockWorker")
+
+    def sleep(self, level=1):
+        if level == 2:
+            self._engine.last.weight.zero_()
+
+    def wake_up(self, tags=None):
+        pass
+
+    def reload_weights(self):
+        self._engine.load_weights(make_checkpoint(8).items())
+
+
 class MockVllm(MockServer):
-    def __init__(self, store, kind=Engine, size=2, **traits):
-        self._store, self._traits = store, traits
-        self.is_asleep = False
+    def __init__(self, store, kind=Engine, size=2):
+        self._store = store
         super().__init__(kind, size)
 
     def restart(self):
         super().restart()
-        targets = [traced(engine, engine.load_weights) for engine in self.engines]
-        self.ranks = [Rank(sparsesync.Subscriber(self._store, t), **self._traits) for t in targets]
+        self.workers = [MockWorker(self._store, engine) for engine in self.engines]
+        self.ranks = [worker.weight_transfer_engine.rank for worker in self.workers]
 
     def collective_rpc(self, method, args):
-        asked = json.loads(*args)
-        return {"results": [rank.status(Wanted(**asked) if asked else None) for rank in self.ranks]}
-
-    def is_sleeping(self):
-        return {"is_sleeping": self.is_asleep}
+        return {"results": [getattr(worker, method)(*args) for worker in self.workers]}
 
     def pause(self, mode, clear_cache):
         self.is_paused, self.mode = True, mode

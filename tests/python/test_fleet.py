@@ -54,10 +54,8 @@ class Site:
 
 @pytest.fixture
 def site(store, tmp_path):
-    def make_site(engine, count=1, **options):
-        mocks = [
-            MockVllm(store, **options) if engine == "vllm" else MockSglang() for _ in range(count)
-        ]
+    def make_site(engine, count=1):
+        mocks = [MockVllm(store) if engine == "vllm" else MockSglang() for _ in range(count)]
         servers = [stack.enter_context(mock.running()) for mock in mocks]
         return Site(engine, servers, store, tmp_path / "mirror of the 'run'")
 
@@ -123,9 +121,11 @@ def test_vllm_is_resumed_after_an_error_that_changed_nothing(site, route):
     site.follower.sync()
     site.publish()
     site.servers[0].faults[route] = refuse
-    with pytest.raises(sparsesync.StoreError, match=route):
-        site.follower.sync()
-    site.assert_serves(0)
+    for _ in range(2):
+        with pytest.raises(sparsesync.StoreError, match=route):
+            site.follower.sync()
+        site.assert_serves(0)
+        assert not any(rank.is_updating for rank in site.servers[0].ranks)
     site.servers[0].faults.clear()
     site.follower.sync()
     site.assert_serves(1)
@@ -146,7 +146,8 @@ def test_a_server_that_may_be_stale_stays_paused_until_it_is_repaired(site, engi
     site.assert_serves(0, 0)
     site.publish()
     faults = site.servers[0].faults
-    for faults[route if not faults else PAUSE[engine]] in (lambda: answer, refuse):
+    for failing, fault in ((route, lambda: answer), (PAUSE[engine], refuse)):
+        faults[failing] = fault
         with pytest.raises(sparsesync.StoreError, match="stays paused"):
             site.follower.sync()
         site.assert_serves("paused", 1)
@@ -207,14 +208,47 @@ def test_vllm_must_read_the_followers_stream(site, tmp_path):
 
 
 def test_a_sleeping_vllm_is_not_touched(site):
-    site = site("vllm", can_sleep=True)
-    site.servers[0].is_asleep = True
+    site = site("vllm")
+    site.servers[0].workers[1].sleep()
+    site.servers[0].workers[1].wake_up(tags=["kv_cache"])
     with pytest.raises(sparsesync.StoreError, match="asleep"):
         site.follower.sync()
     assert "pause" not in site.servers[0].routes
-    site.servers[0].is_asleep = False
+    site.servers[0].workers[1].wake_up()
     site.follower.sync()
     site.assert_serves(0)
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda one: (one.sleep(level=2), one.wake_up()), lambda one: one.reload_weights()]
+)
+def test_weights_that_vllm_has_dropped_come_back_without_a_new_version(site, spoil):
+    site = site("vllm")
+    site.follower.sync()
+    spoil(site.servers[0].workers[0])
+    site.follower.sync()
+    site.assert_serves(0)
+
+
+def test_a_new_follower_does_not_resume_an_sglang_that_it_has_not_loaded(site):
+    site = site("sglang")
+    for route in ("update_weights_from_disk", "pause_generation"):
+        site.servers[0].faults[route] = refuse
+        with pytest.raises(sparsesync.StoreError, match="stays paused"):
+            site.another_follower().sync()
+        site.assert_serves("paused")
+
+
+def test_one_unanswered_question_costs_no_reload(site):
+    site = site("sglang")
+    site.follower.sync()
+    site.servers[0].faults["model_info"] = refuse
+    with pytest.raises(sparsesync.StoreError):
+        site.follower.sync()
+    assert not site.follower.ready
+    site.servers[0].faults.clear()
+    site.follower.sync()
+    assert (site.follower.ready, site.servers[0].routes.count(LOAD["sglang"])) == (True, 1)
 
 
 @both

@@ -1,8 +1,10 @@
 """The engine here is our own. tests/engines has vLLM's."""
 
+import copy
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -127,9 +129,20 @@ class DerivesWhileServing(Engine):
         return self.last.cached
 
 
+class DerivesAScalarInAHelper(Engine):
+    def load_last(self, weight, scale):
+        super().load_last(weight, scale)
+        self.last.kernel = SimpleNamespace(total=None)
+
+    def last_matrix(self):
+        if self.last.kernel.total is None:
+            self.last.kernel.total = self.last.weight.sum()
+        return super().last_matrix() * self.last.kernel.total
+
+
 class LoadsOnAnotherThread(Engine):
     def load_last(self, weight, scale):
-        thread = threading.Thread(target=super().load_last, args=(weight, scale))
+        thread = threading.Thread(target=super().load_last, args=(weight[:], scale))
         thread.start()
         thread.join()
 
@@ -146,6 +159,7 @@ class LoadsOnAnotherThread(Engine):
         (HidesACopy, ["last.weight"], "a copy beside"),
         (DerivesOutsideTorch, ["last.weight"], "tolist"),
         (DerivesWhileServing, LAST, "while it serves"),
+        (DerivesAScalarInAHelper, LAST, "while it serves"),
         (LoadsOnAnotherThread, LAST, "another thread"),
     ],
 )
@@ -180,6 +194,12 @@ class RepacksEveryLayerAfterAnyLoad(Computes):
         self.experts.weight.data = self.experts.weight.data.transpose(0, 2)
 
 
+class WaitsForAnUnrelatedTensor(Computes):
+    def load_weights(self, pairs):
+        pairs = dict(pairs)
+        super().load_weights(pairs.items() if "embed.weight" in pairs else ())
+
+
 class RepacksUnseen(Engine):
     def load_last(self, weight, scale):
         super().load_last(weight, scale)
@@ -187,7 +207,10 @@ class RepacksUnseen(Engine):
             self.last.weight.neg_()
 
 
-@pytest.mark.parametrize("kind", [WantsEveryTensor, RepacksEveryLayerAfterAnyLoad, RepacksUnseen])
+@pytest.mark.parametrize(
+    "kind",
+    [WantsEveryTensor, RepacksEveryLayerAfterAnyLoad, WaitsForAnUnrelatedTensor, RepacksUnseen],
+)
 def test_a_loader_that_cannot_be_trusted_with_less_is_given_everything(store, kind):
     run = Run(store, kind())
     for _ in range(3):
@@ -201,7 +224,7 @@ def test_a_loader_that_cannot_be_trusted_with_less_is_given_everything(store, ki
 class ReplacesItsParameters(Engine):
     def load_last(self, weight, scale):
         self.last.weight = nn.Parameter(torch.cat([weight[4:], weight[:4]]), requires_grad=False)
-        self.last.scale = nn.Parameter(scale, requires_grad=False)
+        self.last.scale = nn.Parameter(copy.deepcopy(scale), requires_grad=False)
 
 
 def test_parameters_may_be_replaced_by_the_loader_and_moved_by_the_engine(store):
@@ -270,7 +293,27 @@ def test_what_the_loader_does_not_refresh_must_be_called_frozen(store, tmp_path)
     with pytest.raises(sparsesync.MismatchError, match=r"'last\.packed' may be derived"):
         Run(store, engine).subscriber.sync()
     engine.vision = layer(weight=(2, 2))
-    assert Run(tmp_path / "2", engine, frozen=["last.packed", "vision"]).subscriber.sync()
+    assert Run(tmp_path / "2", engine, frozen=["*.packed", "vision"]).subscriber.sync()
+
+
+@pytest.mark.parametrize("was_loaded", [False, True])
+@pytest.mark.parametrize("owner", ["", "last", "last.kernel"])
+def test_a_copy_that_only_the_first_load_makes_is_refused(store, was_loaded, owner):
+    class PacksOnce(Engine):
+        def load_last(self, weight, scale):
+            scale.data_ptr()
+            super().load_last(weight, scale)
+            vars(holders[owner]).setdefault("packed", self.last.weight.clone())
+
+    engine = PacksOnce()
+    engine.last.kernel = SimpleNamespace()
+    holders = {"": engine, "last": engine.last, "last.kernel": engine.last.kernel}
+    if was_loaded:
+        engine.load_weights(make_checkpoint().items())
+    run = Run(store, engine)
+    with pytest.raises(sparsesync.MismatchError, match="packed' may be derived"):
+        run.subscriber.sync()
+    assert run.subscriber.version is None
 
 
 def test_a_subset_may_be_followed(store):

@@ -27,7 +27,7 @@ def traced(model: Any, load_weights: LoadWeights, *, frozen: Iterable[str] = ())
     `load_weights` takes (name, tensor) pairs and does the engine's whole reload, post-processing
     included. The first commit runs it, and watches where each element goes. Later ones write only
     the changed elements, and call it just for tensors that cannot be patched. `frozen` names the
-    model's tensors or modules that no version changes. docs/engines.md has the rest.
+    model's tensors or modules that no version changes, and may use `*`. docs/engines.md has the rest.
     """
     if not is_module(model):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -106,13 +106,13 @@ class EngineListing(Listing):
             return False
         grown = {path for path, had in self._extras.items() if not self._float_extras(path) <= had}
         self._lazy_layers |= grown
-        return not grown and all(layout_of(slot.weight()) == had for slot, had in self._layouts.items())
+        return not grown and all(
+            layout_of(slot.weight()) == had for slot, had in self._layouts.items()
+        )
 
     def _float_extras(self, path: str) -> set[str]:
         return {
-            name
-            for name, tensor in extras_of(self._modules[path])
-            if tensor.is_floating_point() and tensor.numel() > 1
+            name for name, tensor in extras_of(self._modules[path]) if tensor.is_floating_point()
         }
 
     def _cut(self, plan: Plan, name: str) -> Iterable[Block]:

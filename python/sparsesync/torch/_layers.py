@@ -1,6 +1,7 @@
 """The tensors that an engine's modules hold, registered or not."""
 
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from sparsesync.torch._module import own_tensors
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_NOT_HELPERS = (torch.Tensor, torch.nn.Module, ModuleType, type, dict)
 
 
 class Slot(NamedTuple):
@@ -17,6 +19,10 @@ class Slot(NamedTuple):
     module: Any
     attribute: str
     is_weight: bool  # A parameter or a persistent buffer.
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.attribute in self.module._parameters
 
     def weight(self) -> Any:
         found = self.module._parameters.get(self.attribute)
@@ -40,13 +46,28 @@ def extras_of(module: Any) -> Iterator[tuple[str, Any]]:
     for name in tuple(module._non_persistent_buffers_set):
         if (buffer := module._buffers.get(name)) is not None:
             yield name, buffer
-    for name, value in tuple(vars(module).items()):
+    yield from _tensors_among(vars(module), "")
+    for name, helper in _helpers_of(module):
+        yield from _tensors_among(vars(helper), f"{name}.")
+
+
+def _helpers_of(module: Any) -> list[tuple[str, Any]]:
+    """Plain objects, such as the kernels and quantization methods of a layer."""
+    return [
+        (name, value)
+        for name, value in tuple(vars(module).items())
+        if type(value).__dictoffset__ and not isinstance(value, _NOT_HELPERS)
+    ]
+
+
+def _tensors_among(attributes: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tuple(attributes.items()):
         if isinstance(value, torch.Tensor):
-            yield name, value
+            yield prefix + name, value
         elif type(value) in (list, tuple, dict) and value and name not in _REGISTRIES:
             for item in tuple(value.values() if isinstance(value, dict) else value):
                 if isinstance(item, torch.Tensor):
-                    yield name, item
+                    yield prefix + name, item
 
 
 def layout_of(tensor: Any) -> object:
@@ -59,6 +80,8 @@ def remember(model: Any) -> Callable[[], None]:
     attributes += [
         (held[name], held[name].copy()) for held, _ in attributes for name in _REGISTRIES
     ]
+    helpers = [helper for module in model.modules() for _, helper in _helpers_of(module)]
+    attributes += [(vars(helper), dict(vars(helper))) for helper in helpers]
     memory = [(tensor, tensor.data) for _, tensor in slots_of(model)]
 
     def restore() -> None:

@@ -30,7 +30,7 @@ class Plan:
         self.needs_all = False  # The loader is never to be given only some of the tensors.
         # Each piece's start counts from its slot's tensor.
         self.pieces: dict[str, list[tuple[Slot, Piece]]] = defaultdict(list)
-        self.layers: dict[str, set[str]] = defaultdict(set)
+        self.holders: dict[str, set[Slot]] = defaultdict(set)  # Of pieces, or of what is computed.
         self._find_pieces(watcher, slots)
         for name in names:
             if name in watcher.used and name not in self.pieces:
@@ -44,7 +44,7 @@ class Plan:
             holders[storage_key(tensor)].append((slot, tensor))
         for key, contents in watcher.survivors().items():
             for name in contents.names():
-                self.layers[name].update(slot.path for slot, _ in holders[key])
+                self.holders[name].update(slot for slot, _ in holders[key])
             weights = [(slot, t, range_of(t)) for slot, t in holders[key] if slot.is_weight]
             for piece, held in contents.pieces.items():
                 for slot, tensor, whole in weights:
@@ -55,6 +55,9 @@ class Plan:
                         break
                 else:
                     self.doubts.setdefault(piece.name, "the engine keeps a copy beside its weights")
+
+    def layers(self, name: str) -> set[str]:
+        return {slot.path for slot in self.holders[name]}
 
     def patched(self) -> list[str]:
         return [name for name in self.pieces if name not in self.doubts]
@@ -69,7 +72,7 @@ class Plan:
         if self.needs_all:
             return self.names
         ties = {
-            name: [(False, name.rpartition(".")[0]), *((True, path) for path in self.layers[name])]
+            name: [(False, name.rpartition(".")[0]), *((True, path) for path in self.layers(name))]
             for name in self.names
         }
         members = defaultdict(list)

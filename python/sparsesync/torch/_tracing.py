@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 import torch
@@ -11,7 +12,7 @@ from sparsesync._dtypes import library_dtype_name
 from sparsesync._errors import Error, MismatchError, UnsupportedError
 from sparsesync.torch._layers import Slot, layout_of, remember, slots_of
 from sparsesync.torch._routes import Plan
-from sparsesync.torch._watcher import Watcher, storage_key
+from sparsesync.torch._watcher import Watcher
 
 LoadWeights: TypeAlias = Callable[[Iterable[tuple[str, Any]]], object]
 
@@ -53,8 +54,9 @@ class Tracer:
         restore, watcher = remember(self._model), self._watcher(rehearses=True)
         try:
             self.load(copy, names, watcher)
-            if not watcher.misses_writes:
-                self._require_all_written(names, watcher, is_subset)
+            if not is_subset and not watcher.saw_other_threads:
+                self._require_all_loaded(names, watcher)
+            self._require_copies_refreshed(watcher)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             restore()
@@ -74,9 +76,11 @@ class Tracer:
     def trace(self, copy: _core.Copy, names: list[str], lazy_layers: set[str]) -> Plan:
         watcher = self._watcher()
         self.load(copy, names, watcher)
+        # Again, for a copy that only the loader's first run makes.
+        self._require_copies_refreshed(watcher)
         plan = Plan(names, watcher, slots_of(self._model))
         for name in plan.patched():
-            if any(lazy_layers.intersection(with_parent(path)) for path in plan.layers[name]):
+            if any(lazy_layers.intersection(with_parent(path)) for path in plan.layers(name)):
                 plan.doubts[name] = "its layer makes a tensor of its own while it serves"
         if objection := self._try_reload(copy, plan):
             plan.doubt_all(objection)
@@ -101,34 +105,45 @@ class Tracer:
         for slot, layout in layouts.items():
             if layout_of(slot.weight()) != layout or not watcher.is_untouched(slot.weight()):
                 return f"given only other tensors, the loader also writes to {slot}"
+        reached = {slot for name in plan.doubts for slot in plan.holders[name]}
+        is_idle = not plan.doubts.keys() <= watcher.used | watcher.doubts.keys() or any(
+            slot in reached and watcher.is_untouched(tensor)
+            for slot, tensor in slots_of(self._model)
+        )
+        if is_idle:
+            return "given only some tensors, the loader does not load them"
         return None
 
-    def _require_all_written(self, names: list[str], watcher: Watcher, is_subset: bool) -> None:
-        slots = [pair for pair in slots_of(self._model) if pair[1].numel() > 1]
-        loaded_sizes = {
-            (slot.path, tensor.numel())
-            for slot, tensor in slots
-            if slot.is_weight and storage_key(tensor) in watcher.written
-        }
-        left = [
+    def _left_alone(self, watcher: Watcher) -> list[tuple[Slot, Any]]:
+        return [
             (slot, tensor)
-            for slot, tensor in slots
-            if watcher.is_untouched(tensor) and not self._is_frozen(slot)
+            for slot, tensor in slots_of(self._model)
+            if tensor.numel() > 1 and watcher.is_untouched(tensor) and not self._is_frozen(slot)
         ]
-        missing = [slot for slot, _ in left if slot.attribute in slot.module._parameters]
-        if missing and not is_subset:
+
+    def _require_all_loaded(self, names: list[str], watcher: Watcher) -> None:
+        if missing := [slot for slot, _ in self._left_alone(watcher) if slot.is_parameter]:
             unused = [name for name in names if name not in watcher.used]
             raise MismatchError(
                 f"the stream has nothing for the engine's {_some(missing)}"
                 + (f", and the loader made no use of {_some(unused)}" if unused else "")
                 + ". If those are never trained, name them in `frozen`."
             )
+
+    def _require_copies_refreshed(self, watcher: Watcher) -> None:
+        """A tensor of a weight's size, in its layer or the one above, is taken to be a copy."""
+        loaded = {
+            (path, tensor.numel())
+            for slot, tensor in slots_of(self._model)
+            if slot.is_weight and not watcher.is_untouched(tensor)
+            for path in with_parent(slot.path)
+        }
         if copies := [
             slot
-            for slot, tensor in left
-            if slot not in missing
+            for slot, tensor in self._left_alone(watcher)
+            if not slot.is_parameter
             and tensor.is_floating_point()
-            and (slot.path, tensor.numel()) in loaded_sizes
+            and (slot.path, tensor.numel()) in loaded
         ]:
             raise MismatchError(
                 f"{_some(copies)} may be derived from weights, and load_weights left it as it was. "
@@ -136,7 +151,7 @@ class Tracer:
             )
 
     def _is_frozen(self, slot: Slot) -> bool:
-        return any(f"{slot}.".startswith(f"{name.rstrip('.')}.") for name in self._frozen)
+        return any(fnmatchcase(f"{slot}.", f"{name.rstrip('.')}.*") for name in self._frozen)
 
 
 def with_parent(path: str) -> tuple[str, str]:

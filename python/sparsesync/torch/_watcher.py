@@ -57,7 +57,8 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self.doubts: dict[str, str] = {}  # Why a tensor's pieces are not the whole story.
         self.used: set[str] = set()
         self.written: set[int | None] = set()
-        self.misses_writes = False
+        self.saw_other_threads = False
+        self._has_escapes = False
         self._rehearses = rehearses
         # A weak reference keeps a storage's key from being used again.
         self._live = {
@@ -102,16 +103,17 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return {key: held for key, held in self._contents.items() if not held.storage.expired()}
 
     def has_left_anything(self) -> bool:
-        return self.misses_writes or not self.survivors().keys() <= self._live.keys()
+        is_blind = self.saw_other_threads or self._has_escapes
+        return is_blind or not self.survivors().keys() <= self._live.keys()
 
     def note_thread(self, name: str) -> None:
         if threading.get_ident() != self._thread:
-            self.misses_writes = True
+            self.saw_other_threads = True
             self.doubts.setdefault(name, "the loader hands it to another thread")
 
     def note_escape(self, tensor: Any, how: str) -> None:
         self.written.add(storage_key(tensor))
-        self.misses_writes |= bool(self._read([tensor], f"the loader takes its memory with {how}()"))
+        self._has_escapes |= bool(self._read([tensor], f"the loader takes its memory with {how}()"))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -146,7 +148,9 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
 
     def _note_write(self, name: str, inputs: list[Any], changed: list[Any]) -> None:
         is_copy = name == "copy_" and len(inputs) == 2
-        if all(one.is_meta for one in changed) or (is_copy and len(set(map(_view_of, inputs))) == 1):
+        if all(one.is_meta for one in changed) or (
+            is_copy and len(set(map(_view_of, inputs))) == 1
+        ):
             return
         self.written.update(map(storage_key, changed))
         if is_copy:
@@ -248,14 +252,20 @@ class _Input(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in tree_leaves((args, kwargs)):
-            if isinstance(tensor, _Input):
-                watcher, name = tensor._origin
-                watcher.note_thread(name)
+        given = _tensors_in((args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
+            origins = {storage_key(one): one._origin for one in given if isinstance(one, _Input)}
+            for watcher, name in origins.values():
+                watcher.note_thread(name)
             result = func(*args, **(kwargs or {}))
-        # Parameter() insists on this.
-        return watcher.tag(name, result) if func is torch.Tensor.detach else result
+            for view in _tensors_in(result):
+                is_new = type(view) is torch.Tensor and not any(view is one for one in given)
+                if is_new and (origin := origins.get(storage_key(view))):
+                    origin[0].tag(origin[1], view)
+        return result
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.clone()
 
 
 def _tensors_in(values: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from sparsesync._errors import ConflictError, MismatchError, NotFoundError
+from sparsesync._errors import ConflictError, MismatchError, NotFoundError, StoreError
 from sparsesync._subscriber import Subscriber, Update
 from sparsesync.torch._tracing import Refused
 
@@ -22,15 +22,15 @@ class Rank:
 
     def __init__(
         self,
-        subscriber: Subscriber,
+        subscribe: Callable[[], Subscriber],
         *,
-        can_sleep: bool = False,
         has_replicas: bool = False,
         enter_thread: Callable[[], None] = lambda: None,
     ) -> None:
         self.is_updating = False
-        self._subscriber, self._enter_thread = subscriber, enter_thread
-        self._traits = {"can_sleep": can_sleep, "has_replicas": has_replicas}
+        self.is_asleep = False
+        self._subscribe, self._subscriber = subscribe, subscribe()
+        self._enter_thread, self._has_replicas = enter_thread, has_replicas
         self._job: tuple[Wanted, Future[Update | None]] | None = None
         self._digest = ""
         self._error: BaseException | None = None
@@ -42,7 +42,8 @@ class Rank:
         prepared = wanted.digest if wanted and self._is_prepared(wanted) else ""
         error, self._error = self._error, None
         kind = MismatchError if isinstance(error, MismatchError) else type(error)
-        return self._traits | {
+        return {
+            "has_replicas": self._has_replicas,
             "holds": "" if self._subscriber.version is None else self._digest,
             "prepared": prepared,
             "error": "" if error is None else str(error) or kind.__name__,
@@ -69,10 +70,15 @@ class Rank:
                 raise
             self._error = error
 
+    def yield_weights(self, *, get_them_back: bool) -> None:
+        """Comes before vLLM unmaps or overwrites them."""
+        job, self._job = self._job, None
+        if job is not None:
+            job[1].exception()
+        if not get_them_back:
+            self._subscriber = self._subscribe()
+
     def _is_prepared(self, wanted: Wanted) -> bool:
-        # Its memory may be unmapped at any moment, and reading it then would end the process.
-        if self._traits["can_sleep"]:
-            return True
         if self._job is None or (self._job[0] != wanted and self._job[1].done()):
             self._job = wanted, Future()
             threading.Thread(target=self._run, args=self._job, daemon=True).start()
@@ -91,6 +97,8 @@ class Rank:
             outcome.set_exception(error)
 
     def _prepare(self, wanted: Wanted) -> Update | None:
+        if self.is_asleep:
+            raise StoreError("the engine is asleep, and has no weights to update. Wake it up.")
         subscriber = self._subscriber
         wait = 0 if wanted.version is None else _SECONDS_FOR_STORE_TO_CATCH_UP
         update = subscriber.prepare(version=wanted.version, wait=wait)

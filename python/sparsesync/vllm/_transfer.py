@@ -1,6 +1,5 @@
 """The weight-transfer engine that vLLM makes on each rank."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -12,12 +11,12 @@ from typing import Any
 import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.logger import init_logger
-from vllm.v1.worker.worker_base import WorkerBase
 
 import sparsesync
 from sparsesync.torch import traced
 from sparsesync.vllm import reloader
 from sparsesync.vllm._rank import Rank, Wanted
+from sparsesync.vllm._worker import add_hooks
 
 _OPTIONS = {"store", "store_options", "base", "cache_dir", "patch_bytes", "threads", "frozen"}
 _logger = init_logger("vllm.sparsesync")
@@ -56,13 +55,11 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
         self._target = traced(model, reloader(model, vllm_config), frozen=options.pop("frozen", ()))
         self._logged: dict[str, Any] = {}
         self.rank = Rank(
-            sparsesync.Subscriber(store, self._target, **options),
-            can_sleep=self.model_config.enable_sleep_mode,
+            lambda: sparsesync.Subscriber(store, self._target, **options),
             has_replicas=self.parallel_config.data_parallel_size > 1,
             enter_thread=self._use_device,
         )
-        # Only a worker's method can answer /collective_rpc, and trainers need worker_extension_cls.
-        WorkerBase.sparsesync = _status
+        add_hooks(self.parallel_config.worker_cls)
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         pass
@@ -84,7 +81,9 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
             examples = {route: name for name, route in reversed(self._logged.items())}
             for route, count in Counter(self._logged.values()).items():
                 why = f": {route.reason}" if route.reason else ""
-                _logger.info("%d tensors are %s, such as %r%s", count, route.kind, examples[route], why)
+                _logger.info(
+                    "%d tensors are %s, such as %r%s", count, route.kind, examples[route], why
+                )
 
     def shutdown(self) -> None:
         if self._own_cache_dir:
@@ -93,12 +92,6 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def _use_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-
-
-def _status(worker: Any, request: str) -> dict[str, Any]:
-    asked = json.loads(request)
-    rank: Rank = worker.weight_transfer_engine.rank
-    return rank.status(Wanted(asked["version"], asked["digest"]) if asked else None)
 
 
 def _options_in(additional_config: object) -> dict[str, Any]:
@@ -127,7 +120,9 @@ def _local_checkpoint(model_config: Any) -> str | None:
     try:
         folder = Path(model_config.model)
         if not folder.is_dir():
-            cached = try_to_load_from_cache(str(folder), "config.json", revision=model_config.revision)
+            cached = try_to_load_from_cache(
+                str(folder), "config.json", revision=model_config.revision
+            )
             if not isinstance(cached, str):
                 return None
             folder = Path(cached).parent
