@@ -5,6 +5,7 @@ memory before its clock starts. The ways take turns, and must end with the same 
 """
 
 import argparse
+import functools
 import statistics
 import sys
 import tempfile
@@ -52,18 +53,26 @@ class Engine(nn.Module):
             copy(fused[self.rows[name]], tensor.chunk(self.ranks, split)[0])
 
 
+@functools.cache
+def scratch(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """So that the baseline pays for no fresh pages, as on a GPU."""
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
 def load_by_nan_mask(engine: Engine, changes: dict) -> None:
     """As vLLM's sparse transfer: a whole tensor of NaNs and changes, and a copy that skips NaNs."""
 
     def expanded():
         for name, (shape, indices, values) in changes.items():
-            whole = values.new_full(shape, float("nan"))
+            whole = scratch(shape, values.dtype, values.device).fill_(float("nan"))
             whole.view(-1).index_copy_(0, indices, values)
             yield name, whole
 
-    engine.load_weights(
-        expanded(), lambda to, source: torch.where(source.isnan(), to, source, out=to)
-    )
+    def copy_all_but_nans(to, source):
+        is_nan = torch.ne(source, source, out=scratch(source.shape, torch.bool, source.device))
+        torch.where(is_nan, to, source, out=to)
+
+    engine.load_weights(expanded(), copy_all_but_nans)
 
 
 def timed(call, *arguments) -> float:

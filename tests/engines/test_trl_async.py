@@ -11,7 +11,8 @@ import sparsesync
 from sparsesync.trl import WeightTransfer
 
 
-def test_its_weight_syncs_reach_a_worker(chains, tmp_path):
+def test_its_weight_syncs_reach_a_worker(chains, tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.trainer.async_grpo_trainer.get_peak_flops_per_device", lambda *_: None)
     start, store = chains / "dense/step-0", tmp_path / "store"
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

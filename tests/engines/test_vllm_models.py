@@ -14,7 +14,7 @@ PLAIN = {
     "transformers backend": ("biased", {"model_impl": "transformers"}),
     "transposed": ("gpt2", {}),
 }
-CASES = PLAIN | {"derived": ("mla", {}), "cast": ("dense", {"dtype": "float16"})}
+CASES = PLAIN | {"mla": ("mla", {}), "cast": ("dense", {"dtype": "float16"})}
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids="TP={}".format)
@@ -57,9 +57,16 @@ def test_a_rank_skips_the_experts_of_the_others(ranks):
     assert set.intersection(*skipped) == set()
 
 
-def test_only_what_is_derived_or_cast_is_reloaded(ranks):
+def test_only_what_is_cast_is_reloaded(ranks):
     for rank in ranks:
-        reloaded = having("reloaded", rank["derived"])
-        assert {f"model.layers.{n}.self_attn.kv_b_proj.weight" for n in range(2)} <= reloaded
-        assert all("kv_b_proj" in name or ".mlp.gate." in name for name in reloaded)
+        assert having("reloaded", rank["mla"]) == {"model.layers.1.mlp.gate.weight"}
         assert having("patched", rank["cast"]) == set()
+
+
+def test_what_mla_derives_from_a_patched_weight_is_a_view_of_it(ranks):
+    for rank in ranks:
+        memory = rank["mla"]["memory"]
+        derived = [name for name in memory if name.endswith(("W_UV", "W_UK_T"))]
+        assert len(derived) >= 4
+        for name in derived:
+            assert memory[name] == memory[name.split(".mla_attn")[0] + ".kv_b_proj.weight"]

@@ -65,7 +65,6 @@ def follow(chain, size, options):
         held, cold = bits_of(model), bits_of(load(configure(checkpoint, size, **options)))
         versions.append(
             {
-                "tensors": len(cold),
                 "changed": sum(not torch.equal(before[name], cold[name]) for name in cold),
                 "wrong": [name for name in cold if not torch.equal(held[name], cold[name])],
                 "loads": len(calls),
@@ -73,7 +72,9 @@ def follow(chain, size, options):
         )
         before = cold
     routes = {name: [route.kind, route.reason] for name, route in engine._target.routes.items()}
-    return {"versions": versions, "routes": routes}, engine
+    memory = {str(slot): tensor.untyped_storage().data_ptr() for slot, tensor in slots_of(model)}
+    engine.shutdown()
+    return {"versions": versions, "routes": routes, "memory": memory}
 
 
 def main():
@@ -84,10 +85,7 @@ def main():
         meeting = f"file://{folder}/meeting-{size}"
         init_distributed_environment(size, rank, meeting, rank, backend="gloo")
         initialize_model_parallel(size)
-    found = {}
-    for case, (kind, options) in cases.items():
-        found[case], engine = follow(folder / kind, size, options)
-        engine.shutdown()
+    found = {case: follow(folder / kind, size, options) for case, (kind, options) in cases.items()}
     (folder / f"found-{size}-{rank}.json").write_text(json.dumps(found))
 
 

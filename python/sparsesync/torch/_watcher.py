@@ -55,7 +55,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, live: list[Any], *, rehearses: bool = False) -> None:
         super().__init__()
         self.doubts: dict[str, str] = {}  # Why a tensor's pieces are not the whole story.
-        self.used: set[str] = set()
+        self.used: set[str] = set()  # Their values were read, and not just viewed.
         self.written: set[int | None] = set()
         self.saw_other_threads = False
         self._has_escapes = False
@@ -119,9 +119,6 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         inputs = _tensors_in((args, kwargs))
-        for tensor in inputs:
-            if isinstance(tensor, _Input):
-                self.used.add(tensor._origin[1])
         if torch.Tag.inplace_view in func.tags or _reads_no_values(name):
             return func(*args, **kwargs)
         if changed := _changed_by(func, args, kwargs):
@@ -186,6 +183,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         names = self._read([source], doubt) if doubt else set(held.computed_from if held else ())
         carried = []
         for piece in held.near(source) if held and not doubt else ():
+            self.used.add(piece.name)
             try:
                 carried.append(carry(piece, source, destination.view(source.shape)))
             except (Tangled, RuntimeError):
@@ -218,6 +216,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
                 read = {piece.name for piece in held.near(tensor)}
                 for name in read:
                     self.doubts.setdefault(name, doubt)
+                self.used |= read
                 names |= read | held.computed_from
         return names
 
