@@ -102,15 +102,17 @@ def blocks_of(name: object, value: object) -> list[Block]:
     return _dtensor_blocks(name, value) if is_dtensor(value) else [_block_of(name, value)]
 
 
+def in_elements(cells: Sequence[int], dtype: str) -> list[int]:
+    """PyTorch counts packed FP4 in bytes."""
+    return [*cells[:-1], 2 * cells[-1]] if dtype == "F4" else list(cells)
+
+
 def _dtensor_blocks(name: str, tensor: Any) -> list[Block]:
     from sparsesync.torch._dtensor import local_blocks
 
-    def in_elements(sizes: Sequence[int]) -> list[int]:
-        is_packed = _known(name, tensor.dtype) == "F4"
-        return [*sizes[:-1], 2 * sizes[-1]] if is_packed else list(sizes)
-
+    dtype = _known(name, tensor.dtype)
     return [
-        _block_of(name, Shard(view, in_elements(tensor.shape), in_elements(offset)))
+        _block_of(name, Shard(view, in_elements(tensor.shape, dtype), in_elements(offset, dtype)))
         for view, offset in local_blocks(name, tensor)
     ]
 

@@ -38,7 +38,8 @@ class _Feed:
     def open(self, **more: Any) -> None:
         self.close()
         resumes = self._has_begun or self._trainer.state.global_step > 0
-        self._publisher = Publisher(self._store, **({"resume": resumes} | more | self._options))
+        options: dict[str, Any] = {"resume": resumes, **more, **self._options}
+        self._publisher = Publisher(self._store, **options)
         self._has_begun = True
 
     def publish(self, weights: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._arrays import Block, blocks_of
+from sparsesync._arrays import Block, blocks_of, in_elements
 from sparsesync._weights import Engine, Listing, is_module
 from sparsesync.torch._layers import Slot, extras_of, layout_of
 from sparsesync.torch._routes import Plan, Route
@@ -27,7 +27,7 @@ def traced(model: Any, load_weights: LoadWeights, *, frozen: Iterable[str] = ())
     `load_weights` takes (name, tensor) pairs and does the engine's whole reload, post-processing
     included. The first commit runs it, and watches where each element goes. Later ones write only
     the changed elements, and call it just for tensors that cannot be patched. `frozen` names the
-    model's tensors or modules that no version changes, and may use `*`. docs/engines.md has the rest.
+    model's tensors or modules that no version changes. docs/engines.md has the rest.
     """
     if not is_module(model):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -117,10 +117,6 @@ class EngineListing(Listing):
 
     def _cut(self, plan: Plan, name: str) -> Iterable[Block]:
         dtype, cells = self._kinds[name]
-
-        def in_elements(sizes: Any) -> list[int]:
-            return [*sizes[:-1], 2 * sizes[-1]] if dtype == "F4" else list(sizes)
-
         for slot, piece in plan.pieces[name]:
             whole = self._wholes[slot]
             yield whole._replace(
@@ -129,6 +125,6 @@ class EngineListing(Listing):
                 dtype=dtype,
                 extent=piece.extent,
                 byte_strides=[stride * piece.width for stride in piece.strides],
-                whole_shape=in_elements(cells),
-                offset=in_elements(piece.offset),
+                whole_shape=in_elements(cells, dtype),
+                offset=in_elements(piece.offset, dtype),
             )

@@ -1,5 +1,6 @@
 """Runs an engine's loader on a mirror's tensors: to try it, to learn from it, and to reload."""
 
+import importlib
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -23,6 +24,8 @@ class Refused(MismatchError):
 
 class Tracer:
     def __init__(self, model: Any, load_weights: LoadWeights, frozen: tuple[str, ...]) -> None:
+        # A dispatch mode imports it on first use, which would add seconds to the pause.
+        importlib.import_module("torch._dynamo")
         self._model, self._load_weights, self._frozen = model, load_weights, frozen
         self._last_given: str | None = None
 
