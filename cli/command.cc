@@ -219,7 +219,7 @@ class Parser {
         ->check(CLI::IsMember({"vllm", "sglang"}))
         ->capture_default_str();
     add_path(verb, "--mirror", arguments_.mirror,
-             "The folder to keep for SGLang, which the servers must see at the same path");
+             "The folder to patch in place for SGLang, which must see it at the same path");
     verb.add_option("--in-flight", arguments_.in_flight,
                     "What a pause does with running requests. Kept ones go on with the new weights")
         ->check(CLI::IsMember({"keep", "abort", "wait"}))

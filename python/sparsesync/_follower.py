@@ -45,6 +45,7 @@ class Follower:
     def sync(self, *, version: int | None = None, timeout: float | None = None) -> int:
         """Returns the version, by default the newest, once every server serves it.
 
-        If a server fails, the others are still switched and resumed, and then this raises.
+        It waits for a version that is still to come. If a server fails, the others are still
+        switched and resumed, and then this raises.
         """
         return self._core.sync(count("version", version), timeout)

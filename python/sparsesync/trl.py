@@ -1,5 +1,6 @@
 """Publishes from TRL's trainers. docs/trl.md has the rest."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -30,6 +31,7 @@ class _Feed:
     ) -> None:
         if not hasattr(trainer, "accelerator"):
             raise TypeError(f"the first argument must be the trainer, not {type(trainer).__name__}")
+        inspect.signature(Publisher).bind(store, **options)  # Now, and not when training begins.
         self._trainer, self._store, self._follower = trainer, store, follower
         self._options = options if "base" in options else {"dtype": torch.bfloat16} | options
         self._publisher: Publisher | None = None
@@ -110,6 +112,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._feed.publish(self._weights)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.load_best_model_at_end:
+            self._feed.publish(self._weights)
         self._feed.close()
 
 

@@ -27,14 +27,17 @@ std::unique_ptr<EngineServer> open_server(const std::string& url, const FleetOpt
   std::string key = checked_token(given != nullptr ? given : "", kKeyVariable);
   const InFlight in_flight = parse_in_flight(options.in_flight);
   if (options.engine == "sglang") {
-    if (!options.mirror) fail<std::invalid_argument>("SGLang reloads a folder. Name a mirror");
+    if (!options.mirror)
+      fail<std::invalid_argument>("SGLang reloads a folder. Name a mirror (--mirror)");
     return open_sglang(url, std::move(key), in_flight, *options.mirror);
   }
   if (options.engine != "vllm") {
     fail<std::invalid_argument>("engine must be vllm or sglang, not {}", quote(options.engine));
   }
   if (options.mirror || options.pulling.base) {
-    fail<std::invalid_argument>("vLLM reads the store itself, so it takes no mirror or base here");
+    fail<std::invalid_argument>(
+        "vLLM reads the store itself, and takes no mirror or base. For SGLang, add --engine "
+        "sglang");
   }
   return open_vllm(url, std::move(key), in_flight);
 }
@@ -129,7 +132,8 @@ void Fleet::check(Member& member, const Deadline& deadline) {
   member.is_silent = true;
   if (member.is_paused && member.server->may_serve()) resume(member, deadline);
   // Asked in any case, so that a silent server leaves the others time for their update.
-  const Deadline soon = deadline.afterwards(std::min(deadline.remaining() / 2, kTimeForShortCall));
+  const Deadline soon = deadline.afterwards(std::min(deadline.remaining() / 2, kTimeForShortCall))
+                            .stopped_by(deadline.stop_token());
   if (!member.server->still_has(member.serves ? *member.serves : Manifest(), soon))
     member.serves.reset();
   member.is_silent = false;

@@ -12,7 +12,8 @@ constexpr std::size_t kShownAnswerBytes = 400;
 std::string server_root(const std::string& url) {
   const bool is_http = url.starts_with("http://") || url.starts_with("https://");
   if (!is_http || url.find_first_of("?# ") != std::string::npos) {
-    fail<std::invalid_argument>("a server's URL is like http://host:port, not {}", quote(url));
+    fail<std::invalid_argument>(
+        "a server's URL is like http://host:port, not {}. Name the store first", quote(url));
   }
   std::string root = split_http_url(url).first;
   // That is how OpenAI clients are given the server, and its own routes lie beside it.

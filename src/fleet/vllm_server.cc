@@ -45,7 +45,8 @@ void throw_any_error(const std::vector<RankStatus>& ranks) {
 class VllmServer final : public EngineServer {
  public:
   VllmServer(const std::string& url, std::string key, InFlight in_flight)
-      : api_(url, std::move(key), "Start vLLM with VLLM_SERVER_DEV_MODE=1."),
+      : api_(url, std::move(key),
+             "Start vLLM with VLLM_SERVER_DEV_MODE=1, or name another --engine."),
         mode_(std::array{"keep", "abort", "wait"}.at(static_cast<std::size_t>(in_flight))) {}
 
   [[nodiscard]] const std::string& url() const override { return api_.url(); }

@@ -70,3 +70,8 @@ def test_what_mla_derives_from_a_patched_weight_is_a_view_of_it(ranks):
         assert len(derived) >= 4
         for name in derived:
             assert memory[name] == memory[name.split(".mla_attn")[0] + ".kv_b_proj.weight"]
+
+
+def test_an_engine_whose_reload_differs_from_its_cold_load_does_not_start(ranks):
+    for rank in ranks:
+        assert "'model.layers.0.mlp.down_proj.weight' and 0 more unlike" in rank["refusal"]

@@ -41,7 +41,11 @@ def serving(checkpoint, option, store=None):
     if store:
         words += ["--weight-transfer-config", '{"backend": "sparsesync"}']
         words += ["--additional-config", json.dumps({"sparsesync": {"store": str(store)}})]
-    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
+    environment = os.environ | {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+    }
     server = subprocess.Popen(words, env=environment, start_new_session=True)
     try:
         end = time.monotonic() + 600

@@ -14,6 +14,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
+import sparsesync
 from sparsesync.torch._layers import slots_of
 
 
@@ -41,21 +42,35 @@ def bits_of(model):
     }
 
 
-def follow(chain, size, options):
-    checkpoints = sorted(chain.glob("step-*"))
+def load_for_following(chain, size, options):
     config = configure(
-        checkpoints[0],
+        chain / "step-0",
         size,
         weight_transfer_config={"backend": "sparsesync"},
         additional_config={"sparsesync": {"store": str(chain / "store")}},
         **options,
     )
     model = load(config)
+    arguments = config.weight_transfer_config, config, config.device_config.device, model
+    return model, lambda: WeightTransferEngineFactory.create_engine(*arguments)
+
+
+def refusal_of_a_repack_that_no_reload_repeats(chain, size):
+    model, make_engine = load_for_following(chain, size, {})
+    weight = model.model.layers[0].mlp.down_proj.weight.data
+    weight.copy_(weight.flip(0))
+    try:
+        make_engine()
+    except sparsesync.UnsupportedError as error:
+        return str(error)
+
+
+def follow(chain, size, options):
+    checkpoints = sorted(chain.glob("step-*"))
+    model, make_engine = load_for_following(chain, size, options)
     calls, load_weights = [], model.load_weights
     model.load_weights = lambda pairs: calls.append(1) or load_weights(pairs)
-    engine = WeightTransferEngineFactory.create_engine(
-        config.weight_transfer_config, config, config.device_config.device, model
-    )
+    engine = make_engine()
     versions, before = [], bits_of(model)
     for version, checkpoint in enumerate(checkpoints):
         calls.clear()
@@ -86,6 +101,7 @@ def main():
         init_distributed_environment(size, rank, meeting, rank, backend="gloo")
         initialize_model_parallel(size)
     found = {case: follow(folder / kind, size, options) for case, (kind, options) in cases.items()}
+    found["refusal"] = refusal_of_a_repack_that_no_reload_repeats(folder / "dense", size)
     (folder / f"found-{size}-{rank}.json").write_text(json.dumps(found))
 
 

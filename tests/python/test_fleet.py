@@ -194,7 +194,7 @@ def test_a_stream_of_another_model_leaves_vllm_serving_what_it_had(site):
     site = site("vllm")
     site.follower.sync()
     site.publisher.publish({"other": make_checkpoint()["last.scale"]}, full=True)
-    with pytest.raises(sparsesync.MismatchError, match=r"rank 0, .*'other'.*this model\?$"):
+    with pytest.raises(sparsesync.MismatchError, match=r"rank 0, .*'other'.*this model\.$"):
         site.follower.sync()
     site.assert_serves(0)
 

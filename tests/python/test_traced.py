@@ -182,6 +182,24 @@ def test_what_cannot_be_patched_is_reloaded_with_its_relatives(
     assert reason in run.target.routes[reloaded[0]].reason
 
 
+@pytest.mark.parametrize("derive", [torch.sum, lambda weight: weight.sum().item()])
+def test_a_value_that_is_cached_far_above_its_weights_does_not_go_stale(store, derive):
+    model = nn.Sequential(nn.ModuleList([layer(weight=(4,))]))
+
+    def load_weights(pairs):
+        model.load_state_dict(dict(pairs))
+        model.cached = None
+
+    publisher = sparsesync.Publisher(store)
+    subscriber = sparsesync.Subscriber(store, traced(model, load_weights))
+    for value in range(3):
+        publisher.publish({"0.0.weight": torch.full((4,), value).bfloat16()})
+        subscriber.sync()
+        if model.cached is None:
+            model.cached = derive(model[0][0].weight)
+        assert model.cached == 4 * value
+
+
 class WantsEveryTensor(Computes):
     def load_weights(self, pairs):
         pairs = dict(pairs)
@@ -271,7 +289,7 @@ def test_overwritten_weights_are_noticed_and_repaired(store, kind, size, has_new
         ({"zeta": torch.ones(1)}, "at 'zeta', with KeyError"),
         (
             {"embed.weight": None, "draft.embed": torch.ones(2)},
-            "the engine's 'embed.weight', and the loader made no use of 'draft.embed'",
+            "the engine's 'embed.weight', and made no use of 'draft.embed'",
         ),
     ],
 )

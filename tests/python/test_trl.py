@@ -93,6 +93,22 @@ def test_only_a_resumed_run_continues_the_stream(tmp_path, store):
     assert steps == [0, 1, 2, 3, 2, 3, 4]
 
 
+def test_the_stream_ends_on_the_model_that_the_trainer_keeps(tmp_path, store):
+    trainer, worker = make_trainer(tmp_path), Worker(store)
+    with pytest.raises(TypeError, match="kep"):
+        PublishCallback(trainer, store, kep=3)
+    trainer.add_callback(PublishCallback(trainer, store, follower=worker))
+
+    class KeepsStepTwo(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            args.load_best_model_at_end = True
+            state.best_model_checkpoint = str(tmp_path / "out/checkpoint-2")
+
+    trainer.add_callback(KeepsStepTwo())
+    trainer.train()
+    assert worker.held[4] == worker.held[2] != worker.held[3]
+
+
 def test_the_weight_transfer_drains_its_iterator_even_when_it_fails(tmp_path, store):
     trainer, worker = make_trainer(tmp_path), Worker(store)
     transfer = WeightTransfer(trainer, store, follower=worker)

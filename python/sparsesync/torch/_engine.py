@@ -6,9 +6,9 @@ from typing import Any
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of, in_elements
 from sparsesync._weights import Engine, Listing, is_module
-from sparsesync.torch._layers import Slot, extras_of, layout_of
+from sparsesync.torch._layers import Slot, extras_of, layout_of, lineage
 from sparsesync.torch._routes import Plan, Route
-from sparsesync.torch._tracing import LoadWeights, Tracer, with_parent
+from sparsesync.torch._tracing import LoadWeights, Tracer
 
 
 class Traced(Engine):
@@ -49,7 +49,7 @@ class EngineListing(Listing):
         self._to_reload: list[str] = []
         self._layouts: dict[Slot, object] = {}
         self._modules: dict[str, Any] = {}
-        self._extras: dict[str, set[str]] = {}  # Of the layers that are patched, and their parents.
+        self._extras: dict[str, set[str]] = {}  # Of the patched layers, and those around them.
         self._lazy_layers: set[str] = set()
         self._wholes: dict[Slot, Block] = {}
         self._blocks: list[Block] = []
@@ -97,9 +97,8 @@ class EngineListing(Listing):
         slots = {slot: None for name in plan.patched() for slot, _ in plan.pieces[name]}
         self._layouts = {slot: layout_of(slot.weight()) for slot in slots}
         self._modules = dict(self._model.named_modules())
-        self._extras = {
-            path: self._float_extras(path) for slot in slots for path in with_parent(slot.path)
-        }
+        around = {path for slot in slots for path in lineage(slot.path)}
+        self._extras = {path: self._float_extras(path) for path in around}
 
     def _is_as_traced(self) -> bool:
         if dict(self._model.named_modules()) != self._modules:
@@ -111,9 +110,9 @@ class EngineListing(Listing):
         )
 
     def _float_extras(self, path: str) -> set[str]:
-        return {
-            name for name, tensor in extras_of(self._modules[path]) if tensor.is_floating_point()
-        }
+        module = self._modules[path]
+        numbers = {name for name, value in tuple(vars(module).items()) if type(value) is float}
+        return numbers | {name for name, one in extras_of(module) if one.is_floating_point()}
 
     def _cut(self, plan: Plan, name: str) -> Iterable[Block]:
         dtype, cells = self._kinds[name]

@@ -70,6 +70,11 @@ def _tensors_among(attributes: dict[str, Any], prefix: str) -> Iterator[tuple[st
                     yield prefix + name, item
 
 
+def lineage(path: str) -> list[str]:
+    """A module's path, and then those of the modules around it."""
+    return [path, *lineage(path.rpartition(".")[0])] if path else [""]
+
+
 def layout_of(tensor: Any) -> object:
     return None if tensor is None else (tensor.dtype, tensor.shape, tensor.stride())
 

@@ -11,7 +11,7 @@ import torch
 from sparsesync import _core
 from sparsesync._dtypes import library_dtype_name
 from sparsesync._errors import Error, MismatchError, UnsupportedError
-from sparsesync.torch._layers import Slot, layout_of, remember, slots_of
+from sparsesync.torch._layers import Slot, layout_of, lineage, remember, slots_of
 from sparsesync.torch._routes import Plan
 from sparsesync.torch._watcher import Watcher
 
@@ -72,7 +72,8 @@ class Tracer:
                 str(error)
                 if isinstance(error, MismatchError)
                 else f"the engine's loader refused the stream's tensors{at}, with "
-                f"{type(error).__name__}: {str(error).rstrip('.')}. Is the stream of this model?"
+                f"{type(error).__name__}: {str(error).rstrip('.')}. Check the loader, and that "
+                "the stream is of this model."
             )
             raise (MismatchError if watcher.has_left_anything() else Refused)(message) from error
 
@@ -83,8 +84,8 @@ class Tracer:
         self._require_copies_refreshed(watcher)
         plan = Plan(names, watcher, slots_of(self._model))
         for name in plan.patched():
-            if any(lazy_layers.intersection(with_parent(path)) for path in plan.layers(name)):
-                plan.doubts[name] = "its layer makes a tensor of its own while it serves"
+            if any(lazy_layers.intersection(lineage(path)) for path in plan.layers(name)):
+                plan.doubts[name] = "its layer, or one around it, makes a value while it serves"
         if objection := self._try_reload(copy, plan):
             plan.doubt_all(objection)
             self.load(copy, names)
@@ -126,11 +127,13 @@ class Tracer:
 
     def _require_all_loaded(self, names: list[str], watcher: Watcher) -> None:
         if missing := [slot for slot, _ in self._left_alone(watcher) if slot.is_parameter]:
-            unused = [name for name in names if name not in watcher.used]
+            used = watcher.used.union(*(held.names() for held in watcher.survivors().values()))
+            unused = [name for name in names if name not in used]
             raise MismatchError(
-                f"the stream has nothing for the engine's {_some(missing)}"
-                + (f", and the loader made no use of {_some(unused)}" if unused else "")
-                + ". If those are never trained, name them in `frozen`."
+                f"the loader wrote nothing to the engine's {_some(missing)}"
+                + (f", and made no use of {_some(unused)}" if unused else "")
+                + ". It must take a checkpoint's names, which have no wrapper's prefix, and keep "
+                "ties. Name parameters that are never trained in `frozen`."
             )
 
     def _require_copies_refreshed(self, watcher: Watcher) -> None:
@@ -139,7 +142,7 @@ class Tracer:
             (path, tensor.numel())
             for slot, tensor in slots_of(self._model)
             if slot.is_weight and not watcher.is_untouched(tensor)
-            for path in with_parent(slot.path)
+            for path in lineage(slot.path)[:2]
         }
         if copies := [
             slot
@@ -155,10 +158,6 @@ class Tracer:
 
     def _is_frozen(self, slot: Slot) -> bool:
         return any(fnmatchcase(f"{slot}.", f"{name.rstrip('.')}.*") for name in self._frozen)
-
-
-def with_parent(path: str) -> tuple[str, str]:
-    return path, path.rpartition(".")[0]
 
 
 def _read(copy: _core.Copy, name: str) -> Any:

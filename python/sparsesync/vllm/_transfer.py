@@ -16,9 +16,19 @@ import sparsesync
 from sparsesync.torch import traced
 from sparsesync.vllm import reloader
 from sparsesync.vllm._rank import Rank, Wanted
+from sparsesync.vllm._reload import require_faithful
 from sparsesync.vllm._worker import add_hooks
 
-_OPTIONS = {"store", "store_options", "base", "cache_dir", "patch_bytes", "threads", "frozen"}
+_OPTIONS = {
+    "store",
+    "store_options",
+    "base",
+    "cache_dir",
+    "patch_bytes",
+    "threads",
+    "frozen",
+    "check_reload",
+}
 _logger = init_logger("vllm.sparsesync")
 
 
@@ -47,6 +57,8 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
             )
         options = _options_in(vllm_config.additional_config)
         store = sparsesync.open_store(options.pop("store"), **options.pop("store_options", {}))
+        if options.pop("check_reload", True):
+            require_faithful(model, vllm_config)
         self._own_cache_dir: str | None = None
         if "cache_dir" not in options and self.parallel_config.world_size > 1:
             options["cache_dir"] = self._own_cache_dir = _shared_folder(vllm_config.instance_id)
