@@ -154,5 +154,5 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(scratch)
+    with tempfile.TemporaryDirectory() as temporary:
+        main(temporary)
