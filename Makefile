@@ -55,6 +55,7 @@ bench-sharding: setup .venv/.test
 
 bench-pause: setup .venv/.demo .venv/.bench
 	$(BIN)/python benchmarks/pause.py
+	TMPDIR=/dev/shm $(BIN)/python benchmarks/pause.py --ranks 2
 
 bench-link: setup .venv/.bench
 	@tools/install_packages iproute2
