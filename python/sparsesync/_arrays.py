@@ -86,6 +86,10 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def hides_memory(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def blocks_of(name: object, value: object) -> list[Block]:
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a str, not {name!r}")
@@ -146,7 +150,7 @@ def _whole_block(name: str, array: Any) -> Block:
 
 
 def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if hides_memory(tensor):
         raise UnsupportedError(
             f"tensor {name!r} is a {type(tensor).__name__}, which hides its memory. "
             "Pass a plain tensor, or its blocks as Shards."

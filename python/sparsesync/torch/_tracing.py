@@ -1,5 +1,6 @@
 """Runs an engine's loader on a mirror's tensors: to try it, to learn from it, and to reload."""
 
+import contextlib
 import importlib
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -31,8 +32,8 @@ class Tracer:
 
     def load(self, copy: _core.Copy, names: list[str], watcher: Watcher | None = None) -> None:
         def pairs() -> Iterator[tuple[str, Any]]:
-            for self._last_given in names:
-                name = self._last_given
+            for name in names:
+                self._last_given = name
                 yield name, watcher.admit(name, _read(copy, name)) if watcher else _read(copy, name)
             self._last_given = None
 
@@ -42,12 +43,9 @@ class Tracer:
         del weights
         self._last_given = ""
         _synchronize(devices)
-        with torch.inference_mode(is_inference), torch.no_grad():
-            if watcher is None:
-                self._load_weights(pairs())
-            else:
-                with watcher.watching():
-                    self._load_weights(pairs())
+        watching = watcher.watching() if watcher else contextlib.nullcontext()
+        with torch.inference_mode(is_inference), torch.no_grad(), watching:
+            self._load_weights(pairs())
         _synchronize(devices)
         if self._last_given is not None:
             raise UnsupportedError("load_weights returned before it had taken all the pairs.")

@@ -13,10 +13,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sparsesync._arrays import hides_memory
 from sparsesync.torch._pieces import Piece, Tangled, byte_range, carry, is_all_of, range_of
 
-_COPIES = {"clone", "_to_copy", "to", "contiguous", "reshape", "flatten", "pin_memory"}
-_COPIES |= {"_pin_memory"}
+_COPIES = {
+    "clone",
+    "_to_copy",
+    "to",
+    "contiguous",
+    "reshape",
+    "flatten",
+    "pin_memory",
+    "_pin_memory",
+}
 _FILLS = {"fill_", "zero_"}
 _READ_NO_VALUES = {"record_stream", "is_pinned", "is_same_size", "is_set_to"}
 # These hand memory to code that no mode can see, such as a Triton kernel.
@@ -43,8 +52,7 @@ class Contents:
 
 def storage_key(tensor: Any) -> int | None:
     """None for a tensor that has no plain memory."""
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not is_plain or tensor.is_meta or tensor.layout != torch.strided:
+    if hides_memory(tensor) or tensor.is_meta or tensor.layout != torch.strided:
         return None
     return int(tensor.untyped_storage()._cdata)
 
@@ -56,7 +64,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.doubts: dict[str, str] = {}  # Why a tensor's pieces are not the whole story.
         self.used: set[str] = set()  # Their values were read, and not just viewed.
-        self.written: set[int | None] = set()
+        self._written: set[int | None] = set()
         self.saw_other_threads = False
         self._has_escapes = False
         self._rehearses = rehearses
@@ -96,7 +104,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return tensor
 
     def is_untouched(self, tensor: Any) -> bool:
-        return (key := storage_key(tensor)) in self._live and key not in self.written
+        return (key := storage_key(tensor)) in self._live and key not in self._written
 
     def survivors(self) -> dict[int | None, Contents]:
         gc.collect()
@@ -112,7 +120,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             self.doubts.setdefault(name, "the loader hands it to another thread")
 
     def note_escape(self, tensor: Any, how: str) -> None:
-        self.written.add(storage_key(tensor))
+        self._written.add(storage_key(tensor))
         self._has_escapes |= bool(self._read([tensor], f"the loader takes its memory with {how}()"))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -149,7 +157,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             is_copy and len(set(map(_view_of, inputs))) == 1
         ):
             return
-        self.written.update(map(storage_key, changed))
+        self._written.update(map(storage_key, changed))
         if is_copy:
             self._note_copy(inputs[1], inputs[0])
         elif name in _FILLS and len(inputs) == 1:
