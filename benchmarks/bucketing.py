@@ -11,11 +11,8 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 import sparsesync
-from baselines import bits_of
-from data import Weights, training_step
+from data import Weights, are_equal, training_step
 from serving import serving
 
 TENSORS, SHAPE = 20_000, (64, 64)
@@ -61,7 +58,7 @@ def main() -> None:
                 spent = time.perf_counter() - start
                 written = len(list(Path(folder).rglob("*"))) - objects
                 samples.append((written, requests_so_far(url) - requests, 1000 * spent))
-                if not all(np.array_equal(bits_of(live[n]), bits_of(after[n])) for n in after):
+                if not are_equal(live, after):
                     sys.exit(f"{name}: the worker's bits differ")
             written, requests, spent = map(statistics.median, zip(*samples, strict=True))
             print(f"{name:<20} {written:>16.0f} {requests:>16.0f} {spent:>8.0f}")

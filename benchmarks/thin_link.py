@@ -19,11 +19,9 @@ import threading
 import time
 from collections import defaultdict
 
-import numpy as np
-
 import sparsesync
-from baselines import apply_gaps_xor, bits_of, encode_gaps_xor
-from data import Weights, training_step
+from baselines import GAPS_XOR
+from data import Weights, are_equal, bits_of, copy_into, count_changed, training_step
 from link import TRAINER_ADDRESS, enter, open_link
 from serving import serving
 
@@ -38,8 +36,8 @@ HEADER = struct.Struct("<III")
 
 def pack(encoded) -> bytes:
     return b"".join(
-        HEADER.pack(dtype.itemsize, len(gaps), len(xors)) + gaps + xors
-        for dtype, gaps, xors in encoded.values()
+        HEADER.pack(width[0], len(gaps), len(xors)) + gaps + xors
+        for width, gaps, xors in encoded.values()
     )
 
 
@@ -49,7 +47,7 @@ def send_recipe(wire: socket.socket, snapshot: Weights, new: Weights, streams: b
     sender = threading.Thread(target=lambda: [wire.sendall(m) for m in iter(outbox.get, None)])
     sender.start()
     for names in [[name] for name in new] if streams else [list(new)]:
-        part = encode_gaps_xor({name: snapshot[name] for name in names}, new)
+        part = GAPS_XOR.encode({name: snapshot[name] for name in names}, new)
         outbox.put(message := pack(part))
         sent += len(message)
     outbox.put(None)
@@ -61,15 +59,10 @@ def receive_recipe(wire, live: Weights, streams: bool) -> None:
     encoded = {}
     for name in live:
         width, gaps, xors = HEADER.unpack(wire.read(HEADER.size))
-        encoded[name] = (np.dtype(f"u{width}"), wire.read(gaps), wire.read(xors))
+        encoded[name] = (bytes([width]), wire.read(gaps), wire.read(xors))
         if streams:
-            apply_gaps_xor(live, {name: encoded.pop(name)})
-    apply_gaps_xor(live, encoded)
-
-
-def overwrite(target: Weights, source: Weights) -> None:
-    for name, array in source.items():
-        np.copyto(bits_of(target[name]), bits_of(array))
+            GAPS_XOR.apply(live, {name: encoded.pop(name)})
+    GAPS_XOR.apply(live, encoded)
 
 
 def work(namespace: str, orders, old: Weights, new: Weights) -> None:
@@ -79,7 +72,7 @@ def work(namespace: str, orders, old: Weights, new: Weights) -> None:
     live = {name: array.copy() for name, array in old.items()}
     stores = {method: sparsesync.open_store(url, token=token) for method, url in urls.items()}
     for method, version in iter(orders.recv, None):
-        overwrite(live, old)
+        copy_into(live, old)
         if method in STREAMS:
             subscriber = sparsesync.Subscriber(stores[method], live)
             subscriber.sync(version=version - 1)
@@ -92,7 +85,7 @@ def work(namespace: str, orders, old: Weights, new: Weights) -> None:
         else:
             receive_recipe(wire, live, method == STREAMED)
         end = time.monotonic()
-        orders.send((end, all(np.array_equal(bits_of(live[n]), bits_of(new[n])) for n in new)))
+        orders.send((end, are_equal(live, new)))
 
 
 class Trainer:
@@ -143,7 +136,7 @@ def main() -> None:
 
     old, new = training_step(options.megabytes << 20)
     dense = sum(array.nbytes for array in old.values())
-    changed = sum(np.count_nonzero(bits_of(old[name]) != bits_of(new[name])) for name in old)
+    changed = count_changed(old, new)
     print(f"{dense / 1e9:.2f} GB of BF16, {2 * changed / dense:.2%} changed. Every row is exact.")
     with open_link() as link, tempfile.TemporaryDirectory() as folder:
         orders, theirs = multiprocessing.Pipe()

@@ -5,6 +5,7 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "base/raw.h"
 
 namespace sparsesync {
 
@@ -61,7 +62,13 @@ void ThreadPool::serve(std::size_t rounds_seen) {
 
 void ThreadPool::take_tasks() {
   try {
-    for (std::size_t i = next_++; i < count_; i = next_++) (*task_)(i);
+    // Neighbouring tasks go to one thread, which reads ahead from each into the next. The runs
+    // shrink, so that the threads end together.
+    for (std::size_t first = next_; first < count_;) {
+      const std::size_t end = first + divide_up(count_ - first, 2 * size_);
+      if (!next_.compare_exchange_weak(first, end)) continue;
+      for (; first < end; ++first) (*task_)(first);
+    }
   } catch (...) {
     next_ = count_;
     const std::lock_guard lock(mutex_);

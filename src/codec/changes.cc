@@ -1,9 +1,6 @@
 #include "codec/changes.h"
 
 #include <algorithm>
-#include <array>
-
-#include "kernels/scan.h"
 
 namespace sparsesync {
 
@@ -31,36 +28,24 @@ void ChangeScan::start(const CellFormat& format, Bytes old_cells) {
   old_cells_ = old_cells;
   scanned_ = 0;
   changes_.make_room(cells(), format.bytes);
-  if (format.exponent_mask != 0) room_for(exponents_, cells() + 64);
 }
 
-void ChangeScan::add_strip(const std::uint8_t* new_cells) {
+void ChangeScan::add_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
   const std::size_t first = scanned_;
   const std::size_t count = std::min(kStripCells, cells() - first);
-  const std::uint8_t* old_cells = old_cells_.data() + first * format_.bytes;
-  std::array<std::uint64_t, kStripCells / 64> changed;
-  kernels::compare_cells(format_, old_cells, new_cells, count, changed.data(),
-                         format_.exponent_mask != 0 ? &exponents_[first] : nullptr);
-  std::uint32_t* positions = &changes_.position_room[changes_.count];
-  const std::size_t found =
-      kernels::list_set_bits(changed.data(), divide_up<std::size_t>(count, 64),
-                             static_cast<std::uint32_t>(first), positions);
-  std::uint8_t* old_bits = changes_.old_bits.data() + changes_.count * format_.bytes;
-  std::uint8_t* new_bits = changes_.new_bits.data() + changes_.count * format_.bytes;
-  with_cell_type(format_.bytes, [=]<typename Cell>(Cell) {
-    for (std::size_t i = 0; i < found; ++i) {
-      const std::size_t at = positions[i] - first;
-      store(old_bits, i, load<Cell>(old_cells, at));
-      store(new_bits, i, load<Cell>(new_cells, at));
-    }
-  });
-  changes_.count += found;
+  const std::size_t width = format_.bytes;
+  changes_.count += kernels::find_changes(
+      width, old_cells_.data() + first * width, new_cells, count, static_cast<std::uint32_t>(first),
+      {&changes_.position_room[changes_.count], changes_.old_bits.data() + changes_.count * width,
+       changes_.new_bits.data() + changes_.count * width},
+      ahead);
   scanned_ += count;
 }
 
 void ChangeScan::run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells) {
   start({.bytes = cell_bytes}, old_cells);
-  while (scanned_ < cells()) add_strip(new_cells.data() + scanned_ * cell_bytes);
+  ReadAhead ahead(old_cells, new_cells, kPasses, 0);
+  while (scanned_ < cells()) add_strip(new_cells.data() + scanned_ * cell_bytes, ahead);
 }
 
 bool is_dense(const ChangeScan& scan) {

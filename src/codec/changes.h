@@ -5,10 +5,13 @@
 #include <vector>
 
 #include "base/raw.h"
+#include "kernels/scan.h"
 #include "sparsesync/weights.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {
+
+using kernels::ReadAhead;
 
 // Writes the ith of `bits` into the cell at the ith position.
 void scatter_cells(std::span<const std::uint32_t> positions, const std::uint8_t* bits,
@@ -33,27 +36,25 @@ struct Changes {
 // while it is in L1.
 class ChangeScan {
  public:
-  static constexpr std::size_t kStripCells = 2048;
+  static constexpr std::size_t kStripCells = kernels::kStripCells;
+  static constexpr std::size_t kPasses = 2;  // For ReadAhead.
 
-  // `format.exponent_mask` says whether to keep the old exponents, which only an encoder needs.
   void start(const CellFormat& format, Bytes old_cells);
   // The next kStripCells new cells, or all that are left.
-  void add_strip(const std::uint8_t* new_cells);
+  void add_strip(const std::uint8_t* new_cells, ReadAhead& ahead);
   // The whole chunk at once.
   void run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells);
 
   [[nodiscard]] const CellFormat& format() const { return format_; }
   [[nodiscard]] std::size_t cells() const { return old_cells_.size() / format_.bytes; }
   [[nodiscard]] Bytes old_cells() const { return old_cells_; }
-  [[nodiscard]] const Changes& changes() const { return changes_; }  // In order of position.
-  [[nodiscard]] const std::uint8_t* exponents() const { return exponents_.data(); }
+  [[nodiscard]] const Changes& changes() const { return changes_; }  // In order of place.
 
  private:
   CellFormat format_;
   Bytes old_cells_;
   std::size_t scanned_ = 0;
   Changes changes_;
-  Buffer exponents_;
 };
 
 // Whether listing the changed cells would take more room than all the cells do.

@@ -27,20 +27,20 @@ CellFormat scan_format(DType dtype, Profile profile) {
   return format;
 }
 
-Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells) {
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
   thread_local Buffer scratch;
   const CellFormat& format = scan.format();
   // Once nearly every cell changes, saying which ones did saves nothing and takes longer.
   const bool codes_all = scan.changes().count > scan.cells() - scan.cells() / 8;
-  std::uint8_t* out =
-      room_for(scratch, codes_all ? 2 * new_cells.size() + 64 : sparse_bound_bytes(scan));
+  std::uint8_t* out = room_for(
+      scratch, codes_all ? all_steps_bound_bytes(scan.cells(), format) : sparse_bound_bytes(scan));
   BitWriter writer(out);
   writer.put(static_cast<std::uint8_t>(codes_all ? Route::kSteps : Route::kSparse), kRouteBits);
   writer.put(format.exponent_mask != 0 ? 1 : 0, 1);
   if (codes_all) {
     put_all_steps(writer, format, scan.old_cells(), new_cells);
   } else {
-    put_sparse(writer, scan);
+    put_sparse(writer, scan, ahead);
   }
   Buffer relative(out, writer.end());
   // Real weights never compress to this share, so trying would only cost time.
@@ -63,7 +63,8 @@ bool is_sliceable(Bytes payload) {
   return route == Route::kPlanes || route == Route::kRaw || (payload[0] >> kRouteBits & 1) == 0;
 }
 
-void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, DecodedChunk& out) {
+void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, ReadAhead& ahead,
+                  DecodedChunk& out) {
   CellFormat format = cell_format(dtype);
   const Route route = route_of(payload);
   out.is_sparse = route == Route::kSparse;
@@ -79,7 +80,7 @@ void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, DecodedChunk& out
     reader.take(kRouteBits);
     if (reader.take(1) == 0) format.exponent_mask = 0;
     if (out.is_sparse) {
-      take_sparse(reader, format, old_cells, out.changes);
+      take_sparse(reader, format, old_cells, ahead, out.changes);
     } else {
       take_all_steps(reader, format, old_cells, new_cells);
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "codec/changes.h"
+
 #include "sparsesync/delta.h"
 
 // One chunk: bits in, bits out. An unchanged chunk has no payload at all.
@@ -13,7 +14,7 @@ CellFormat scan_format(DType dtype, Profile profile);
 
 // Codes a chunk that has changes by its cheapest route. A payload is never more than one byte
 // larger than the cells.
-Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells);
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead);
 // The same, without old values.
 Buffer encode_whole_chunk(DType dtype, Bytes cells);
 
@@ -30,6 +31,6 @@ struct DecodedChunk {
 
 // Safe on any payload: it throws CorruptError, or gives some cells. Only a digest shows that they
 // are the right ones.
-void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, DecodedChunk& out);
+void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, ReadAhead& ahead, DecodedChunk& out);
 
 }  // namespace sparsesync

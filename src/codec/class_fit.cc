@@ -1,16 +1,18 @@
 #include "codec/class_fit.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "codec/bits.h"
+#include "base/bits.h"
 
 namespace sparsesync {
 namespace {
 
 // Costs are in bits, as fixed-point numbers.
 constexpr unsigned kFractionBits = 16;
-constexpr std::size_t kBins = 14;
-constexpr std::size_t kMostSamples = 2048;
+// What a class adds to the header.
+constexpr std::int64_t kClassPrice = 5 << kFractionBits;
+constexpr std::size_t kMostBins = kernels::kBoundarySpan + 1;
 
 // log2(1 + i / 256), one bit at a time by repeated squaring.
 constexpr auto kLogTable = [] {
@@ -28,89 +30,109 @@ constexpr auto kLogTable = [] {
   return table;
 }();
 
-std::int64_t n_log_n(std::uint64_t n) {
-  if (n == 0) return 0;
-  const unsigned whole = width_of(n) - 1;
+std::int64_t log_of(std::uint64_t n) {
+  const unsigned whole = width_of(n | 1) - 1;
   const std::uint64_t fraction = low_bits(n << 24 >> whole, 24);
   const std::uint64_t below = kLogTable[fraction >> 16];
   const std::uint64_t rise = kLogTable[(fraction >> 16) + 1] - below;
-  return static_cast<std::int64_t>(
-      n * ((whole << kFractionBits) + below + (rise * low_bits(fraction, 16) >> 16)));
+  return static_cast<std::int64_t>((whole << kFractionBits) + below +
+                                   (rise * low_bits(fraction, 16) >> 16));
 }
 
-// Running totals over the bins. The first bin takes every exponent up to `lowest`, and the last
-// every exponent at which nothing changed.
-struct Bins {
-  std::size_t lowest = 0;
-  std::size_t count = 0;
-  std::array<std::uint64_t, kBins + 1> changed{};
-  std::array<std::uint64_t, kBins + 1> unchanged{};
+// Of saying which `some` of `all` are.
+std::int64_t subset_cost(std::uint64_t some, std::uint64_t all) {
+  const auto weighted = [](std::uint64_t n) { return static_cast<std::int64_t>(n) * log_of(n); };
+  return weighted(all) - weighted(some) - weighted(all - some);
+}
 
-  [[nodiscard]] std::int64_t cost(std::size_t first, std::size_t end) const {
-    const std::uint64_t marked = changed[end] - changed[first];
-    const std::uint64_t others = unchanged[end] - unchanged[first];
-    return n_log_n(marked + others) - n_log_n(marked) - n_log_n(others);
-  }
+// Neighbouring exponents, from `first` on.
+struct Bin {
+  std::size_t first = 0;
+  std::uint64_t changed = 0;
+  std::uint64_t large = 0;
+  std::uint64_t cells = 0;
+  std::int64_t cost = 0;
+
+  void set_cost() { cost = subset_cost(changed, cells) + subset_cost(large, changed); }
 };
 
-Bins make_bins(const ExponentCounts& changed, const std::uint8_t* exponents, std::size_t cells) {
-  // An odd stride does not keep hitting the same columns.
-  const std::size_t stride = cells / kMostSamples | 1;
-  ExponentCounts sampled{};
-  for (std::size_t i = 0; i < cells; i += stride) ++sampled[exponents[i]];
+Bin join(const Bin& one, const Bin& next) {
+  Bin both{one.first, one.changed + next.changed, one.large + next.large, one.cells + next.cells};
+  both.set_cost();
+  return both;
+}
 
-  // A few outliers must not pull the bins away from the exponents that matter.
-  std::uint64_t total = 0;
-  for (const std::uint32_t count : changed) total += count;
-  std::size_t highest = changed.size() - 1;
-  for (std::uint64_t above = changed[highest]; above <= total / 512;) above += changed[--highest];
+std::int64_t loss_of_joining(const Bin& one, const Bin& next) {
+  return join(one, next).cost - one.cost - next.cost;
+}
 
-  Bins bins;
-  const std::size_t top = std::min(highest + 1, changed.size() - 1);
-  bins.lowest = top - std::min(top, kBins - 1);
-  bins.count = top - bins.lowest + 1;
-  std::array<std::uint64_t, kBins> all{};
-  std::array<std::uint64_t, kBins> marked{};
-  for (std::size_t exponent = 0; exponent < changed.size(); ++exponent) {
-    const std::size_t bin = std::clamp(exponent, bins.lowest, top) - bins.lowest;
-    all[bin] += sampled[exponent] * stride;
-    marked[bin] += changed[exponent];
+// The first exponent and the last to have bins of their own. The first also takes the smallest
+// weights, of which nearly all change, and the last those at which next to nothing did.
+std::pair<std::size_t, std::size_t> find_range(const StepCounts& steps, std::size_t total) {
+  const auto changed = [&](std::size_t exponent) {
+    return steps[exponent][0] + steps[exponent][1];
+  };
+  std::size_t last = steps.size() - 1;
+  for (std::size_t above = changed(last - 1) + changed(last); last > 1 && above <= total / 512;) {
+    above += changed(--last - 1);
   }
-  for (std::size_t bin = 0; bin < bins.count; ++bin) {
-    bins.changed[bin + 1] = bins.changed[bin] + marked[bin];
-    bins.unchanged[bin + 1] = bins.unchanged[bin] + std::max(all[bin], marked[bin]) - marked[bin];
+  std::size_t first = 0;
+  for (std::size_t below = changed(0); first < last && below <= total / 24;)
+    below += changed(++first);
+  return {std::max(first + kMostBins - 1, last) - (kMostBins - 1), last};
+}
+
+// Counting the cells would cost a pass. But weights are spread evenly around zero, so each exponent
+// is taken to have twice the cells of the one below, and the fullest bin to be nearly all changes.
+std::size_t make_bins(const StepCounts& steps, std::size_t total,
+                      std::array<Bin, kMostBins>& bins) {
+  const auto [first, last] = find_range(steps, total);
+  std::uint64_t unit = 1;
+  const std::size_t count = last - first + 1;
+  for (std::size_t i = 0; i < count; ++i) {
+    Bin& bin = bins[i] = {first + i};
+    const std::size_t end = i + 1 == count ? steps.size() : bin.first + 1;
+    for (std::size_t exponent = i == 0 ? 0 : bin.first; exponent < end; ++exponent) {
+      bin.changed += steps[exponent][0] + steps[exponent][1];
+      bin.large += steps[exponent][1];
+    }
+    unit = std::max(unit, (bin.changed * 9 / 8 >> std::max<std::size_t>(i, 1)) + 1);
   }
-  return bins;
+  for (std::size_t i = 0; i < count; ++i) {
+    bins[i].cells =
+        std::min<std::uint64_t>(unit << std::max<std::size_t>(i, 1),
+                                std::max<std::uint64_t>(bins[i].changed, kTileCells / 3));
+    bins[i].set_cost();
+  }
+  return count;
 }
 
 }  // namespace
 
-kernels::ClassBoundaries fit_classes(const ExponentCounts& changed, const std::uint8_t* exponents,
-                                     std::size_t cells) {
-  const Bins bins = make_bins(changed, exponents, cells);
-  // A class costs its header, and the time of one more comparison for each cell.
-  auto price = static_cast<std::int64_t>(16 + cells / 8192) << kFractionBits;
-  for (;; price *= 2) {
-    std::array<std::int64_t, kBins + 1> best{};
-    std::array<std::size_t, kBins + 1> last_start{};
-    std::array<std::size_t, kBins + 1> classes{};
-    for (std::size_t end = 1; end <= bins.count; ++end) {
-      best[end] = INT64_MAX;
-      for (std::size_t first = 0; first < end; ++first) {
-        const std::int64_t cost = best[first] + bins.cost(first, end) + price;
-        if (cost >= best[end]) continue;
-        best[end] = cost;
-        last_start[end] = first;
-      }
-      classes[end] = classes[last_start[end]] + 1;
+kernels::ClassBoundaries fit_classes(const StepCounts& steps, std::size_t total) {
+  // Fewer changes would not repay the header.
+  if (total < 4) return {};
+  std::array<Bin, kMostBins> bins;
+  std::size_t count = make_bins(steps, total, bins);
+  std::array<std::int64_t, kMostBins> losses;
+  for (std::size_t i = 0; i + 1 < count; ++i) losses[i] = loss_of_joining(bins[i], bins[i + 1]);
+  for (; count > 1; --count) {
+    const auto i = static_cast<std::size_t>(std::min_element(losses.data(), &losses[count - 1]) -
+                                            losses.data());
+    if (count <= kernels::kMostClasses && losses[i] > kClassPrice) break;
+    bins[i] = join(bins[i], bins[i + 1]);
+    for (std::size_t next = i + 1; next + 1 < count; ++next) {
+      bins[next] = bins[next + 1];
+      losses[next] = losses[next + 1];
     }
-    if (classes[bins.count] > kernels::kMostClasses) continue;
-    kernels::ClassBoundaries boundaries{classes[bins.count]};
-    for (std::size_t start = last_start[bins.count]; start > 0; start = last_start[start]) {
-      boundaries.at[classes[start] - 1] = static_cast<std::uint8_t>(bins.lowest + start);
-    }
-    return boundaries;
+    if (i > 0) losses[i - 1] = loss_of_joining(bins[i - 1], bins[i]);
+    if (i + 2 < count) losses[i] = loss_of_joining(bins[i], bins[i + 1]);
   }
+  kernels::ClassBoundaries boundaries{count};
+  for (std::size_t i = 1; i < count; ++i) {
+    boundaries.at[i - 1] = static_cast<std::uint8_t>(bins[i].first);
+  }
+  return boundaries;
 }
 
 }  // namespace sparsesync

@@ -3,16 +3,15 @@
 #include <array>
 #include <cstdint>
 
-#include "codec/changes.h"
 #include "kernels/classes.h"
 
 namespace sparsesync {
 
-using ExponentCounts = std::array<std::uint32_t, 256>;
+// For each old exponent, the steps of size one and then the larger ones.
+using StepCounts = std::array<std::array<std::uint32_t, 2>, 256>;
 
-// The boundaries that make the positions cheapest, given how many cells of each exponent changed.
+// The boundaries that make `total` changes cheapest, or nearly so.
 // It uses integers only, so that every machine makes the same choice.
-kernels::ClassBoundaries fit_classes(const ExponentCounts& changed, const std::uint8_t* exponents,
-                                     std::size_t cells);
+kernels::ClassBoundaries fit_classes(const StepCounts& steps, std::size_t total);
 
 }  // namespace sparsesync

@@ -26,8 +26,8 @@ Cell unzigzag(Cell value) {
 template <typename Cell>
 void put_steps(BitWriter& writer, const Steps<Cell> coding, Bytes old_cells, Bytes new_cells) {
   const std::size_t count = old_cells.size() / sizeof(Cell);
-  PivotFit fit;
-  for (std::size_t i = 0; i < count; i += count / 1024 | 1) {
+  PivotFit<Cell> fit;
+  for (std::size_t i = 0; i < count; i += PivotFit<Cell>::stride(count)) {
     const auto old_cell = load<Cell>(old_cells.data(), i);
     fit.add(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
             coding.exponent(old_cell));
@@ -37,8 +37,8 @@ void put_steps(BitWriter& writer, const Steps<Cell> coding, Bytes old_cells, Byt
   local.put(static_cast<std::uint64_t>(pivot), kPivotBits);
   for (std::size_t i = 0; i < count; ++i) {
     const auto old_cell = load<Cell>(old_cells.data(), i);
-    local.put_elias(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
-                    Steps<Cell>::order(pivot, coding.exponent(old_cell)));
+    local.put_size(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
+                   Steps<Cell>::order(pivot, coding.exponent(old_cell)));
   }
   writer = local;
 }
@@ -51,7 +51,7 @@ void take_steps(BitReader& reader, const Steps<Cell> coding, Bytes old_cells,
   for (std::size_t i = 0; i < old_cells.size() / sizeof(Cell); ++i) {
     const auto old_cell = load<Cell>(old_cells.data(), i);
     const std::uint64_t value =
-        local.take_elias(Steps<Cell>::order(pivot, coding.exponent(old_cell)));
+        local.take_size(Steps<Cell>::order(pivot, coding.exponent(old_cell)));
     store(new_cells, i, coding.after(old_cell, unzigzag(static_cast<Cell>(value))));
   }
   reader = local;

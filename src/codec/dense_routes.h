@@ -2,13 +2,17 @@
 
 #include <span>
 
-#include "codec/bits.h"
+#include "base/bits.h"
 #include "tensor/dtype.h"
 
 // The two routes that code every cell of a chunk.
 namespace sparsesync {
 
-// A step for each cell, zero included. The writer needs room for twice the cells, and 64 bytes.
+// Room that is enough for put_all_steps.
+inline std::size_t all_steps_bound_bytes(std::size_t cells, const CellFormat& format) {
+  return cells * (2 * format.bytes + 1) + 64;
+}
+// A step for each cell, zero included.
 void put_all_steps(BitWriter& writer, const CellFormat& format, Bytes old_cells, Bytes new_cells);
 void take_all_steps(BitReader& reader, const CellFormat& format, Bytes old_cells,
                     std::uint8_t* new_cells);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "codec/bits.h"
+#include "base/bits.h"
 #include "codec/changes.h"
 
 // Codes which cells of each exponent class changed, and by what step.
@@ -9,8 +9,9 @@ namespace sparsesync {
 // Room that is enough for put_sparse.
 std::size_t sparse_bound_bytes(const ChangeScan& scan);
 // With no exponent mask in the scan's format there is one class, and the result is sliceable.
-void put_sparse(BitWriter& writer, const ChangeScan& scan);
+void put_sparse(BitWriter& writer, const ChangeScan& scan, ReadAhead& ahead);
 // The changes come class by class. `changes` has room for every cell.
-void take_sparse(BitReader& reader, const CellFormat& format, Bytes old_cells, Changes& changes);
+void take_sparse(BitReader& reader, const CellFormat& format, Bytes old_cells, ReadAhead& ahead,
+                 Changes& changes);
 
 }  // namespace sparsesync

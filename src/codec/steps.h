@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
-#include "codec/bits.h"
+#include "base/bits.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {
@@ -48,20 +50,54 @@ class Steps {
   Cell mask_;
 };
 
-// Picks the pivot at which about half of the values are below 2^order.
+// Picks the pivot that codes a sample of the sizes in the fewest bits.
+template <typename Cell>
 class PivotFit {
  public:
-  void add(std::uint64_t value, int exponent) {
-    total_ += width_of(value) + static_cast<unsigned>(exponent);
-    ++count_;
-  }
+  static constexpr std::size_t kMostSamples = 64;
+
+  // How far apart to take the samples. An odd stride does not keep hitting the same columns.
+  static std::size_t stride(std::size_t count) { return divide_up(count, kMostSamples) | 1; }
+
+  void add(Cell size, int exponent) { samples_[count_++] = {size, exponent}; }
+
+  // Of at least one sample.
   [[nodiscard]] int pivot() const {
-    return count_ == 0 ? 0 : static_cast<int>((total_ + count_ * 2 / 8) / count_);
+    std::size_t total = 0;
+    for (const Sample& sample : std::span(samples_.data(), count_)) {
+      total += width_of(sample.size) + static_cast<unsigned>(sample.exponent);
+    }
+    int best = static_cast<int>(total / count_);
+    std::uint64_t least = cost(best);
+    for (const int direction : {-1, 1}) {
+      const int start = best;
+      for (int next = best + direction; next >= 0; next += direction) {
+        const std::uint64_t bits = cost(next);
+        if (bits >= least) break;
+        least = bits;
+        best = next;
+      }
+      if (best != start) break;
+    }
+    return best;
   }
 
  private:
-  std::uint64_t total_ = 0;
-  std::uint64_t count_ = 0;
+  struct Sample {
+    Cell size;
+    int exponent;
+  };
+
+  [[nodiscard]] std::uint64_t cost(int pivot) const {
+    std::uint64_t bits = 0;
+    for (const Sample& sample : std::span(samples_.data(), count_)) {
+      bits += size_code_bits(sample.size, Steps<Cell>::order(pivot, sample.exponent));
+    }
+    return bits;
+  }
+
+  std::array<Sample, kMostSamples> samples_;
+  std::size_t count_ = 0;
 };
 
 }  // namespace sparsesync

@@ -1,66 +1,101 @@
 #include "codec/subset.h"
 
+#include <cstdlib>
+
+#include "kernels/gaps.h"
+
 namespace sparsesync {
 namespace {
 
-// The best order for geometric gaps is floor(log2(0.96 / rate)), where the rate -ln(1 - p) is
-// close to listed / (total - listed / 2).
-unsigned rice_order(std::size_t listed, std::size_t total) {
-  const std::size_t scale = 12 * (2 * total - listed) / (25 * std::max<std::size_t>(listed, 1));
-  return width_of(scale | 1) - 1;
+// A rarity sets the divisor, and below zero it says that the unmarked items are listed.
+constexpr int kMostRarity = kernels::Divisor::kLast;
+constexpr std::uint64_t kEmptyCode = 1;
+
+kernels::Divisor divisor_of(int rarity) {
+  return kernels::Divisor(static_cast<unsigned>(std::abs(rarity)));
+}
+
+// In 48ths of a bit.
+std::size_t estimate_subset(int rarity, std::size_t marked, std::size_t total) {
+  const kernels::Divisor divisor = divisor_of(rarity);
+  const std::size_t listed = rarity < 0 ? total - marked : marked;
+  return listed * (48 * divisor.order + (divisor.has_thirds ? 79 : 0) + 24) +
+         (48 * total - 24 * listed) / divisor.value();
+}
+
+// Zero for the expected rarity, and after kEmptyCode those below and above it by turns.
+std::uint64_t rarity_code(int rarity, int expected) {
+  const int distance = rarity - expected;
+  return static_cast<std::uint64_t>(distance > 0 ? 2 * distance + 1 : -2 * distance);
+}
+
+// Lists the others of `total` items. `out` may be where the items are, and has room for one more.
+std::span<std::uint32_t> complement(std::span<const std::uint32_t> items, std::size_t total,
+                                    std::uint32_t* out) {
+  thread_local Buffer scratch;
+  scratch.assign(total, 1);
+  std::uint8_t* is_other = scratch.data();
+  for (const std::uint32_t item : items) is_other[item] = 0;
+  std::size_t count = 0;
+  for (std::uint32_t item = 0; item < total; ++item) {
+    out[count] = item;
+    count += is_other[item];
+  }
+  return {out, count};
+}
+
+// The one that makes itself and its subset cheapest.
+int choose_rarity(std::size_t marked, std::size_t total, int expected) {
+  const std::size_t listed = std::max<std::size_t>(std::min(marked, total - marked), 1);
+  const int near = 2 * static_cast<int>(width_of(total / listed / 2)) - 1;
+  int best = 0;
+  std::size_t least = SIZE_MAX;
+  const auto consider = [&](int rarity) {
+    const std::size_t code_bits = std::max(2 * width_of(rarity_code(rarity, expected)), 1U);
+    const std::size_t cost = estimate_subset(rarity, marked, total) + 48 * code_bits;
+    if (cost >= least) return;
+    least = cost;
+    best = rarity;
+  };
+  consider(std::clamp(expected, -kMostRarity, kMostRarity));
+  for (int size = std::max(near - 1, 0); size <= std::min(near + 1, kMostRarity); ++size) {
+    consider(2 * marked > total ? -size : size);
+  }
+  return best;
 }
 
 }  // namespace
 
-// Both functions work on a copy of the bit stream, which stays in registers where a reference would
-// be reloaded after every store.
-void put_subset(BitWriter& writer, std::span<const std::uint32_t> marked, std::size_t total) {
-  writer.put(marked.empty() ? 0 : 1, 1);
-  if (marked.empty()) return;
-  BitWriter local = writer;
-  local.put(marked.size() - 1, width_of(total - 1));
-  const unsigned order = rice_order(std::min(marked.size(), total - marked.size()), total);
-  std::uint32_t next = 0;
-  if (2 * marked.size() <= total) {
-    for (const std::uint32_t item : marked) {
-      local.put_rice(item - next, order);
-      next = item + 1;
-    }
-  } else {
-    std::uint32_t gap = 0;
-    for (std::size_t i = 0; i <= marked.size(); ++i, ++gap, ++next) {
-      const std::size_t item = i < marked.size() ? marked[i] : total;
-      for (; next < item; ++next, gap = 0) local.put_rice(gap, order);
-    }
+void SubsetCoder::put(BitWriter& writer, std::span<const std::uint32_t> marked, std::size_t total,
+                      int span) {
+  if (marked.empty()) {
+    writer.put_elias(kEmptyCode);
+    expected_ += 2 * span;
+    return;
   }
-  writer = local;
+  const int rarity = choose_rarity(marked.size(), total, expected_ + span);
+  writer.put_elias(rarity_code(rarity, expected_ + span));
+  expected_ = rarity + span;
+  thread_local std::vector<std::uint32_t> others;
+  kernels::put_gaps(writer, divisor_of(rarity),
+                    rarity < 0 ? complement(marked, total, room_for(others, total + 1)) : marked,
+                    total);
 }
 
-std::span<std::uint32_t> take_subset(BitReader& reader, std::uint32_t* marked, std::size_t total) {
-  if (reader.take(1) == 0) return {};
-  if (total == 0) fail_bad_chunk();
-  BitReader local = reader;
-  const std::size_t count = local.take(width_of(total - 1)) + 1;
-  if (count > total) fail_bad_chunk();
-  const unsigned order = rice_order(std::min(count, total - count), total);
-  std::uint64_t next = 0;
-  if (2 * count <= total) {
-    for (std::size_t i = 0; i < count; ++i) {
-      next += local.take_rice(order);
-      marked[i] = static_cast<std::uint32_t>(next++);
-    }
-    if (next > total) fail_bad_chunk();
-  } else {
-    std::size_t filled = 0;
-    for (std::size_t skipped = 0; skipped < total - count; ++skipped, ++next) {
-      const std::uint64_t end = filled + local.take_rice(order);
-      if (end > count) fail_bad_chunk();
-      while (filled < end) marked[filled++] = static_cast<std::uint32_t>(next++);
-    }
-    while (filled < count) marked[filled++] = static_cast<std::uint32_t>(next++);
+std::span<std::uint32_t> SubsetCoder::take(BitReader& reader, std::uint32_t* marked,
+                                           std::size_t total, int span) {
+  const std::uint64_t code = reader.take_elias();
+  if (code == kEmptyCode) {
+    expected_ += 2 * span;
+    return {};
   }
-  reader = local;
-  return {marked, count};
+  if (code > UINT16_MAX) fail_bad_chunk();
+  const int rarity = expected_ + span + static_cast<int>(code / 2) * (code % 2 == 0 ? -1 : 1);
+  if (std::abs(rarity) > kMostRarity) fail_bad_chunk();
+  expected_ = rarity + span;
+  const std::span<std::uint32_t> listed =
+      kernels::take_gaps(reader, divisor_of(rarity), marked, total);
+  return rarity < 0 ? complement(listed, total, marked) : listed;
 }
 
 }  // namespace sparsesync

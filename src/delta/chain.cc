@@ -8,7 +8,8 @@ namespace {
 
 void decode_over(DType dtype, Bytes payload, std::span<std::uint8_t> cells) {
   thread_local DecodedChunk decoded;
-  decode_chunk(dtype, payload, cells, decoded);
+  ReadAhead ahead(cells);
+  decode_chunk(dtype, payload, cells, ahead, decoded);
   if (decoded.is_sparse) {
     decoded.changes.apply_to(cells.data(), cell_bytes(dtype));
   } else {

@@ -21,10 +21,15 @@ BoxSums::BoxSums(const TensorSpec& tensor, const Box& box)
       where_(box, whole_box(cell_shape(tensor.dtype, tensor.shape)), 1) {}
 
 Sum BoxSums::of_cells(Bytes cells) const {
+  ReadAhead ahead(cells);
+  return of_cells(cells, ahead);
+}
+
+Sum BoxSums::of_cells(Bytes cells, ReadAhead& ahead) const {
   Sum sum;
   where_.for_each_run([&](std::int64_t first, std::size_t packed, std::size_t count) {
     sum += kernels::sum_cells(cell_bytes_, cells.data() + packed * cell_bytes_, count,
-                              static_cast<std::uint64_t>(first));
+                              static_cast<std::uint64_t>(first), ahead);
   });
   return sum;
 }
@@ -43,9 +48,10 @@ Sum BoxSums::of_changes(const Changes& changes) const {
                               changes.new_bits.data(), static_cast<std::uint64_t>(where_.start()));
 }
 
-Sum BoxSums::of_strip(const std::uint8_t* cells, std::size_t first, std::size_t count) const {
+Sum BoxSums::of_strip(const std::uint8_t* cells, std::size_t first, std::size_t count,
+                      ReadAhead& ahead) const {
   return kernels::sum_cells(cell_bytes_, cells, count,
-                            static_cast<std::uint64_t>(where_.start()) + first);
+                            static_cast<std::uint64_t>(where_.start()) + first, ahead);
 }
 
 }  // namespace sparsesync

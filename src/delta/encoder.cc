@@ -31,6 +31,12 @@ struct Scratch {
   ChangeScan scan;
 };
 
+// The strips are scanned and summed in step.
+ReadAhead read_ahead_of(const ChangeScan& scan, Bytes given) {
+  const bool is_classed = scan.format().exponent_mask != 0;
+  return {scan.old_cells(), given, ChangeScan::kPasses + 1, is_classed ? 1U : 0U};
+}
+
 class Encoder {
  public:
   Encoder(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work)
@@ -113,7 +119,10 @@ class Encoder {
     }
     const BoxSums sums(tensor, chunk.box);
     CodedChunk coded;
-    const Bytes cells = read_strips(chunk, shard, sums, is_relative, scratch, coded.new_sum);
+    const Bytes given = weights_.read(shard, chunk.box, scratch.given);
+    ReadAhead ahead = is_relative ? read_ahead_of(scratch.scan, given) : ReadAhead(given);
+    const Bytes cells =
+        read_strips(chunk, shard, given, sums, is_relative, ahead, scratch, coded.new_sum);
     if (role == Role::kReplica) return coded;
     if (!is_relative) {
       coded.changed = volume(chunk.box.extent);
@@ -125,7 +134,7 @@ class Encoder {
     coded.old_sum = is_dense(scratch.scan) ? sums.of_cells(scratch.scan.old_cells())
                                            : coded.new_sum - sums.of_changes(changes);
     if (changes.count == 0) return coded;
-    if (role == Role::kCoded) coded.payload = encode_chunk(scratch.scan, cells);
+    if (role == Role::kCoded) coded.payload = encode_chunk(scratch.scan, cells, ahead);
     if (options_.snapshot != nullptr) {
       options_.snapshot->patch(chunk, scratch.scan, cells, *options_.undo);
     }
@@ -133,13 +142,12 @@ class Encoder {
   }
 
   // Casts, compares and sums each strip while it is in L1. Returns the chunk's new cells.
-  Bytes read_strips(const Chunk& chunk, std::size_t shard, const BoxSums& sums, bool compares,
-                    Scratch& scratch, Sum& sum) const {
+  Bytes read_strips(const Chunk& chunk, std::size_t shard, Bytes given, const BoxSums& sums,
+                    bool compares, ReadAhead& ahead, Scratch& scratch, Sum& sum) const {
     const DType from = weights_.shards()[shard].dtype;
     const DType to = schema_[chunk.tensor].dtype;
     const std::size_t width = cell_bytes(to);
     const std::size_t count = volume(chunk.box.extent);
-    const Bytes given = weights_.read(shard, chunk.box, scratch.given);
     std::uint8_t* cast = from == to ? nullptr : room_for(scratch.cast, count * width);
     const Bytes cells = cast == nullptr ? given : Bytes(cast, count * width);
     for (std::size_t first = 0; first < count; first += ChangeScan::kStripCells) {
@@ -148,10 +156,10 @@ class Encoder {
         kernels::cast_cells(from, &given[first * cell_bytes(from)], strip, to,
                             cast + first * width);
       }
-      if (compares) scratch.scan.add_strip(&cells[first * width]);
-      if (sums.is_range()) sum += sums.of_strip(&cells[first * width], first, strip);
+      if (compares) scratch.scan.add_strip(&cells[first * width], ahead);
+      if (sums.is_range()) sum += sums.of_strip(&cells[first * width], first, strip, ahead);
     }
-    if (!sums.is_range()) sum = sums.of_cells(cells);
+    if (!sums.is_range()) sum = sums.of_cells(cells, ahead);
     return cells;
   }
 

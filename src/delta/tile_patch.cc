@@ -21,6 +21,7 @@ const Payload* single_sparse_payload(const Chain& chain, const Chunk& tile) {
   if (start.origin != Origin::kLive || start.first_delta + 1 != chain.deltas.size()) return nullptr;
   const std::span<const Payload> payloads = chain.deltas.back()->at(tile.tensor, tile.tile);
   const bool is_single = payloads.size() == 1 && box_of(payloads[0], *chain.schema) == tile.box &&
+                         !payloads[0].bytes.empty() &&
                          route_of(payloads[0].bytes) == Route::kSparse;
   return is_single ? payloads.data() : nullptr;
 }
@@ -53,32 +54,52 @@ void compare_shards(const Layout& layout, const Chunk& tile, Bytes live, Bytes w
   }
 }
 
+// A sound payload does not decode against the wrong old values either.
+template <typename Decode>
+bool decodes(Decode decode) {
+  try {
+    decode();
+    return true;
+  } catch (const CorruptError&) {
+    return false;
+  }
+}
+
+// The common case, in which the result's cells are never laid out.
+TilePatch patch_from_payload(Bytes payload, const Layout& live, const Chunk& tile, Bytes cells,
+                             DecodedChunk& decoded) {
+  const TensorSpec& tensor = live.schema()[tile.tensor];
+  const BoxSums sums(tensor, tile.box);
+  // Whichever goes through all the cells comes first. If both do, the sum is last, because what it
+  // reads ahead would push the decoder's index out of the cache.
+  const bool is_classed = !is_sliceable(payload);
+  ReadAhead ahead = is_classed ? ReadAhead(cells, 1, 1) : ReadAhead(cells);
+  TilePatch result;
+  if (!is_classed) result.live_sum = sums.of_cells(cells, ahead);
+  result.decodes = decodes([&] { decode_chunk(tensor.dtype, payload, cells, ahead, decoded); });
+  if (is_classed) result.live_sum = sums.of_cells(cells, ahead);
+  if (!result.decodes) return result;
+  result.new_sum = result.live_sum + sums.of_changes(decoded.changes);
+  if (decoded.changes.count == 0) return result;
+  add_patch(result, make_sparse_patch(decoded.changes, cell_bytes(tensor.dtype)),
+            live.shards(tile.tensor)[0], tile.box);
+  return result;
+}
+
 }  // namespace
 
 TilePatch make_tile_patch(const Chain& chain, const Layout& live, const Chunk& tile) {
   thread_local TileScratch scratch;
-  const TensorSpec& tensor = live.schema()[tile.tensor];
-  const std::vector<std::size_t>& shards = live.shards(tile.tensor);
-  const BoxSums sums(tensor, tile.box);
   const Bytes cells = live.read(tile.tensor, tile.box, scratch.live);
+  const bool is_one_shard = live.shards(tile.tensor).size() == 1;
+  if (const Payload* payload = is_one_shard ? single_sparse_payload(chain, tile) : nullptr) {
+    return patch_from_payload(payload->bytes, live, tile, cells, scratch.decoded);
+  }
+  const BoxSums sums(live.schema()[tile.tensor], tile.box);
   TilePatch result{sums.of_cells(cells)};
   Bytes wanted;
-  try {
-    const Payload* payload = shards.size() == 1 ? single_sparse_payload(chain, tile) : nullptr;
-    if (payload != nullptr) {
-      decode_chunk(tensor.dtype, payload->bytes, cells, scratch.decoded);
-      const Changes& changes = scratch.decoded.changes;
-      result.new_sum = result.live_sum + sums.of_changes(changes);
-      if (changes.count == 0) return result;
-      add_patch(result, make_sparse_patch(changes, cell_bytes(tensor.dtype)), shards[0], tile.box);
-      return result;
-    }
-    wanted = chain.replay(tile, cells, scratch.replayed);
-  } catch (const CorruptError&) {
-    // A sound payload does not decode against the wrong old values either.
-    result.decodes = false;
-    return result;
-  }
+  result.decodes = decodes([&] { wanted = chain.replay(tile, cells, scratch.replayed); });
+  if (!result.decodes) return result;
   result.new_sum = wanted.data() == cells.data() ? result.live_sum : sums.of_cells(wanted);
   compare_shards(live, tile, cells, wanted, scratch, result);
   return result;

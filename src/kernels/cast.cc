@@ -79,6 +79,16 @@ HWY_INLINE void narrow_two_vectors(const std::uint8_t* in, std::uint8_t* out) {
   hn::StoreU(hn::BitCast(bytes, hn::ConcatEven(half, high, low)), bytes, out);
 }
 
+// The hardware prefetcher stops at each page, and while a kernel works on cached data.
+HWY_INLINE void prefetch_ahead(const std::uint8_t* data, std::size_t bytes) {
+  constexpr std::uintptr_t kDistanceBytes = 8192;
+  for (std::size_t line = 0; line < bytes; line += 64) {
+    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(data) + kDistanceBytes + line;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end.
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
+  }
+}
+
 template <DType kTo>
 void narrow_all(const std::uint8_t* cells, std::size_t count, std::uint8_t* out) {
   const std::size_t step = hn::Lanes(hn::ScalableTag<std::uint16_t>());

@@ -5,41 +5,47 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/read_ahead.h"
 #include "sparsesync/bytes.h"
+#include "tensor/dtype.h"
 #include "tensor/tiles.h"
 
 namespace sparsesync::kernels {
 
-inline constexpr std::size_t kMostClasses = 8;
+inline constexpr unsigned kClassBits = 3;
+inline constexpr std::size_t kMostClasses = 1 << kClassBits;
+// The last boundary is less than this far above the first, so that a byte shuffle finds a class.
+inline constexpr int kBoundarySpan = 15;
 
 // A cell's class is the number of boundaries that are at or below its exponent.
 struct ClassBoundaries {
   std::size_t classes = 1;
-  std::array<std::uint8_t, kMostClasses - 1> at{};  // Ascending; classes - 1 are in use.
+  std::array<std::uint8_t, kMostClasses - 1> at{};  // Ascending from 1; classes - 1 are in use.
 };
 
-// Translates between a cell's position in a chunk and its rank within its class.
+// Which of a chunk's places belong to each class. A word is 64 places, and a group 16 words.
 struct ClassIndex {
-  static constexpr std::size_t kSearchWindow = 32;
-  static constexpr std::size_t kStride = kTileCells / 64 + kSearchWindow + 8;
+  static constexpr std::size_t kGroupWords = 16;
+  static constexpr std::size_t kWords = kTileCells / 64;
+  static constexpr std::size_t kGroups = kWords / kGroupWords;
 
-  std::size_t words = 0;
-  // For each class and each 64 cells: its members there, and how many came before.
-  std::array<std::array<std::uint64_t, kStride>, kMostClasses> members;
-  std::array<std::array<std::int32_t, kStride>, kMostClasses> before;
+  // Each bit of the class of each place of a word.
+  using Planes = std::array<std::uint64_t, kClassBits>;
 
-  [[nodiscard]] std::size_t size_of(std::size_t cls) const {
-    return static_cast<std::size_t>(before[cls][words]);
-  }
+  struct Counts {
+    // The members that come before each word in its group.
+    alignas(64) std::array<std::int16_t, kWords> word;
+    // Those before each group. After the last group comes the size of the class.
+    std::array<std::int32_t, kGroups + 1> group;
+    std::uint32_t size;
+  };
+
+  std::array<Planes, kWords> planes;
+  std::array<Counts, kMostClasses> counts;
 };
 
-// `exponents` must be readable up to the next multiple of 64. Needs two classes or more. What
-// lies after `cells` is prefetched meanwhile.
-void index_classes(const std::uint8_t* exponents, std::size_t count,
-                   const ClassBoundaries& boundaries, Bytes cells, ClassIndex& index);
-
-// Both work in place. Ranks must ascend, and be below the size of the class.
-void positions_to_ranks(const ClassIndex& index, std::size_t cls, std::span<std::uint32_t> cells);
-void ranks_to_positions(const ClassIndex& index, std::size_t cls, std::span<std::uint32_t> cells);
+// One pass. It needs two classes or more, and a format that has exponents.
+void index_classes(const CellFormat& format, Bytes cells, const ClassBoundaries& boundaries,
+                   ReadAhead& ahead, ClassIndex& index);
 
 }  // namespace sparsesync::kernels

@@ -1,8 +1,9 @@
 #include "kernels/scan.h"
 
-#include <bit>
+#include <array>
 
 #include "base/raw.h"
+#include "kernels/sheets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/scan.cc"
@@ -14,115 +15,123 @@ HWY_BEFORE_NAMESPACE();
 namespace sparsesync::kernels::HWY_NAMESPACE {
 
 #if SPARSESYNC_VECTORS
-// The low byte of each of one byte vector's worth of cells, after a right shift.
-template <typename Cell, typename Lane = std::uint8_t>
-HWY_INLINE auto shifted_low_bits(const std::uint8_t* cells, int shift) {
-  const hn::ScalableTag<Lane> d;
-  if constexpr (sizeof(Lane) == sizeof(Cell)) {
-    return hn::ShiftRightSame(load_vector(d, cells), shift);
+using Columns = hn::ScalableTag<std::uint16_t>;
+
+// A lane for each cell, which is zero if the sides are equal there.
+template <std::size_t kCellBytes>
+HWY_INLINE hn::Vec<Columns> differences(const std::uint8_t* one, const std::uint8_t* two) {
+  const Columns d;
+  if constexpr (kCellBytes == 1) {
+    const hn::Rebind<std::uint8_t, Columns> bytes;
+    return hn::PromoteTo(d, hn::Xor(hn::LoadU(bytes, one), hn::LoadU(bytes, two)));
+  } else if constexpr (kCellBytes == 2) {
+    return hn::Xor(load_vector(d, one), load_vector(d, two));
   } else {
-    using Wider = hwy::MakeWide<Lane>;
-    const auto low = shifted_low_bits<Cell, Wider>(cells, shift);
-    const auto high = shifted_low_bits<Cell, Wider>(cells + hn::Lanes(d) / 2 * sizeof(Cell), shift);
-    return hn::ConcatEven(d, hn::BitCast(d, high), hn::BitCast(d, low));
+    const std::size_t half = hn::Lanes(d) * kCellBytes / 2;
+    const auto low = differences<kCellBytes / 2>(one, two);
+    const auto high = differences<kCellBytes / 2>(one + half, two + half);
+    return hn::Or(hn::ConcatEven(d, high, low), hn::ConcatOdd(d, high, low));
   }
 }
 
 template <typename Cell>
-HWY_INLINE void extract_64(CellFormat format, const std::uint8_t* cells, std::uint8_t* exponents) {
-  const hn::ScalableTag<std::uint8_t> d;
-  for (std::size_t i = 0; i < 64; i += hn::Lanes(d)) {
-    const auto bytes = shifted_low_bits<Cell>(cells + i * sizeof(Cell), format.exponent_shift);
-    hn::StoreU(hn::And(bytes, hn::Set(d, format.exponent_mask)), d, exponents + i);
+HWY_INLINE hn::Vec<Columns> equal_cells(const std::uint8_t* one, const std::uint8_t* two) {
+  const Columns d;
+  if constexpr (sizeof(Cell) == 2) {
+    return hn::VecFromMask(d, hn::Eq(load_vector(d, one), load_vector(d, two)));
+  } else {
+    return hn::VecFromMask(d, hn::Eq(differences<sizeof(Cell)>(one, two), hn::Zero(d)));
   }
 }
 
 template <typename Cell>
-HWY_INLINE std::uint64_t compare_64(const std::uint8_t* old_cells, const std::uint8_t* new_cells) {
-  const hn::ScalableTag<Cell> d;
-  std::uint64_t equal = 0;
-  for (std::size_t i = 0; i < 64; i += hn::Lanes(d)) {
-    const std::size_t at = i * sizeof(Cell);
-    equal |= mask_bits(d, hn::Eq(load_vector(d, old_cells + at), load_vector(d, new_cells + at)))
-             << i;
+HWY_INLINE void compare_sheet(const std::uint8_t* old_cells, const std::uint8_t* new_cells,
+                              std::uint64_t* changed, ReadAhead& ahead) {
+  const Columns d;
+  for (std::size_t column = 0; column < kSheetColumns; column += hn::Lanes(d)) {
+    keep_pace<kSheetRows * hn::MaxLanes(d) * sizeof(Cell)>(ahead, 0);
+    auto equal = hn::Zero(d);
+#pragma GCC unroll 16
+    for (std::size_t row = kSheetRows; row-- > 0;) {
+      const std::size_t at = (row * kSheetColumns + column) * sizeof(Cell);
+      equal = hn::Sub(hn::Add(equal, equal), equal_cells<Cell>(old_cells + at, new_cells + at));
+    }
+    const hn::Repartition<std::uint64_t, Columns> words;
+    hn::StoreU(hn::BitCast(words, hn::Not(equal)), words, changed + column * kSheetRows / 64);
   }
-  return ~equal;
 }
 #endif
 
+// One bit for each place, in whole words.
 template <typename Cell>
-void extract(CellFormat format, const std::uint8_t* cells, std::size_t count,
-             std::uint8_t* exponents) {
-  std::size_t i = 0;
+HWY_INLINE void compare(const std::uint8_t* old_cells, const std::uint8_t* new_cells,
+                        std::size_t count, std::uint64_t* changed,
+                        [[maybe_unused]] ReadAhead& ahead) {
+  std::size_t place = 0;
 #if SPARSESYNC_VECTORS
-  for (; i + 64 <= count; i += 64)
-    extract_64<Cell>(format, cells + i * sizeof(Cell), exponents + i);
+  for (; place + kSheetCells <= count; place += kSheetCells) {
+    const std::size_t at = place * sizeof(Cell);
+    compare_sheet<Cell>(old_cells + at, new_cells + at, changed + place / 64, ahead);
+  }
 #endif
-  for (; i < count; ++i) {
-    exponents[i] = (load<Cell>(cells, i) >> format.exponent_shift) & format.exponent_mask;
+  for (; place < count; ++place) {
+    if (place % 64 == 0) changed[place / 64] = 0;
+    const std::size_t at = position_of(place, count);
+    const bool differs = load<Cell>(old_cells, at) != load<Cell>(new_cells, at);
+    changed[place / 64] |= std::uint64_t{differs} << (place % 64);
   }
 }
 
 template <typename Cell>
-void compare(CellFormat format, const std::uint8_t* old_cells, const std::uint8_t* new_cells,
-             std::size_t count, std::uint64_t* changed, std::uint8_t* exponents) {
-  std::size_t i = 0;
-#if SPARSESYNC_VECTORS
-  for (; i + 64 <= count; i += 64) {
-    const std::size_t at = i * sizeof(Cell);
-    prefetch_ahead(old_cells + at, 64 * sizeof(Cell));
-    prefetch_ahead(new_cells + at, 64 * sizeof(Cell));
-    const std::uint64_t differing = compare_64<Cell>(old_cells + at, new_cells + at);
-    if (exponents != nullptr) extract_64<Cell>(format, old_cells + at, exponents + i);
-    changed[i / 64] = differing;  // Last, or the old cells would have to be loaded again.
+HWY_INLINE std::size_t list_set_bits(const std::uint64_t* words, std::size_t word_count,
+                                     std::uint32_t first, std::uint32_t* positions,
+                                     ReadAhead& ahead) {
+  std::uint32_t* out = positions;
+#pragma GCC unroll 2
+  for (std::size_t w = 0; w < word_count; ++w, first += 64) {
+    keep_pace<64 * sizeof(Cell)>(ahead, 64 * sizeof(Cell) * w);
+    std::uint64_t bits = words[w];
+    const std::size_t count = hwy::PopCount(bits);
+    // Most words have 0 to 2 bits set, and a branch on which would be mispredicted.
+    for (std::size_t i = 0; i < kListSlack; ++i, bits &= bits - 1) {
+      out[i] = first + lowest_bit_or_any(bits);
+    }
+    for (std::size_t i = kListSlack; bits != 0; bits &= bits - 1) {
+      out[i++] = first + lowest_bit(bits);
+    }
+    out += count;
   }
-#endif
-  if (exponents != nullptr) {
-    extract<Cell>(format, old_cells + i * sizeof(Cell), count - i, exponents + i);
+  return static_cast<std::size_t>(out - positions);
+}
+
+template <typename Cell>
+std::size_t find_cells(const std::uint8_t* old_cells, const std::uint8_t* new_cells,
+                       std::size_t count, std::uint32_t first, ChangeLists out, ReadAhead& ahead) {
+  ReadAhead local = ahead;
+  std::array<std::uint64_t, kStripCells / 64> changed;
+  compare<Cell>(old_cells, new_cells, count, changed.data(), local);
+  const std::size_t found = list_set_bits<Cell>(changed.data(), divide_up<std::size_t>(count, 64),
+                                                first, out.positions, local);
+  ahead = local;
+  for (std::size_t i = 0; i < found; ++i)
+    out.positions[i] = position_of(out.positions[i], first + count);
+  for (std::size_t i = 0; i < found; ++i) {
+    const std::size_t at = out.positions[i] - first;
+    store(out.old_bits, i, load<Cell>(old_cells, at));
+    store(out.new_bits, i, load<Cell>(new_cells, at));
   }
-  for (; i < count; ++i) {
-    if (i % 64 == 0) changed[i / 64] = 0;
-    const bool differs = load<Cell>(old_cells, i) != load<Cell>(new_cells, i);
-    changed[i / 64] |= std::uint64_t{differs} << (i % 64);
-  }
+  return found;
 }
 
 // No lambdas here: they would not inherit the target's instruction set.
-void compare_cells(const CellFormat& format, const std::uint8_t* old_cells,
-                   const std::uint8_t* new_cells, std::size_t count, std::uint64_t* changed,
-                   std::uint8_t* exponents) {
-  auto* run = &compare<std::uint64_t>;
-  if (format.bytes == 1) run = &compare<std::uint8_t>;
-  if (format.bytes == 2) run = &compare<std::uint16_t>;
-  if (format.bytes == 4) run = &compare<std::uint32_t>;
-  run(format, old_cells, new_cells, count, changed, exponents);
-}
-
-void extract_exponents(const CellFormat& format, const std::uint8_t* cells, std::size_t count,
-                       std::uint8_t* exponents) {
-  auto* run = &extract<std::uint64_t>;
-  if (format.bytes == 1) run = &extract<std::uint8_t>;
-  if (format.bytes == 2) run = &extract<std::uint16_t>;
-  if (format.bytes == 4) run = &extract<std::uint32_t>;
-  run(format, cells, count, exponents);
-}
-
-std::size_t list_set_bits(const std::uint64_t* words, std::size_t word_count, std::uint32_t first,
-                          std::uint32_t* positions) {
-  std::uint32_t* out = positions;
-  for (std::size_t w = 0; w < word_count; ++w, first += 64) {
-    std::uint64_t bits = words[w];
-    std::uint32_t* const end = out + hwy::PopCount(bits);
-    // Most words have 0 to 2 bits set, and a branch on which would be mispredicted.
-    for (std::size_t i = 0; i < kListSlack; ++i, bits &= bits - 1) {
-      out[i] = first + lowest_bit(bits | std::uint64_t{1} << 63);
-    }
-    for (out += kListSlack; bits != 0; bits &= bits - 1) {
-      *out++ = first + lowest_bit(bits);
-    }
-    out = end;
-  }
-  return static_cast<std::size_t>(out - positions);
+std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
+                         const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
+                         ChangeLists out, ReadAhead& ahead) {
+  auto* run = &find_cells<std::uint64_t>;
+  if (cell_bytes == 1) run = &find_cells<std::uint8_t>;
+  if (cell_bytes == 2) run = &find_cells<std::uint16_t>;
+  if (cell_bytes == 4) run = &find_cells<std::uint32_t>;
+  return run(old_cells, new_cells, count, first, out, ahead);
 }
 
 }  // namespace sparsesync::kernels::HWY_NAMESPACE
@@ -131,24 +140,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace sparsesync::kernels {
 
-HWY_EXPORT(compare_cells);
-HWY_EXPORT(extract_exponents);
-HWY_EXPORT(list_set_bits);
+HWY_EXPORT(find_changes);
 
-void compare_cells(const CellFormat& format, const std::uint8_t* old_cells,
-                   const std::uint8_t* new_cells, std::size_t count, std::uint64_t* changed,
-                   std::uint8_t* exponents) {
-  HWY_DYNAMIC_DISPATCH(compare_cells)(format, old_cells, new_cells, count, changed, exponents);
-}
-
-void extract_exponents(const CellFormat& format, const std::uint8_t* cells, std::size_t count,
-                       std::uint8_t* exponents) {
-  HWY_DYNAMIC_DISPATCH(extract_exponents)(format, cells, count, exponents);
-}
-
-std::size_t list_set_bits(const std::uint64_t* words, std::size_t word_count, std::uint32_t first,
-                          std::uint32_t* positions) {
-  return HWY_DYNAMIC_DISPATCH(list_set_bits)(words, word_count, first, positions);
+std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
+                         const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
+                         ChangeLists out, ReadAhead& ahead) {
+  return HWY_DYNAMIC_DISPATCH(find_changes)(cell_bytes, old_cells, new_cells, count, first, out,
+                                            ahead);
 }
 
 }  // namespace sparsesync::kernels

@@ -3,24 +3,23 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "tensor/dtype.h"
+#include "kernels/read_ahead.h"
 
 namespace sparsesync::kernels {
 
-// Writes one bit for each cell, set where the two sides differ, in whole 64-bit words. Writes each
-// old exponent too, unless `exponents` is null.
-void compare_cells(const CellFormat& format, const std::uint8_t* old_cells,
-                   const std::uint8_t* new_cells, std::size_t count, std::uint64_t* changed,
-                   std::uint8_t* exponents);
-
-void extract_exponents(const CellFormat& format, const std::uint8_t* cells, std::size_t count,
-                       std::uint8_t* exponents);
-
+inline constexpr std::size_t kStripCells = 4096;
 inline constexpr std::size_t kListSlack = 2;
 
-// Lists `first` plus the index of each set bit, and returns how many there are. It may write
-// kListSlack entries past them.
-std::size_t list_set_bits(const std::uint64_t* words, std::size_t word_count, std::uint32_t first,
-                          std::uint32_t* positions);
+struct ChangeLists {
+  std::uint32_t* positions;  // Up to kListSlack entries may be written past the last.
+  std::uint8_t* old_bits;
+  std::uint8_t* new_bits;
+};
+
+// Lists the cells that differ, among at most kStripCells that are numbered from `first`, in
+// order of place. Returns how many there are. It counts as two passes.
+std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
+                         const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
+                         ChangeLists out, ReadAhead& ahead);
 
 }  // namespace sparsesync::kernels

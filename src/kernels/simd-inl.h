@@ -10,9 +10,14 @@
 
 #include <cstdint>
 
+#include "kernels/read_ahead.h"
+
 // The fallback target runs only the plain loops, which makes it a reference for the others.
 #undef SPARSESYNC_VECTORS
 #define SPARSESYNC_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+
+#undef SPARSESYNC_BMI
+#define SPARSESYNC_BMI (HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2)
 
 HWY_BEFORE_NAMESPACE();
 namespace sparsesync::kernels::HWY_NAMESPACE {
@@ -25,6 +30,22 @@ HWY_INLINE std::uint32_t lowest_bit(std::uint64_t bits) {
   return static_cast<std::uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(bits));
 }
 
+// At least 63 if they are.
+HWY_INLINE std::uint32_t lowest_bit_or_any(std::uint64_t bits) {
+#if SPARSESYNC_BMI
+  return static_cast<std::uint32_t>(_tzcnt_u64(bits));
+#else
+  return lowest_bit(bits | std::uint64_t{1} << 63);
+#endif
+}
+
+// Fetches in step with a loop that takes kStepBytes at a time, and is at `offset`.
+template <std::size_t kStepBytes>
+HWY_INLINE void keep_pace(ReadAhead& ahead, std::size_t offset) {
+  if (kStepBytes < ReadAhead::kPaceBytes && offset % ReadAhead::kPaceBytes != 0) return;
+  for (std::size_t done = 0; done < kStepBytes; done += ReadAhead::kPaceBytes) ahead.fetch();
+}
+
 #if SPARSESYNC_VECTORS
 // Through bytes, because tensors need not be aligned even to their own cells.
 template <typename D>
@@ -32,21 +53,23 @@ HWY_INLINE hn::Vec<D> load_vector(D d, const std::uint8_t* data) {
   return hn::BitCast(d, hn::LoadU(hn::Repartition<std::uint8_t, D>(), data));
 }
 
-template <typename D>
-HWY_INLINE std::uint64_t mask_bits(D d, hn::Mask<D> mask) {
-  std::uint64_t bits = 0;
-  hn::StoreMaskBits(d, mask, reinterpret_cast<std::uint8_t*>(&bits));
-  return bits;
+// Left alone, GCC loads a vector again for each use.
+template <typename V>
+HWY_INLINE void keep_in_register([[maybe_unused]] V& vector) {
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+  asm("" : "+v"(vector.raw));
+#endif
 }
 
-// The hardware prefetcher stops at each page, and while a kernel works on cached data.
-HWY_INLINE void prefetch_ahead(const std::uint8_t* data, std::size_t bytes) {
-  constexpr std::uintptr_t kDistanceBytes = 8192;
-  for (std::size_t line = 0; line < bytes; line += 64) {
-    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(data) + kDistanceBytes + line;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor's end.
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
-  }
+// Twice CountTrue, for 16-bit lanes. Before AVX-512, counting bytes saves packing the mask.
+template <typename D>
+HWY_INLINE std::size_t count_true_bytes(D d, hn::Mask<D> mask) {
+#if HWY_ARCH_X86 && HWY_TARGET >= HWY_AVX2
+  const hn::Repartition<std::uint8_t, D> bytes;
+  return hn::CountTrue(bytes, hn::MaskFromVec(hn::BitCast(bytes, hn::VecFromMask(d, mask))));
+#else
+  return 2 * hn::CountTrue(d, mask);
+#endif
 }
 #endif
 

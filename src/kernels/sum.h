@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/read_ahead.h"
+
 namespace sparsesync::kernels {
 
 // The keyed sum of a tensor's 16-bit words that docs/format.md defines. Sums of parts add up.
@@ -26,7 +28,7 @@ struct Sum {
 
 // `first_cell` is the row-major index of the first cell in the whole tensor.
 Sum sum_cells(std::size_t cell_bytes, const std::uint8_t* cells, std::size_t count,
-              std::uint64_t first_cell);
+              std::uint64_t first_cell, ReadAhead& ahead);
 
 // What the sum gains when the cells at `first_cell` + positions, all within one tile, go from one
 // value to the other.

@@ -62,7 +62,8 @@ void parse_chunk(Bytes input) {
   const auto dtype = static_cast<DType>(reader.fixed<std::uint8_t>() % kDTypeCount);
   const Buffer old = old_cells_for(dtype, 1 + reader.fixed<std::uint8_t>());
   DecodedChunk decoded;
-  decode_chunk(dtype, reader.rest(), old, decoded);
+  ReadAhead ahead(old);
+  decode_chunk(dtype, reader.rest(), old, ahead, decoded);
   Buffer cells = old;
   if (decoded.is_sparse) decoded.changes.apply_to(cells.data(), cell_bytes(dtype));
 }
@@ -82,9 +83,10 @@ std::vector<Buffer> valid_chunks() {
         if (is_favoured && random() % 100 < percent) next[at] += 1 + random() % 3;
       }
       ChangeScan scan;
+      ReadAhead ahead(old);
       scan.start(cell_format(dtype), old);
-      scan.add_strip(next.data());
-      put_bytes(inputs.emplace_back(head), encode_chunk(scan, next));
+      scan.add_strip(next.data(), ahead);
+      put_bytes(inputs.emplace_back(head), encode_chunk(scan, next, ahead));
     }
   }
   return inputs;

@@ -88,21 +88,40 @@ class Bits:
         self.at += zeros + 1
         return zeros
 
-    def rice(self, k):
-        return self.unary() * 2**k + self.bits(k)
-
-    def elias(self, k):
+    def elias(self):
         w = self.unary()
-        return 2 ** (k + w - 1) + self.bits(k + w - 1) if w else self.bits(k)
+        return 2 ** (w - 1) + self.bits(w - 1) if w else 0
 
-    def subset(self, total):
-        if not self.bits(1):
-            return []
-        marked = self.bits((total - 1).bit_length()) + 1
-        listed = min(marked, total - marked)
-        k = (12 * (2 * total - listed) // (25 * max(listed, 1)) | 1).bit_length() - 1
-        items = np.cumsum([self.rice(k) + 1 for _ in range(listed)], dtype=int) - 1
-        return (items if 2 * marked <= total else np.setdiff1d(np.arange(total), items)).tolist()
+    def size(self, k):
+        w = self.unary()
+        if w <= 5:
+            return w * 2**k + self.bits(k)
+        return 5 * 2**k + 2 ** (k + w - 6) + self.bits(k + w - 6)
+
+    def listed(self, total, rarity):
+        has_thirds = rarity > 0 and rarity % 2 == 0
+        k = rarity // 2 - 1 if has_thirds else (rarity + 1) // 2
+        items, item = [], 0
+        while item < total:
+            if not self.bits(1):
+                item += (3 if has_thirds else 1) * 2**k
+                continue
+            third = 1 + self.bits(1) if has_thirds and self.bits(1) else 0
+            items.append(item + third * 2**k + self.bits(k))
+            item = items[-1] + 1
+        return items
+
+    def subsets(self, totals, spans):
+        expected = -5
+        for total, span in zip(totals, spans, strict=False):
+            expected, code = expected + span, self.elias()
+            if code == 1:
+                yield []
+            else:
+                expected += code // 2 if code % 2 else -(code // 2)
+                items = self.listed(total, abs(expected))
+                yield sorted(set(range(total)) - set(items)) if expected < 0 else items
+            expected += span
 
 
 def cell_shape(dtype, shape):
@@ -155,32 +174,47 @@ def decode_planes(dtype, payload, count):
     return cells >> 1 | cells << 8 * cells.itemsize - 1 if dtype.sign_magnitude else cells
 
 
+def read_orders(bits, exponents, width):
+    return np.clip(bits.bits(9) - exponents, 0, width - 1).tolist()
+
+
+def read_all_steps(bits, exponents, width):
+    values = [bits.size(order) for order in read_orders(bits, exponents, width)]
+    return {at: -(z + 1) // 2 if z % 2 else z // 2 for at, z in enumerate(values)}
+
+
+def read_sparse_steps(bits, exponents, width):
+    boundaries = []
+    for _ in range(bits.bits(3)):
+        boundaries.append(boundaries[-1] + bits.elias() + 1 if boundaries else bits.bits(8))
+    spans = [1, *np.diff(boundaries).tolist(), 1]
+    cells = np.arange(exponents.size)
+    sheets = cells[: cells.size - cells.size % 512]
+    sheets[:] = sheets.reshape(-1, 16, 32).transpose(0, 2, 1).flatten()
+    classes = np.searchsorted(boundaries, exponents[cells], side="right")
+    members = [cells[classes == number] for number in range(len(boundaries) + 1)]
+    marks = bits.subsets([some.size for some in members], spans)
+    changed = [some[marked] for some, marked in zip(members, marks, strict=True)]
+    steps = {at: -1 if bits.bits(1) else 1 for at in np.concatenate(changed).tolist()}
+    changed = changed[: bits.bits(len(members).bit_length())]
+    if changed:
+        marks = bits.subsets([some.size for some in changed], spans)
+        large = [some[marked] for some, marked in zip(changed, marks, strict=True)]
+        orders = read_orders(bits, exponents, width)
+        for at in np.concatenate(large).tolist():
+            steps[at] *= bits.size(orders[at]) + 2
+    return steps
+
+
 def decode_payload(dtype, payload, old):
-    route = payload[0] & 3
+    width, bits = 8 * old.itemsize, Bits(payload)
+    route = bits.bits(2)
     if route == 3:
         return np.frombuffer(payload[1:], dtype.cell)
     if route == 2:
         return decode_planes(dtype, payload, old.size)
-    width, bits = 8 * old.itemsize, Bits(payload)
-    _, uses_exponents, pivot = bits.bits(2), bits.bits(1), bits.bits(9)
-    exponents = (old >> dtype.shift & dtype.mask).astype(int) * uses_exponents
-    orders = np.clip(pivot - exponents, 0, width - 1).tolist()
-    steps = {}
-    if route == 1:
-        for at, order in enumerate(orders):
-            z = bits.elias(order)
-            steps[at] = -(z + 1) // 2 if z % 2 else z // 2
-    else:
-        boundaries = []
-        for _ in range(bits.bits(3)):
-            boundaries.append(boundaries[-1] + bits.elias(0) + 1 if boundaries else bits.bits(8))
-        classes = np.searchsorted(boundaries, exponents, side="right")
-        for number in range(len(boundaries) + 1):
-            members = np.flatnonzero(classes == number)
-            changed = members[bits.subset(members.size)].tolist()
-            steps |= {at: -1 if bits.bits(1) else 1 for at in changed}
-            for rank in bits.subset(len(changed)) if changed else []:
-                steps[changed[rank]] *= bits.elias(orders[changed[rank]]) + 2
+    exponents = (old >> dtype.shift & dtype.mask).astype(int) * bits.bits(1)
+    steps = (read_all_steps if route == 1 else read_sparse_steps)(bits, exponents, width)
     assert -(-bits.at // 8) == len(payload)
 
     def ordinal(cell):

@@ -68,16 +68,17 @@ def test_the_golden_mirror_finishes_its_patch_from_its_journal(golden_versions, 
 
 
 @pytest.mark.parametrize("profile", ["smallest", "sliceable"])
-@pytest.mark.parametrize("step_size", [2e-7, 1e-5, 1e-3])
-def test_the_reference_decodes_what_the_library_writes_now(profile, step_size):
-    old, new = training_step(1, step_size=step_size, shape=(3, 211, 233))
+@pytest.mark.parametrize("dtype", ["BF16", "FP16", "FP8", "FP32"])
+@pytest.mark.parametrize("share", [0.0005, 0.01, 0.4, 0.95])
+def test_the_reference_decodes_what_the_library_writes_now(profile, dtype, share):
+    old, new = training_step(1, share=share, dtype=dtype, shape=(3, 211, 233))
     decoder = Decoder()
     decoder.apply_file(sparsesync.diff(old, new, profile=profile), bits_of(old))
     assert decoder.as_bytes() == bits_of(new)
     assert decoder.digest().hex() == sparsesync.digest(new)
 
 
-@pytest.mark.parametrize(("profile", "most_bits"), [("smallest", 7.4), ("sliceable", 11.0)])
+@pytest.mark.parametrize(("profile", "most_bits"), [("smallest", 6.4), ("sliceable", 10.3)])
 def test_a_step_of_one_percent_stays_small(profile, most_bits):
     old, new = training_step(1, shape=(2048, 2048))
     changed = sum(np.count_nonzero(old[k].view("u2") != new[k].view("u2")) for k in old)

@@ -18,7 +18,10 @@ void expect_pairs_never_cancel(Random& random) {
   constexpr Cell kSign = Cell{1} << (8 * sizeof(Cell) - 1);
   const Buffer original = random_bytes(kCells * sizeof(Cell), random);
   Buffer cells = original;
-  const auto sum = [&] { return kernels::sum_cells(sizeof(Cell), cells.data(), kCells, 0).lanes; };
+  const auto sum = [&] {
+    kernels::ReadAhead ahead(cells);
+    return kernels::sum_cells(sizeof(Cell), cells.data(), kCells, 0, ahead).lanes;
+  };
   std::set seen{sum()};
   for (std::size_t distance = 1; distance < kCells; distance *= 2) {
     for (std::size_t trial = 0; trial < 20; ++trial) {

@@ -56,15 +56,16 @@ TEST(Property, AnyPairOfChunksRoundTripsInNoMoreThanItsOwnBytesAndOne) {
     RC_PRE(next != old);
 
     ChangeScan scan;
+    ReadAhead ahead(old);
     scan.start(scan_format(dtype, static_cast<Profile>(draw(0, 1))), old);
     for (std::size_t at = 0; at < cells; at += ChangeScan::kStripCells)
-      scan.add_strip(&next[at * width]);
-    const Buffer payload = encode_chunk(scan, next);
+      scan.add_strip(&next[at * width], ahead);
+    const Buffer payload = encode_chunk(scan, next, ahead);
     RC_ASSERT(payload.size() <= next.size() + 1);
     routes.insert(route_of(payload));
 
     DecodedChunk decoded;
-    decode_chunk(dtype, payload, old, decoded);
+    decode_chunk(dtype, payload, old, ahead, decoded);
     if (decoded.is_sparse) {
       decoded.changes.apply_to(old.data(), width);
     } else {

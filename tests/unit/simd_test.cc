@@ -43,7 +43,7 @@ TEST_F(Simd, EveryTargetAndThreadCountWritesAndReadsTheSameDelta) {
     old.add("dtype" + std::to_string(code), static_cast<DType>(code), {37, 268}, random);
   }
   old.add("tiles", DType::kBF16, {701, 431}, random);
-  for (const std::int64_t size : {1, 15, 63, 64, 65, 2047, 2049}) {
+  for (const std::int64_t size : {1, 15, 63, 64, 65, 511, 512, 513, 2047, 4097, 16'385}) {
     old.add("tail" + std::to_string(size), DType::kBF16, {size}, random);
   }
   for (const double share : {0.001, 0.01, 0.4, 1.0}) {
