@@ -6,15 +6,16 @@ PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libzstd-de
 	nlohmann-json3-dev libcli11-dev libfmt-dev libcurl4-openssl-dev libboost-dev \
 	libgtest-dev libgmock-dev librapidcheck-dev
 CLANG_PACKAGES := clang clang-format clang-tidy libclang-rt-dev
-CXX_FILES = $(shell find include src cli python tests -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find include src cli python tests benchmarks -name '*.cc' -o -name '*.h')
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt)
 ENGINES := build/engines
+CHAIN := build/chains/pretrained
 JOBS := $(shell nproc)
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 
-.PHONY: setup demo test test-gpu test-engines study bench-pause bench bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
+.PHONY: setup demo test test-gpu test-engines test-aarch64 study bench-pause bench bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
 .NOTPARALLEL:
 
 setup: .venv/.sparsesync
@@ -44,8 +45,20 @@ test-engines: setup $(ENGINES)/.vllm
 	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall $(ENGINES)/wheel/*.whl
 	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines
 
-bench: setup .venv/.bench
-	$(BIN)/python benchmarks/speed.py
+test-aarch64:
+	@tools/install_packages g++-aarch64-linux-gnu qemu-user ninja-build cmake
+	tools/test_aarch64 $(CURDIR)/build/aarch64
+
+bench: setup .venv/.demo .venv/.bench $(CHAIN)/.done
+	@tools/install_packages zstd
+	cmake --build build/release --target read_limit
+	$(BIN)/python benchmarks/bench.py $(CHAIN) $(CHAINS) --json build/bench.json --chart docs/bench.png
+
+$(CHAIN)/.done: | .venv/.demo
+	$(BIN)/python benchmarks/grpo_chain.py $(CHAIN)
+	@touch $@
+
+bench-requests: setup .venv/.bench
 	$(BIN)/python benchmarks/many_tensors.py
 	$(BIN)/python benchmarks/bucketing.py
 

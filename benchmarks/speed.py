@@ -1,88 +1,92 @@
-"""Times diff, prepare and commit beside the best published recipe and a plain copy.
+"""Every method on a large BF16 model of which 1% changes, beside the machine's limits."""
 
-Each ratio is the median over rounds that time both sides in turn, so it holds on a noisy machine.
-"""
-
-import argparse
-import statistics
-import sys
-import time
-from collections import defaultdict
-
-import numpy as np
+import itertools
 
 import sparsesync
-from baselines import apply_gaps_xor, bits_of, encode_gaps_xor, encoded_bytes
-from data import Weights, training_step
+from baselines import RECIPES
+from data import Weights, copy_into, count_bytes, training_step
+from limits import Reader
+from methods import DENSE, OURS, PATCH_FROM, Contest
+from timing import Timings, require_equal
 
-RECIPE = "gaps + XOR + zstd-1, encode"
-COPY = "copy of the model"
-
-
-def require_equal(found: Weights, wanted: Weights, what: str) -> None:
-    if not all(np.array_equal(bits_of(found[name]), bits_of(wanted[name])) for name in wanted):
-        sys.exit(f"{what} did not give the same bits")
+THREADS = (1, 2)
+READ_ONE, READ_TWO = "read one copy", "read two copies"
 
 
-def measure(old: Weights, new: Weights, rounds: int) -> tuple[dict[str, list], dict[str, int]]:
-    samples = defaultdict(list)
+class Worker:
+    """A stream of the two versions, and a subscriber that goes from one to the other."""
 
-    def timed(name, call, *arguments, **options):
-        start = time.perf_counter()
-        result = call(*arguments, **options)
-        samples[name].append(time.perf_counter() - start)
-        return result
+    def __init__(self, old: Weights, new: Weights, live: Weights) -> None:
+        self._old, self._new, self._live = old, new, live
+        self._store = sparsesync.open_store(f"memory://benchmark-{id(self)}")
+        with sparsesync.Publisher(self._store) as publisher:
+            publisher.publish(old)
+            publisher.publish(new)
 
-    live = {name: array.copy() for name, array in old.items()}
-
-    def reset():
-        for name, array in old.items():
-            np.copyto(bits_of(live[name]), bits_of(array))
-
-    store = sparsesync.open_store("memory://benchmark")
-    with sparsesync.Publisher(store) as publisher:
-        publisher.publish(old)
-        publisher.publish(new)
-    for _ in range(rounds):
-        recipe = timed(RECIPE, encode_gaps_xor, old, new)
-        delta = timed("diff", sparsesync.diff, old, new)
-        if timed("diff, two threads", sparsesync.diff, old, new, threads=2) != delta:
-            sys.exit("two threads gave other bytes")
-        timed(COPY, reset)
-        apply_gaps_xor(live, recipe)
-        require_equal(live, new, "the recipe")
-        reset()
-        sparsesync.apply(live, delta)
-        require_equal(live, new, "apply")
-        reset()
-        subscriber = sparsesync.Subscriber(store, live)
+    def run_round(self, timings: Timings, threads: int, *label) -> None:
+        copy_into(self._live, self._old)
+        subscriber = sparsesync.Subscriber(self._store, self._live, threads=threads)
         subscriber.sync(version=0)
-        timed("commit", timed("prepare", subscriber.prepare).commit)
-        require_equal(live, new, "commit")
-    return samples, {RECIPE: encoded_bytes(recipe), "diff": len(delta)}
+        update = timings.run(("prepare", *label), subscriber.prepare)
+        timings.run(("commit", *label), update.commit)
+        require_equal(self._live, self._new, "commit")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1024, help="the model's size in MiB")
-    parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
-
-    old, new = training_step(options.megabytes << 20)
-    dense = sum(array.nbytes for array in old.values())
-    changed = sum(np.count_nonzero(bits_of(old[name]) != bits_of(new[name])) for name in old)
-    samples, sizes = measure(old, new, options.rounds)
-
-    print(f"{dense / 1e9:.2f} GB of BF16, {2 * changed / dense:.2%} changed. Every row is exact.")
-    print(f"{'':<28} {'ms':>7} {'GB/s of model':>14} {'bits per change':>16}")
-    for name, times in samples.items():
-        spent = statistics.median(times)
-        bits = f"{8 * sizes[name] / changed:.2f}" if name in sizes else ""
-        print(f"{name:<28} {1000 * spent:>7.1f} {dense / spent / 1e9:>14.1f} {bits:>16}")
-    for ours, other in (("diff", RECIPE), ("commit", COPY)):
-        ratios = [slow / fast for slow, fast in zip(samples[other], samples[ours], strict=True)]
-        print(f"{ours} is {statistics.median(ratios):.2f} times as fast as: {other}")
+def measure_growth(contest: Contest, rounds: int) -> dict:
+    """How many times as long ten times the tensors take."""
+    timings, tenth = Timings(), len(contest.old) // 10
+    models = {}
+    for count in (tenth, 10 * tenth):
+        copies = (contest.old, contest.new, contest.live)
+        old, new, live = (dict(itertools.islice(copy.items(), count)) for copy in copies)
+        models[count] = old, new, Worker(old, new, live)
+    for _ in range(rounds):
+        for count, (old, new, worker) in models.items():
+            timings.run(("diff", count), sparsesync.diff, old, new)
+            worker.run_round(timings, 1, count)
+    stages = ("diff", "prepare", "commit")
+    return {stage: timings.speedup((stage, tenth), (stage, 10 * tenth)) for stage in stages}
 
 
-if __name__ == "__main__":
-    main()
+def ratios_of(timings: Timings) -> dict:
+    def gain(*label):
+        return timings.speedup((*label, 2), (*label, 1))
+
+    diff = (OURS, "encode", 1)
+    return {
+        "diff over reading two copies": timings.speedup(diff, (READ_TWO, 1)),
+        "diff over the fastest recipe": min(
+            timings.speedup(diff, (recipe.name, "encode", 1)) for recipe in RECIPES
+        ),
+        "prepare over reading one copy": timings.speedup(("prepare", 1), (READ_ONE, 1)),
+        "commit over a dense copy": timings.speedup(("commit", 1), (DENSE, "apply", 1)),
+        "two threads over one: diff": gain(OURS, "encode"),
+        **{f"two threads over one: {name}": gain(name) for name in ("prepare", "commit", READ_TWO)},
+    }
+
+
+def measure_speed(model_bytes: int, rounds: int) -> dict:
+    contest = Contest(*training_step(model_bytes))
+    timings, worker = contest.timings, Worker(contest.old, contest.new, contest.live)
+    readers = {READ_ONE: Reader(contest.old), READ_TWO: Reader(contest.old, contest.new)}
+    for _, threads in itertools.product(range(rounds), THREADS):
+        contest.run_round(threads)
+        for name, reader in readers.items():
+            timings.run((name, threads), reader.read, threads)
+        worker.run_round(timings, threads, threads)
+    contest.run_patch_from()
+    methods = [OURS, *(recipe.name for recipe in RECIPES), DENSE]
+    growth = measure_growth(contest, rounds)
+    return {
+        "model_bytes": count_bytes(contest.old),
+        "share_changed": contest.share_changed(),
+        "rounds": rounds,
+        "methods": [
+            contest.row(*row) for row in [*itertools.product(methods, THREADS), (PATCH_FROM, 1)]
+        ],
+        "stages": [
+            {"stage": stage, "threads": threads, "time_s": timings.seconds((stage, threads))}
+            for stage, threads in itertools.product(("prepare", "commit", *readers), THREADS)
+        ],
+        "ratios": ratios_of(timings) | {f"ten times the model: {k}": v for k, v in growth.items()},
+    }

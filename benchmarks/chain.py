@@ -1,0 +1,79 @@
+"""Sizes over a chain of real checkpoints, and whether the generator's steps are like its own."""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import sparsesync
+from baselines import RECIPES
+from data import DTYPES, Weights, copy_into, count_elements, training_step
+from entropy import measure_tensor
+from methods import DENSE, OURS, Contest
+from timing import require_equal
+
+GENERATED_BYTES = 128 << 20
+
+
+def load(path: Path) -> Weights:
+    tensors = safetensors.torch.load_file(path)
+    return {
+        name: tensor.view(torch.int16).numpy().view(DTYPES["BF16"])
+        for name, tensor in tensors.items()
+        if tensor.dtype == torch.bfloat16
+    }
+
+
+def sliceable_bytes(contest: Contest) -> int:
+    copy_into(contest.live, contest.old)
+    delta = sparsesync.diff(contest.old, contest.new, profile="sliceable")
+    sparsesync.apply(contest.live, delta)
+    require_equal(contest.live, contest.new, "the sliceable profile")
+    return len(delta)
+
+
+def measure_steps(name: str, steps: Iterable[tuple[Weights, Weights]]) -> dict:
+    totals = Counter()
+    for old, new in steps:
+        contest = Contest(old, new)
+        contest.run_round(1)
+        totals.update(contest.sizes, changed=contest.changed, elements=count_elements(old))
+        totals.update(sliceable=sliceable_bytes(contest))
+        for tensor in old:
+            totals.update(measure_tensor(old[tensor], new[tensor]))
+    changed = totals["changed"]
+    if changed == 0:
+        sys.exit(f"no BF16 element changes in {name}")
+    return {
+        "chain": name,
+        "share_changed": changed / totals["elements"],
+        "share_single_steps": totals["single_steps"] / changed,
+        "entropy_bits": totals["entropy"] / changed,
+        "bits_per_change": 8 * totals[OURS] / changed,
+        "over_entropy": 8 * totals[OURS] / totals["entropy"],
+        "smaller_than_dense": totals[DENSE] / totals[OURS],
+        "sliceable_bits": 8 * totals["sliceable"] / changed,
+        "recipe_bits": {recipe.name: 8 * totals[recipe.name] / changed for recipe in RECIPES},
+        "rows_would_save_bits": totals["rows"] / changed,
+        "columns_would_save_bits": totals["columns"] / changed,
+    }
+
+
+def measure_chain(folder: Path) -> dict:
+    """The folder has a safetensors file for each step, and their names sort in order."""
+    paths = sorted(folder.glob("*.safetensors"))
+    if len(paths) < 2:
+        sys.exit(f"{folder} must hold two safetensors files or more")
+    return measure_steps(folder.name, itertools.pairwise(map(load, paths)))
+
+
+def check_generator(real: dict) -> dict:
+    made = measure_steps("generated", [training_step(GENERATED_BYTES, share=real["share_changed"])])
+    keys = ("share_changed", "share_single_steps", "entropy_bits", "bits_per_change")
+    errors = [made[key] / real[key] - 1 for key in keys]
+    errors += [made["recipe_bits"][name] / bits - 1 for name, bits in real["recipe_bits"].items()]
+    return made | {"furthest_from_chain": max(map(abs, errors))}
