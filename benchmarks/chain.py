@@ -9,12 +9,10 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-import sparsesync
 from baselines import RECIPES
-from data import DTYPES, Weights, copy_into, count_elements, training_step
+from data import DTYPES, Weights, count_elements, training_step
 from entropy import measure_tensor
-from methods import DENSE, OURS, Contest
-from timing import require_equal
+from methods import DENSE, OURS, SLICEABLE, Contest
 
 GENERATED_BYTES = 128 << 20
 
@@ -28,21 +26,12 @@ def load(path: Path) -> Weights:
     }
 
 
-def sliceable_bytes(contest: Contest) -> int:
-    copy_into(contest.live, contest.old)
-    delta = sparsesync.diff(contest.old, contest.new, profile="sliceable")
-    sparsesync.apply(contest.live, delta)
-    require_equal(contest.live, contest.new, "the sliceable profile")
-    return len(delta)
-
-
 def measure_steps(name: str, steps: Iterable[tuple[Weights, Weights]]) -> dict:
     totals = Counter()
     for old, new in steps:
         contest = Contest(old, new)
         contest.run_round(1)
         totals.update(contest.sizes, changed=contest.changed, elements=count_elements(old))
-        totals.update(sliceable=sliceable_bytes(contest))
         for tensor in old:
             totals.update(measure_tensor(old[tensor], new[tensor]))
     changed = totals["changed"]
@@ -56,7 +45,7 @@ def measure_steps(name: str, steps: Iterable[tuple[Weights, Weights]]) -> dict:
         "bits_per_change": 8 * totals[OURS] / changed,
         "over_entropy": 8 * totals[OURS] / totals["entropy"],
         "smaller_than_dense": totals[DENSE] / totals[OURS],
-        "sliceable_bits": 8 * totals["sliceable"] / changed,
+        "sliceable_bits": 8 * totals[SLICEABLE] / changed,
         "recipe_bits": {recipe.name: 8 * totals[recipe.name] / changed for recipe in RECIPES},
         "rows_would_save_bits": totals["rows"] / changed,
         "columns_would_save_bits": totals["columns"] / changed,

@@ -4,13 +4,17 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from methods import DENSE, OURS
+from methods import DENSE, OURS, SLICEABLE
 
 OUR_COLOR, OTHER_COLOR = "#1f4e79", "#b8c2cc"
 
 
 def draw_chart(speed: dict, path: Path) -> None:
-    rows = [row for row in speed["methods"] if row["threads"] == 1 and row["method"] != DENSE]
+    rows = [
+        row
+        for row in speed["methods"]
+        if row["threads"] == 1 and row["method"] not in (DENSE, SLICEABLE)
+    ]
     rows.sort(key=lambda row: -row["bytes"])
     names = [row["method"] for row in rows]
     colors = [OUR_COLOR if name == OURS else OTHER_COLOR for name in names]

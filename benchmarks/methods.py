@@ -1,5 +1,6 @@
 """One round trip by each way of sending a step, timed and checked bit for bit."""
 
+import functools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from data import Weights, copy_into, count_bytes, count_changed, count_elements
 from timing import Timings, require_equal
 
 OURS = "sparsesync"
+SLICEABLE = "sparsesync, sliceable"
 PATCH_FROM = "zstd --patch-from"
 DENSE = "dense copy"
 
@@ -30,7 +32,9 @@ class Contest:
         for recipe in RECIPES:
             encoded = self._round_trip(recipe.name, recipe.encode, recipe.apply, threads)
             self.sizes[recipe.name] = encoded_bytes(encoded)
-        self.sizes[OURS] = len(self._round_trip(OURS, sparsesync.diff, sparsesync.apply, threads))
+        for method, profile in ((OURS, "smallest"), (SLICEABLE, "sliceable")):
+            diff = functools.partial(sparsesync.diff, profile=profile)
+            self.sizes[method] = len(self._round_trip(method, diff, sparsesync.apply, threads))
         copy_into(self.live, self.old)
         self.timings.run((DENSE, "apply", threads), for_each_tensor, self._copy, self.new, threads)
         require_equal(self.live, self.new, DENSE)

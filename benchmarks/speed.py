@@ -6,7 +6,7 @@ import sparsesync
 from baselines import RECIPES
 from data import Weights, copy_into, count_bytes, training_step
 from limits import Reader
-from methods import DENSE, OURS, PATCH_FROM, Contest
+from methods import DENSE, OURS, PATCH_FROM, SLICEABLE, Contest
 from timing import Timings, require_equal
 
 THREADS = (1, 2)
@@ -75,7 +75,7 @@ def measure_speed(model_bytes: int, rounds: int) -> dict:
             timings.run((name, threads), reader.read, threads)
         worker.run_round(timings, threads, threads)
     contest.run_patch_from()
-    methods = [OURS, *(recipe.name for recipe in RECIPES), DENSE]
+    methods = [OURS, SLICEABLE, *(recipe.name for recipe in RECIPES), DENSE]
     growth = measure_growth(contest, rounds)
     return {
         "model_bytes": count_bytes(contest.old),

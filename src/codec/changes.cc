@@ -27,18 +27,32 @@ void ChangeScan::start(const CellFormat& format, Bytes old_cells) {
   format_ = format;
   old_cells_ = old_cells;
   scanned_ = 0;
+  is_listing_ = true;
   changes_.make_room(cells(), format.bytes);
 }
 
 void ChangeScan::add_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
   const std::size_t first = scanned_;
-  const std::size_t count = std::min(kStripCells, cells() - first);
+  scan_strip(new_cells, ahead);
+  // Listing would take most of the time, and likely be of no use.
+  if (first == 0) is_listing_ = !is_nearly_all(changes_.count, scanned_);
+  if (scanned_ < cells() || is_listing_ || has_nearly_all_changed()) return;
+  const std::uint8_t* all_new_cells = new_cells - first * format_.bytes;
+  start(format_, old_cells_);
+  while (scanned_ < cells()) scan_strip(all_new_cells + scanned_ * format_.bytes, ahead);
+}
+
+void ChangeScan::scan_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
+  const std::size_t count = std::min(kStripCells, cells() - scanned_);
   const std::size_t width = format_.bytes;
-  changes_.count += kernels::find_changes(
-      width, old_cells_.data() + first * width, new_cells, count, static_cast<std::uint32_t>(first),
-      {&changes_.position_room[changes_.count], changes_.old_bits.data() + changes_.count * width,
-       changes_.new_bits.data() + changes_.count * width},
-      ahead);
+  kernels::ChangeLists lists{};
+  if (is_listing_) {
+    lists = {&changes_.position_room[changes_.count],
+             changes_.old_bits.data() + changes_.count * width,
+             changes_.new_bits.data() + changes_.count * width};
+  }
+  changes_.count += kernels::find_changes(width, &old_cells_[scanned_ * width], new_cells, count,
+                                          static_cast<std::uint32_t>(scanned_), lists, ahead);
   scanned_ += count;
 }
 

@@ -40,7 +40,7 @@ class ChangeScan {
   static constexpr std::size_t kPasses = 2;  // For ReadAhead.
 
   void start(const CellFormat& format, Bytes old_cells);
-  // The next kStripCells new cells, or all that are left.
+  // The next kStripCells new cells, or all that are left. They follow the last ones in memory.
   void add_strip(const std::uint8_t* new_cells, ReadAhead& ahead);
   // The whole chunk at once.
   void run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells);
@@ -48,12 +48,20 @@ class ChangeScan {
   [[nodiscard]] const CellFormat& format() const { return format_; }
   [[nodiscard]] std::size_t cells() const { return old_cells_.size() / format_.bytes; }
   [[nodiscard]] Bytes old_cells() const { return old_cells_; }
-  [[nodiscard]] const Changes& changes() const { return changes_; }  // In order of place.
+  [[nodiscard]] bool has_nearly_all_changed() const {
+    return is_nearly_all(changes_.count, cells());
+  }
+  // In order of place. If nearly all have changed, only the count is good.
+  [[nodiscard]] const Changes& changes() const { return changes_; }
 
  private:
+  static bool is_nearly_all(std::size_t some, std::size_t all) { return some > all - all / 8; }
+  void scan_strip(const std::uint8_t* new_cells, ReadAhead& ahead);
+
   CellFormat format_;
   Bytes old_cells_;
   std::size_t scanned_ = 0;
+  bool is_listing_ = true;
   Changes changes_;
 };
 

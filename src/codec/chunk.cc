@@ -19,19 +19,11 @@ Buffer encode_whole(const CellFormat& format, Bytes cells) {
   return scratch;
 }
 
-}  // namespace
-
-CellFormat scan_format(DType dtype, Profile profile) {
-  CellFormat format = cell_format(dtype);
-  if (profile == Profile::kSliceable) format.exponent_mask = 0;
-  return format;
-}
-
-Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
+Buffer encode_relative(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
   thread_local Buffer scratch;
   const CellFormat& format = scan.format();
   // Once nearly every cell changes, saying which ones did saves nothing and takes longer.
-  const bool codes_all = scan.changes().count > scan.cells() - scan.cells() / 8;
+  const bool codes_all = scan.has_nearly_all_changed();
   std::uint8_t* out = room_for(
       scratch, codes_all ? all_steps_bound_bytes(scan.cells(), format) : sparse_bound_bytes(scan));
   BitWriter writer(out);
@@ -42,11 +34,29 @@ Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
   } else {
     put_sparse(writer, scan, ahead);
   }
-  Buffer relative(out, writer.end());
+  return {out, writer.end()};
+}
+
+}  // namespace
+
+CellFormat scan_format(DType dtype, Profile profile) {
+  CellFormat format = cell_format(dtype);
+  if (profile == Profile::kSliceable) format.exponent_mask = 0;
+  return format;
+}
+
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
   // Real weights never compress to this share, so trying would only cost time.
-  if (relative.size() * 5 <= new_cells.size() * 2) return relative;
-  Buffer whole = encode_whole(format, new_cells);
-  return whole.size() <= relative.size() ? whole : relative;
+  const auto is_small = [&](std::size_t bytes) { return bytes * 5 <= new_cells.size() * 2; };
+  Buffer whole;
+  if (scan.has_nearly_all_changed()) {
+    const std::size_t likely = estimate_all_steps_bytes(scan.format(), scan.old_cells(), new_cells);
+    if (!is_small(likely)) whole = encode_whole(scan.format(), new_cells);
+    if (!whole.empty() && whole.size() < likely - likely / 32) return whole;
+  }
+  Buffer relative = encode_relative(scan, new_cells, ahead);
+  if (whole.empty() && !is_small(relative.size())) whole = encode_whole(scan.format(), new_cells);
+  return std::move(whole.empty() || relative.size() < whole.size() ? relative : whole);
 }
 
 Buffer encode_whole_chunk(DType dtype, Bytes cells) {

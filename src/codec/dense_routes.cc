@@ -24,7 +24,7 @@ Cell unzigzag(Cell value) {
 }
 
 template <typename Cell>
-void put_steps(BitWriter& writer, const Steps<Cell> coding, Bytes old_cells, Bytes new_cells) {
+int fit_pivot(const Steps<Cell> coding, Bytes old_cells, Bytes new_cells) {
   const std::size_t count = old_cells.size() / sizeof(Cell);
   PivotFit<Cell> fit;
   for (std::size_t i = 0; i < count; i += PivotFit<Cell>::stride(count)) {
@@ -32,7 +32,27 @@ void put_steps(BitWriter& writer, const Steps<Cell> coding, Bytes old_cells, Byt
     fit.add(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
             coding.exponent(old_cell));
   }
-  const int pivot = fit.pivot();
+  return fit.pivot();
+}
+
+template <typename Cell>
+std::size_t estimate_steps(const Steps<Cell> coding, Bytes old_cells, Bytes new_cells) {
+  const std::size_t count = old_cells.size() / sizeof(Cell);
+  const std::size_t stride = count / 2048 | 1;
+  const int pivot = fit_pivot(coding, old_cells, new_cells);
+  std::size_t bits = 0;
+  for (std::size_t i = 0; i < count; i += stride) {
+    const auto old_cell = load<Cell>(old_cells.data(), i);
+    bits += size_code_bits(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
+                           Steps<Cell>::order(pivot, coding.exponent(old_cell)));
+  }
+  return bits * stride / 8;
+}
+
+template <typename Cell>
+void put_steps(BitWriter& writer, const Steps<Cell> coding, Bytes old_cells, Bytes new_cells) {
+  const std::size_t count = old_cells.size() / sizeof(Cell);
+  const int pivot = fit_pivot(coding, old_cells, new_cells);
   BitWriter local = writer;
   local.put(static_cast<std::uint64_t>(pivot), kPivotBits);
   for (std::size_t i = 0; i < count; ++i) {
@@ -83,6 +103,12 @@ void join_planes(const std::uint8_t* __restrict planes, std::size_t count, int r
 }
 
 }  // namespace
+
+std::size_t estimate_all_steps_bytes(const CellFormat& format, Bytes old_cells, Bytes new_cells) {
+  return with_cell_type(format.bytes, [&]<typename Cell>(Cell) {
+    return estimate_steps(Steps<Cell>(format), old_cells, new_cells);
+  });
+}
 
 void put_all_steps(BitWriter& writer, const CellFormat& format, Bytes old_cells, Bytes new_cells) {
   with_cell_type(format.bytes, [&]<typename Cell>(Cell) {

@@ -110,6 +110,15 @@ std::size_t find_cells(const std::uint8_t* old_cells, const std::uint8_t* new_ce
   ReadAhead local = ahead;
   std::array<std::uint64_t, kStripCells / 64> changed;
   compare<Cell>(old_cells, new_cells, count, changed.data(), local);
+  if (out.positions == nullptr) {
+    std::size_t found = 0;
+    for (std::size_t word = 0; 64 * word < count; ++word) {
+      keep_pace<64 * sizeof(Cell)>(local, 64 * sizeof(Cell) * word);
+      found += hwy::PopCount(changed[word]);
+    }
+    ahead = local;
+    return found;
+  }
   const std::size_t found = list_set_bits<Cell>(changed.data(), divide_up<std::size_t>(count, 64),
                                                 first, out.positions, local);
   ahead = local;

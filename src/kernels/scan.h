@@ -17,7 +17,8 @@ struct ChangeLists {
 };
 
 // Lists the cells that differ, among at most kStripCells that are numbered from `first`, in
-// order of place. Returns how many there are. It counts as two passes.
+// order of place. Returns how many there are, and with no lists it only counts. It counts as two
+// passes.
 std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
                          const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
                          ChangeLists out, ReadAhead& ahead);

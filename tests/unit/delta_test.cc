@@ -120,6 +120,21 @@ TEST_F(Delta, ManyWritersMakeOneDeltaAndTheirNumberMayChange) {
   }
 }
 
+TEST(UnevenChunk, RoundTripsWhetherItsStartOrItsEndIsAllChanged) {
+  Random random(2);
+  Model old;
+  old.add("w", DType::kBF16, {100'000}, random);
+  for (const auto& [first, end] : {std::pair(0, 5000), {0, 95'000}, {5000, 100'000}}) {
+    Model next = old;
+    for (std::ptrdiff_t cell = first; cell < end; ++cell) next["w"].bytes[2 * cell] ^= 1;
+    const Buffer delta = diff(*old.open(), *next.open());
+    EXPECT_LT(delta.size(), end - first);
+    Model worker = old;
+    sparsesync::apply(*worker.open(), delta);
+    EXPECT_EQ(worker, next);
+  }
+}
+
 // Untouched pages cost no memory.
 TEST(HugeTensor, ChangesLandOnBothSidesOfTwoToThe31And32) {
   constexpr std::int64_t kTwoTo31 = std::int64_t{1} << 31;
