@@ -17,6 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
+include(cmake/kernels.cmake)
 
 if(SPARSESYNC_SANITIZE)
   add_compile_options(-fsanitize=${SPARSESYNC_SANITIZE} -fno-sanitize-recover=all -g1)
@@ -32,9 +33,7 @@ target_compile_options(sparsesync_internal INTERFACE
   # These misfire inside libstdc++ when GCC optimises.
   $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-stringop-overflow -Wno-array-bounds
                            -Wno-maybe-uninitialized>)
-# The kernels keep vectors in arrays, which SVE's sizeless types do not allow.
-target_compile_definitions(sparsesync_internal INTERFACE
-  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3)"
+target_compile_definitions(sparsesync_internal INTERFACE ${kernel_definitions}
   SPARSESYNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(sparsesync_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
@@ -51,9 +50,6 @@ if(SPARSESYNC_SANITIZE)
     endif()
   endforeach()
 endif()
-# GCC would otherwise join the kernels' scalar stores into vectors by way of memory, which stalls.
-file(GLOB kernel_sources src/kernels/*.cc)
-set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 add_library(sparsesync::sparsesync ALIAS sparsesync)
 target_include_directories(sparsesync PUBLIC include)
 target_include_directories(sparsesync SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})
