@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
-from chain import check_generator, measure_chain
+from chain import compare_generator, measure_chain
 from chart import draw_chart
 from projection import break_even, project
 from speed import measure_speed
 from sweep import measure_sweep
 
 SWEEP_BYTES = 64 << 20
+GENERATOR_TOLERANCE = 0.05
 
 
 def format_cell(key: str, value) -> str:
@@ -42,7 +43,7 @@ def print_table(title: str, rows: list[dict], leave_out: tuple[str, ...] = ()) -
 
 def run_chains(folders: list[Path]) -> dict:
     chains = [measure_chain(folder) for folder in folders]
-    generator = check_generator(chains[0])
+    generator = compare_generator(chains[0])
     rows = [*chains, generator]
     print_table("Whole deltas", rows, ("recipe_bits",))
     print_table(
@@ -78,8 +79,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default="bench.json")
     parser.add_argument("--chart", type=Path, default="bench.png")
     options = parser.parse_args()
-    if options.megabytes < 160 or options.rounds < 1:
-        parser.error("it takes 160 MiB or more, and one round or more")
+    if not 160 <= options.megabytes < 2048 or options.rounds < 1:
+        parser.error("it takes from 160 MiB to under zstd's limit of 2048, and one round or more")
     for path in (options.json, options.chart):
         if not path.parent.is_dir():
             parser.error(f"there is no folder {str(path.parent)!r}")
@@ -87,16 +88,17 @@ def main() -> None:
 
     results = run_chains(options.chains) if options.chains else {}
     results |= run_speed(options)
-    if options.chains:
-        results["projection"] = project(results["speed"], results["chains"][0]["bits_per_change"])
-        print_table("A projection, at 1% changed", results["projection"])
+    results["projection"] = project(results["speed"])
+    print_table("A projection of that model", results["projection"])
     if not options.no_sweep:
         results["sweep"] = measure_sweep(SWEEP_BYTES)
         print_table("Dtypes and densities", results["sweep"], ("methods",))
     options.json.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nEvery row was exact. See {options.json} and {options.chart}.")
+    if options.chains and results["generator"]["furthest_from_chain"] > GENERATOR_TOLERANCE:
+        sys.exit("The generator's steps are unlike those of the first chain.")
     if any(case["beaten_by"] for case in results.get("sweep", [])):
-        sys.exit("In some case above, a published recipe is both smaller and faster.")
+        sys.exit("In some case above, another method is smaller, and encodes or applies faster.")
 
 
 if __name__ == "__main__":

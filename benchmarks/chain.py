@@ -19,11 +19,9 @@ GENERATED_BYTES = 128 << 20
 
 def load(path: Path) -> Weights:
     tensors = safetensors.torch.load_file(path)
-    return {
-        name: tensor.view(torch.int16).numpy().view(DTYPES["BF16"])
-        for name, tensor in tensors.items()
-        if tensor.dtype == torch.bfloat16
-    }
+    if any(tensor.dtype != torch.bfloat16 for tensor in tensors.values()):
+        sys.exit(f"{path} has tensors that are not BF16")
+    return {name: t.view(torch.int16).numpy().view(DTYPES["BF16"]) for name, t in tensors.items()}
 
 
 def measure_steps(name: str, steps: Iterable[tuple[Weights, Weights]]) -> dict:
@@ -60,9 +58,10 @@ def measure_chain(folder: Path) -> dict:
     return measure_steps(folder.name, itertools.pairwise(map(load, paths)))
 
 
-def check_generator(real: dict) -> dict:
+def compare_generator(real: dict) -> dict:
+    """At the same share changed."""
     made = measure_steps("generated", [training_step(GENERATED_BYTES, share=real["share_changed"])])
-    keys = ("share_changed", "share_single_steps", "entropy_bits", "bits_per_change")
+    keys = ("share_single_steps", "entropy_bits", "bits_per_change")
     errors = [made[key] / real[key] - 1 for key in keys]
     errors += [made["recipe_bits"][name] / bits - 1 for name, bits in real["recipe_bits"].items()]
     return made | {"furthest_from_chain": max(map(abs, errors))}

@@ -1,7 +1,7 @@
 """Synthetic weights before and after an optimizer step on FP32 master weights.
 
 The model is that of a pretrained BF16 checkpoint some way into training: normal weights, each
-moved off its BF16 value by earlier updates, and a normal update. chain.py checks it against a run.
+moved off its BF16 value by earlier updates, and a normal update. bench.py checks it against a run.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""What a BF16 step would cost an ideal code, and what knowing rows or columns would save it."""
+"""A BF16 step's entropy given the old exponents, and what knowing rows or columns would save."""
 
 from collections import Counter
 

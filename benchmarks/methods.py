@@ -41,7 +41,7 @@ class Contest:
         self.sizes[DENSE] = count_bytes(self.new)
 
     def run_patch_from(self) -> None:
-        """The command at its default level, on files in memory."""
+        """One run of the command at its default level, on files in memory."""
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
             old, new, patch = (Path(folder, name) for name in ("old", "new", "patch"))
             for path, weights in ((old, self.old), (new, self.new)):

@@ -3,7 +3,6 @@
 from methods import OURS
 
 MODELS = {"8B": 8e9, "30B": 30e9, "106B": 106e9, "671B": 671e9, "1T": 1e12}
-SHARE_CHANGED = 0.01
 # The paper's share of a value's bytes that compression leaves: the middle of its 0.6 to 0.7.
 VALUE_RATIO = 0.65
 
@@ -31,10 +30,10 @@ def break_even(speed: dict) -> list[dict]:
     ]
 
 
-def project(speed: dict, bits_per_change: float) -> list[dict]:
-    rows = []
+def project(speed: dict) -> list[dict]:
+    rows, bits_per_change = [], our_row(speed, 1)["bits_per_change"]
     for model, elements in MODELS.items():
-        changed, scale = SHARE_CHANGED * elements, 2 * elements / speed["model_bytes"]
+        changed, scale = speed["share_changed"] * elements, 2 * elements / speed["model_bytes"]
         rows.append(
             {
                 "model": model,

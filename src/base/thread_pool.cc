@@ -37,6 +37,7 @@ void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& 
   task_ = &task;
   count_ = count;
   next_ = 0;
+  has_failed_ = false;
   busy_ = helpers_.size();
   ++round_;
   changed_.notify_all();
@@ -67,10 +68,11 @@ void ThreadPool::take_tasks() {
     for (std::size_t first = next_; first < count_;) {
       const std::size_t end = first + divide_up(count_ - first, 2 * size_);
       if (!next_.compare_exchange_weak(first, end)) continue;
-      for (; first < end; ++first) (*task_)(first);
+      for (; first < end && !has_failed_; ++first) (*task_)(first);
     }
   } catch (...) {
     next_ = count_;
+    has_failed_ = true;
     const std::lock_guard lock(mutex_);
     if (!failure_) failure_ = std::current_exception();
   }

@@ -35,6 +35,7 @@ class ThreadPool {
   const std::function<void(std::size_t)>* task_ = nullptr;
   std::size_t count_ = 0;
   std::atomic<std::size_t> next_ = 0;
+  std::atomic<bool> has_failed_ = false;
   std::size_t round_ = 0;
   std::size_t busy_ = 0;
   bool closing_ = false;

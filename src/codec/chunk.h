@@ -12,8 +12,8 @@ enum class Route : std::uint8_t { kSparse = 0, kSteps = 1, kPlanes = 2, kRaw = 3
 // The format to start a ChangeScan with.
 CellFormat scan_format(DType dtype, Profile profile);
 
-// Codes a chunk that has changes by its cheapest route. A payload is never more than one byte
-// larger than the cells.
+// Codes a chunk that has changes by its cheapest route, or nearly so. A payload is never more than
+// one byte larger than the cells.
 Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead);
 // The same, without old values.
 Buffer encode_whole_chunk(DType dtype, Bytes cells);

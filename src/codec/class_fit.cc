@@ -114,7 +114,7 @@ kernels::ClassBoundaries fit_classes(const StepCounts& steps, std::size_t total)
   if (total < 4) return {};
   std::array<Bin, kMostBins> bins;
   std::size_t count = make_bins(steps, total, bins);
-  std::array<std::int64_t, kMostBins> losses;
+  std::array<std::int64_t, kMostBins> losses{};
   for (std::size_t i = 0; i + 1 < count; ++i) losses[i] = loss_of_joining(bins[i], bins[i + 1]);
   for (; count > 1; --count) {
     const auto i = static_cast<std::size_t>(std::min_element(losses.data(), &losses[count - 1]) -

@@ -12,7 +12,7 @@ namespace sparsesync {
 inline std::size_t all_steps_bound_bytes(std::size_t cells, const CellFormat& format) {
   return cells * (2 * format.bytes + 1) + 64;
 }
-// From a sample, and good to a few percent.
+// From a sample.
 std::size_t estimate_all_steps_bytes(const CellFormat& format, Bytes old_cells, Bytes new_cells);
 // A step for each cell, zero included.
 void put_all_steps(BitWriter& writer, const CellFormat& format, Bytes old_cells, Bytes new_cells);

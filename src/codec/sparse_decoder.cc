@@ -67,7 +67,7 @@ void take_sizes(BitReader& reader, const Steps<Cell> coding, const ClassBoundari
   if (classes > boundaries.classes) fail_bad_chunk();
   SubsetCoder subsets;
   thread_local std::vector<std::uint32_t> scratch;
-  std::uint32_t* large = room_for(scratch, changes.count + 1);
+  std::uint32_t* large = room_for(scratch, changes.count);
   std::size_t count = 0;
   for (std::size_t cls = 0; cls < classes; ++cls) {
     const std::span<std::uint32_t> found = subsets.take(

@@ -29,7 +29,7 @@ std::uint64_t rarity_code(int rarity, int expected) {
   return static_cast<std::uint64_t>(distance > 0 ? 2 * distance + 1 : -2 * distance);
 }
 
-// Lists the others of `total` items. `out` may be where the items are, and has room for one more.
+// Lists the others of `total` items. `out` may be where the items are.
 std::span<std::uint32_t> complement(std::span<const std::uint32_t> items, std::size_t total,
                                     std::uint32_t* out) {
   thread_local Buffer scratch;
@@ -78,7 +78,7 @@ void SubsetCoder::put(BitWriter& writer, std::span<const std::uint32_t> marked, 
   expected_ = rarity + span;
   thread_local std::vector<std::uint32_t> others;
   kernels::put_gaps(writer, divisor_of(rarity),
-                    rarity < 0 ? complement(marked, total, room_for(others, total + 1)) : marked,
+                    rarity < 0 ? complement(marked, total, room_for(others, total)) : marked,
                     total);
 }
 

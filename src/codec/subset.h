@@ -15,7 +15,7 @@ class SubsetCoder {
  public:
   // `marked` ascends.
   void put(BitWriter& writer, std::span<const std::uint32_t> marked, std::size_t total, int span);
-  // `marked` has room for `total` items and one more. Returns the part that is filled.
+  // `marked` has room for `total` items. Returns the part that is filled.
   std::span<std::uint32_t> take(BitReader& reader, std::uint32_t* marked, std::size_t total,
                                 int span);
 

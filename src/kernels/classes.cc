@@ -17,7 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace sparsesync::kernels::HWY_NAMESPACE {
 
 constexpr std::size_t kGroupWords = ClassIndex::kGroupWords;
-constexpr std::size_t kSheetWords = kSheetCells / 64;
+
 // Tallied at a time, within L1.
 constexpr std::size_t kSegmentWords = kGroupWords * kGroupWords;
 
@@ -201,7 +201,7 @@ std::size_t slice_sheets([[maybe_unused]] const ClassTable& table, [[maybe_unuse
     for (std::size_t column = 0; column < kSheetColumns; column += kColumns) {
       keep_pace<kSheetRows * kColumns * sizeof(Cell)>(local, 0);
       slicer.slice(&cells[(sheet * kSheetCells + column) * sizeof(Cell)],
-                   sheet * kSheetWords + column * kSheetRows / 64, out);
+                   (sheet * kSheetCells + column * kSheetRows) / 64, out);
     }
   }
   ahead = local;
