@@ -15,7 +15,7 @@ kernels::Divisor divisor_of(int rarity) {
   return kernels::Divisor(static_cast<unsigned>(std::abs(rarity)));
 }
 
-// In 48ths of a bit.
+// In 48ths of a bit. A third takes 79 of them, on average.
 std::size_t estimate_subset(int rarity, std::size_t marked, std::size_t total) {
   const kernels::Divisor divisor = divisor_of(rarity);
   const std::size_t listed = rarity < 0 ? total - marked : marked;

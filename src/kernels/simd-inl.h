@@ -30,7 +30,7 @@ HWY_INLINE std::uint32_t lowest_bit(std::uint64_t bits) {
   return static_cast<std::uint32_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(bits));
 }
 
-// At least 63 if they are.
+// The same, but 63 or 64 if no bit is set.
 HWY_INLINE std::uint32_t lowest_bit_or_any(std::uint64_t bits) {
 #if SPARSESYNC_BMI
   return static_cast<std::uint32_t>(_tzcnt_u64(bits));
