@@ -1,8 +1,9 @@
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._options import Profile, cast_dtype, join, profile_named
-from sparsesync._weights import LiveTarget, LiveWeights, Weights, failing_together, open_source
+from sparsesync._options import Profile, cast_dtype, profile_named
+from sparsesync._ranks import failing_together, join
+from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
 
 
 def digest(

@@ -2,9 +2,8 @@ from collections.abc import Iterable
 from typing import Literal
 
 from sparsesync import _core
-from sparsesync._options import count, path
+from sparsesync._options import Path, count, path
 from sparsesync._store import as_store
-from sparsesync._weights import Path
 
 
 class Follower:

@@ -2,11 +2,12 @@
 
 import operator
 import os
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from sparsesync import _core
 from sparsesync._dtypes import dtype_name
 
+Path: TypeAlias = str | os.PathLike[str]
 Profile: TypeAlias = Literal["smallest", "sliceable"]
 
 
@@ -34,12 +35,3 @@ def cast_dtype(dtype: object) -> str | None:
     if dtype is not None and dtype_name(dtype) is None:
         raise ValueError(f"dtype must be BF16 or F16, not {dtype!r}")
     return None if dtype is None else dtype_name(dtype)
-
-
-def join(group: Any, timeout: float | None) -> _core.Group | None:
-    """Collective."""
-    if group is None:
-        return None
-    from sparsesync.torch._group import Exchange
-
-    return _core.open_group(Exchange(group, timeout))

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from sparsesync import _core
-from sparsesync._options import Profile, cast_dtype, count, join, path, profile_named
+from sparsesync._listing import Listable
+from sparsesync._options import Path, Profile, cast_dtype, count, path, profile_named
+from sparsesync._ranks import failing_together, join
 from sparsesync._store import as_store
 from sparsesync._tracker import Tracker
-from sparsesync._weights import Listable, Path, Weights, failing_together, open_source
+from sparsesync._weights import Weights, open_source
 
 _Result = TypeVar("_Result")
 

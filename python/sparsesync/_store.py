@@ -5,8 +5,7 @@ from typing import Protocol
 
 from sparsesync import _core
 from sparsesync._errors import UnsupportedError
-from sparsesync._options import path
-from sparsesync._weights import Path
+from sparsesync._options import Path, path
 
 
 class Backend(Protocol):

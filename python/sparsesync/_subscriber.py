@@ -3,9 +3,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._options import count, join, path
+from sparsesync._listing import Engine, Listable
+from sparsesync._options import Path, count, path
+from sparsesync._ranks import join
 from sparsesync._store import as_store
-from sparsesync._weights import Engine, EngineTarget, Listable, LiveTarget, LiveWeights, Path
+from sparsesync._weights import EngineTarget, LiveTarget, LiveWeights
 
 
 class Update:

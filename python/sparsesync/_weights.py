@@ -1,6 +1,5 @@
 """Turns what a caller passes as `weights` into a source or a target."""
 
-import contextlib
 import json
 import os
 import sys
@@ -11,6 +10,8 @@ from typing import Any, Protocol, TypeAlias
 from sparsesync import _core
 from sparsesync._arrays import HOST, Block, blocks_of
 from sparsesync._errors import UnsupportedError
+from sparsesync._listing import Engine, Listable, Listing
+from sparsesync._options import Path
 
 
 class Module(Protocol):
@@ -19,49 +20,6 @@ class Module(Protocol):
     def named_modules(self) -> Iterator[tuple[str, Any]]: ...
 
 
-class Listing:
-    """The blocks of some weights, as they are at each call."""
-
-    def blocks(self) -> list[Block] | None:
-        raise NotImplementedError
-
-    def choose_names(self, is_known: Callable[[str], bool]) -> bool:
-        """As in sparsesync/weights.h. Returns whether the blocks are now others."""
-        return False
-
-    def release(self) -> None:
-        """Lets go of any memory that it has remembered."""
-
-
-class Listable:
-    """Weights that are a part of a model, or are computed from one."""
-
-    # Weights of the same identity have the same stamp.
-    identity: object = None
-
-    def listing(self, *, is_live: bool) -> Listing:
-        raise NotImplementedError
-
-    def stamp(self, group: Any, threads: int, timeout: float | None) -> dict[str, Any]:
-        """Collective. What each version's metadata is to say of them."""
-        return {}
-
-    def side_files(self) -> dict[str, str]:
-        return {}
-
-    def object_to(self, stamp: dict[str, Any], metadata: dict[str, Any]) -> str | None:
-        """Why they cannot take a version that has this metadata."""
-        return None
-
-
-class Engine:
-    """Weights that need their own loader beside patches, which only a Subscriber can drive."""
-
-    def engine_listing(self) -> Listing:
-        raise NotImplementedError
-
-
-Path: TypeAlias = str | os.PathLike[str]
 LiveWeights: TypeAlias = Module | Mapping[str, Any] | Listable
 Weights: TypeAlias = LiveWeights | Iterable[tuple[str, Any]] | Path
 
@@ -119,18 +77,6 @@ def open_source(weights: Weights) -> _core.Source:
     # One pair at a time, because a generator may yield every tensor from the same buffer.
     batches = map(lambda pair: [pair], weights)  # noqa: C417 - a genexpr keeps the pair
     return _core.open_source(Catalog(_Pairs(lambda: next(batches, None))), True)
-
-
-@contextlib.contextmanager
-def failing_together(group: Any, call: Callable[[_core.Source], object]) -> Iterator[None]:
-    """Surrounds the preparation for a collective call, which the other ranks are waiting in."""
-    try:
-        yield
-    except Exception as error:
-        if group is not None:
-            with contextlib.suppress(Exception):
-                call(_core.failed_source(f"{type(error).__name__}: {error}"))
-        raise
 
 
 class LiveTarget:

@@ -12,8 +12,8 @@ from sparsesync import _core
 from sparsesync._arrays import is_dtensor
 from sparsesync._errors import UnsupportedError
 from sparsesync._follower import Follower
+from sparsesync._options import Path
 from sparsesync._publisher import Publisher, Report
-from sparsesync._weights import Path
 from sparsesync.torch import merged
 
 __all__ = ["PublishCallback", "WeightTransfer"]

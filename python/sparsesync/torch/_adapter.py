@@ -5,7 +5,7 @@ from typing import Any
 from sparsesync import _core
 from sparsesync._delta import digest
 from sparsesync._errors import UnsupportedError
-from sparsesync._weights import Listable, Listing
+from sparsesync._listing import Listable, Listing
 from sparsesync.torch._module import ModuleListing, own_tensors
 from sparsesync.torch._peft import NamedTensors, base_model, plain_tensors
 

@@ -14,9 +14,8 @@ import torch.distributed as dist
 
 from sparsesync import _core
 from sparsesync._errors import StoreError
-from sparsesync._options import count
+from sparsesync._options import Path, count
 from sparsesync._store import as_store
-from sparsesync._weights import Path
 from sparsesync.torch._group import reason
 
 # Added to the count of messages by a rank that leaves.

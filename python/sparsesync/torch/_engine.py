@@ -5,7 +5,8 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of, in_elements
-from sparsesync._weights import Engine, Listing, is_module
+from sparsesync._listing import Engine, Listing
+from sparsesync._weights import is_module
 from sparsesync.torch._layers import Slot, extras_of, layout_of, lineage
 from sparsesync.torch._routes import Plan, Route
 from sparsesync.torch._tracing import LoadWeights, Tracer

@@ -8,7 +8,7 @@ import torch
 
 from sparsesync._arrays import Computed, is_dtensor
 from sparsesync._errors import UnsupportedError
-from sparsesync._weights import Listable, Listing
+from sparsesync._listing import Listable, Listing
 from sparsesync.torch._dtensor import local_blocks
 from sparsesync.torch._module import ModuleListing, own_tensors
 from sparsesync.torch._peft import NamedTensors, base_model, plain_tensors

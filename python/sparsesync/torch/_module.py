@@ -9,7 +9,7 @@ import torch
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._weights import Listable, Listing
+from sparsesync._listing import Listable, Listing
 from sparsesync.torch._checkpoint_names import CheckpointNames
 
 

@@ -1,0 +1,48 @@
+"""What weights implement if they are more than a mapping of names to arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sparsesync._arrays import Block
+
+
+class Listing:
+    """The blocks of some weights, as they are at each call."""
+
+    def blocks(self) -> list[Block] | None:
+        raise NotImplementedError
+
+    def choose_names(self, is_known: Callable[[str], bool]) -> bool:
+        """As in sparsesync/weights.h. Returns whether the blocks are now others."""
+        return False
+
+    def release(self) -> None:
+        """Lets go of any memory that it has remembered."""
+
+
+class Listable:
+    """Weights that are a part of a model, or are computed from one."""
+
+    # Weights of the same identity have the same stamp.
+    identity: object = None
+
+    def listing(self, *, is_live: bool) -> Listing:
+        raise NotImplementedError
+
+    def stamp(self, group: Any, threads: int, timeout: float | None) -> dict[str, Any]:
+        """Collective. What each version's metadata is to say of them."""
+        return {}
+
+    def side_files(self) -> dict[str, str]:
+        return {}
+
+    def object_to(self, stamp: dict[str, Any], metadata: dict[str, Any]) -> str | None:
+        """Why they cannot take a version that has this metadata."""
+        return None
+
+
+class Engine:
+    """Weights that need their own loader beside patches, which only a Subscriber can drive."""
+
+    def engine_listing(self) -> Listing:
+        raise NotImplementedError
