@@ -80,7 +80,7 @@ class Tracer:
         self.load(copy, names, watcher)
         # Again, for a copy that only the loader's first run makes.
         self._require_copies_refreshed(watcher)
-        plan = Plan(names, watcher, slots_of(self._model))
+        plan = Plan(names, watcher.ledger, slots_of(self._model))
         for name in plan.patched():
             if any(lazy_layers.intersection(lineage(path)) for path in plan.layers(name)):
                 plan.doubts[name] = "its layer, or one around it, makes a value while it serves"
@@ -108,7 +108,8 @@ class Tracer:
             if layout_of(slot.weight()) != layout or not watcher.is_untouched(slot.weight()):
                 return f"given only other tensors, the loader also writes to {slot}"
         reached = {slot for name in plan.doubts for slot in plan.holders[name]}
-        is_idle = not plan.doubts.keys() <= watcher.used | watcher.doubts.keys() or any(
+        seen = watcher.ledger.used | watcher.ledger.doubts.keys()
+        is_idle = not plan.doubts.keys() <= seen or any(
             slot in reached and watcher.is_untouched(tensor)
             for slot, tensor in slots_of(self._model)
         )
@@ -125,7 +126,8 @@ class Tracer:
 
     def _require_all_loaded(self, names: list[str], watcher: Watcher) -> None:
         if missing := [slot for slot, _ in self._left_alone(watcher) if slot.is_parameter]:
-            used = watcher.used.union(*(held.names() for held in watcher.survivors().values()))
+            ledger = watcher.ledger
+            used = ledger.used.union(*(held.names() for held in ledger.survivors().values()))
             unused = [name for name in names if name not in used]
             raise MismatchError(
                 f"the loader wrote nothing to the engine's {_some(missing)}"

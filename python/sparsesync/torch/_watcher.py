@@ -1,20 +1,16 @@
-"""Watches one thread run a loader, and notes what each storage holds of the checkpoint."""
+"""Watches one thread run a loader, and enters each of its operations in a ledger."""
 
 import contextlib
-import gc
 import threading
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparsesync._arrays import hides_memory
-from sparsesync.torch._pieces import Piece, Tangled, byte_range, carry, is_all_of, range_of
+from sparsesync.torch._ledger import Ledger, storage_key
 
 _COPIES = {
     "clone",
@@ -32,49 +28,16 @@ _READ_NO_VALUES = {"record_stream", "is_pinned", "is_same_size", "is_set_to"}
 _ESCAPES = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}
 
 
-@dataclass
-class Contents:
-    storage: StorageWeakRef
-    pieces: dict[Piece, range] = field(default_factory=dict)
-    computed_from: set[str] = field(default_factory=set)
-
-    def names(self) -> set[str]:
-        return self.computed_from | {piece.name for piece in self.pieces}
-
-    def near(self, view: Any) -> list[Piece]:
-        seen = range_of(view)
-        return [
-            piece
-            for piece, held in self.pieces.items()
-            if seen and held.start < seen.stop and seen.start < held.stop
-        ]
-
-
-def storage_key(tensor: Any) -> int | None:
-    """None for a tensor that has no plain memory."""
-    if hides_memory(tensor) or tensor.is_meta or tensor.layout != torch.strided:
-        return None
-    return int(tensor.untyped_storage()._cdata)
-
-
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
     """`live` is the model's tensors. In a rehearsal, writes to them are left out."""
 
     def __init__(self, live: list[Any], *, rehearses: bool = False) -> None:
         super().__init__()
-        self.doubts: dict[str, str] = {}  # Why a tensor's pieces are not the whole story.
-        self.used: set[str] = set()  # Their values were read, and not just viewed.
+        self.ledger = Ledger(live)
         self._written: set[int | None] = set()
         self.saw_other_threads = False
         self._has_escapes = False
         self._rehearses = rehearses
-        # A weak reference keeps a storage's key from being used again.
-        self._live = {
-            key: StorageWeakRef(tensor.untyped_storage())
-            for tensor in live
-            if (key := storage_key(tensor)) is not None
-        }
-        self._contents: dict[int | None, Contents] = {}
         self._inputs: list[weakref.ref[Any]] = []
         self._thread = threading.get_ident()
 
@@ -92,10 +55,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def admit(self, name: str, tensor: Any) -> Any:
         """The tensor to give to the loader in place of this one."""
         with torch._C.DisableTorchFunction():
-            shape = tuple(tensor.shape)
-            piece = Piece(name, (0,) * len(shape), shape, 0, tensor.stride(), tensor.element_size())
-            if tensor.numel():
-                self._put(tensor, [piece])
+            self.ledger.note_input(name, tensor)
         return self.tag(name, tensor)
 
     def tag(self, name: str, tensor: Any) -> Any:
@@ -104,24 +64,21 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return tensor
 
     def is_untouched(self, tensor: Any) -> bool:
-        return (key := storage_key(tensor)) in self._live and key not in self._written
-
-    def survivors(self) -> dict[int | None, Contents]:
-        gc.collect()
-        return {key: held for key, held in self._contents.items() if not held.storage.expired()}
+        return self.ledger.is_live(tensor) and storage_key(tensor) not in self._written
 
     def has_left_anything(self) -> bool:
         is_blind = self.saw_other_threads or self._has_escapes
-        return is_blind or not self.survivors().keys() <= self._live.keys()
+        return is_blind or self.ledger.holds_any_outside_model()
 
     def note_thread(self, name: str) -> None:
         if threading.get_ident() != self._thread:
             self.saw_other_threads = True
-            self.doubts.setdefault(name, "the loader hands it to another thread")
+            self.ledger.doubts.setdefault(name, "the loader hands it to another thread")
 
     def note_escape(self, tensor: Any, how: str) -> None:
         self._written.add(storage_key(tensor))
-        self._has_escapes |= bool(self._read([tensor], f"the loader takes its memory with {how}()"))
+        if self.ledger.note_read([tensor], f"the loader takes its memory with {how}()"):
+            self._has_escapes = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -140,7 +97,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _write(self, func: Any, args: Any, kwargs: Any, changed: list[Any]) -> Any:
-        spared = [one for one in changed if self._rehearses and storage_key(one) in self._live]
+        spared = [one for one in changed if self._rehearses and self.ledger.is_live(one)]
         if spared and func is torch.ops.aten.copy_.default:
             args[1].expand(args[0].shape)  # It raises as the copy would.
             return args[0]
@@ -159,88 +116,28 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             return
         self._written.update(map(storage_key, changed))
         if is_copy:
-            self._note_copy(inputs[1], inputs[0])
+            self.ledger.note_copy(inputs[1], inputs[0])
         elif name in _FILLS and len(inputs) == 1:
-            self._overwrite(inputs[0], [])
+            self.ledger.overwrite(inputs[0], [])
         else:
-            self._note_computed(changed, self._read(inputs, f"the loader computes {name} on it"))
+            self._note_computation(name, inputs, changed)
 
     def _note_result(
         self, name: str, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any]
     ) -> None:
         if name in _COPIES and len(inputs) == 1:
-            self._note_copy(inputs[0], outputs[0])
+            self.ledger.note_copy(inputs[0], outputs[0])
         elif name in ("cat", "stack") and all(tensor.numel() for tensor in inputs):
             dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             sizes = [1 if name == "stack" else tensor.shape[dim] for tensor in inputs]
             for source, part in zip(inputs, outputs[0].split(sizes, dim), strict=True):
-                self._note_copy(source, part)
+                self.ledger.note_copy(source, part)
         else:
-            self._note_computed(outputs, self._read(inputs, f"the loader computes {name} on it"))
+            self._note_computation(name, inputs, outputs)
 
-    def _note_copy(self, source: Any, destination: Any) -> None:
-        held = self._contents.get(storage_key(source))
-        if storage_key(destination) is None or source.dtype != destination.dtype:
-            doubt = f"the loader converts it from {source.dtype} to {destination.dtype}"
-        elif storage_key(source) in self._live:
-            doubt = "the engine repacks it, or keeps a copy that is derived from it"
-        elif source.numel() != destination.numel():
-            doubt = "the loader repeats its elements"
-        else:
-            doubt = None
-        names = self._read([source], doubt) if doubt else set(held.computed_from if held else ())
-        carried = []
-        for piece in held.near(source) if held and not doubt else ():
-            self.used.add(piece.name)
-            try:
-                carried.append(carry(piece, source, destination.view(source.shape)))
-            except (Tangled, RuntimeError):
-                self.doubts.setdefault(piece.name, "the loader reorders its elements")
-                names.add(piece.name)
-        self._overwrite(destination, [piece for piece in carried if piece])
-        self._note_computed([destination], names)
-
-    def _overwrite(self, view: Any, pieces: list[Piece]) -> None:
-        key = storage_key(view)
-        held = self._contents.get(key)
-        # Two names that are loaded into one place of the model are tied.
-        tied = {piece.place for piece in pieces} if key in self._live else set()
-        for piece in held.near(view) if held else ():
-            try:
-                if piece.place in tied or not (lost := carry(piece, view, view)):
-                    continue
-                if is_all_of(lost, piece):
-                    del self._contents[key].pieces[piece]
-                    continue
-            except Tangled:
-                pass
-            self.doubts.setdefault(piece.name, "the loader writes over a part of it")
-        self._put(view, pieces)
-
-    def _read(self, tensors: list[Any], doubt: str) -> set[str]:
-        names: set[str] = set()
-        for tensor in tensors:
-            if held := self._contents.get(storage_key(tensor)):
-                read = {piece.name for piece in held.near(tensor)}
-                for name in read:
-                    self.doubts.setdefault(name, doubt)
-                self.used |= read
-                names |= read | held.computed_from
-        return names
-
-    def _note_computed(self, tensors: list[Any], names: set[str]) -> None:
-        for tensor in tensors if names else ():
-            if storage_key(tensor) is not None:
-                self._contents_of(tensor).computed_from |= names
-
-    def _put(self, tensor: Any, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            self._contents_of(tensor).pieces[piece] = byte_range(*piece.place, piece.width)
-
-    def _contents_of(self, tensor: Any) -> Contents:
-        if (key := storage_key(tensor)) not in self._contents:
-            self._contents[key] = Contents(StorageWeakRef(tensor.untyped_storage()))
-        return self._contents[key]
+    def _note_computation(self, name: str, inputs: list[Any], outputs: list[Any]) -> None:
+        read = self.ledger.note_read(inputs, f"the loader computes {name} on it")
+        self.ledger.note_computed(outputs, read)
 
 
 class _Escapes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
