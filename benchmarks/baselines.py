@@ -4,9 +4,10 @@ Each codes one tensor's bits, and works in pieces that stay in the cache whereve
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -19,7 +20,7 @@ Parts = tuple[bytes | np.ndarray, ...]
 Encoded = dict[str, Parts]
 
 
-def for_each_tensor(work: Callable[[str], object], names, threads: int) -> list:
+def for_each_tensor(work: Callable[[str], object], names: Iterable[str], threads: int) -> list:
     if threads == 1:
         return [work(name) for name in names]
     with ThreadPoolExecutor(threads) as pool:
@@ -33,13 +34,13 @@ class Recipe:
     apply_tensor: Callable[..., None]
 
     def encode(self, old: Weights, new: Weights, threads: int = 1) -> Encoded:
-        def encode_one(name):
+        def encode_one(name: str) -> Parts:
             return self.encode_tensor(bits_of(old[name]), bits_of(new[name]))
 
         return dict(zip(old, for_each_tensor(encode_one, old, threads), strict=True))
 
     def apply(self, weights: Weights, encoded: Encoded, threads: int = 1) -> None:
-        def apply_one(name):
+        def apply_one(name: str) -> None:
             self.apply_tensor(bits_of(weights[name]), *encoded[name])
 
         for_each_tensor(apply_one, encoded, threads)
@@ -54,7 +55,7 @@ def pieces(size: int) -> list[slice]:
     return [slice(first, first + PIECE_ELEMENTS) for first in range(0, size, PIECE_ELEMENTS)]
 
 
-def as_tensor(bits: np.ndarray):
+def as_tensor(bits: np.ndarray) -> Any:
     import torch  # Only this recipe needs it.
 
     return torch.from_numpy(bits.view(f"i{bits.itemsize}"))

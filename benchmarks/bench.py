@@ -17,7 +17,7 @@ SWEEP_BYTES = 64 << 20
 GENERATOR_TOLERANCE = 0.05
 
 
-def format_cell(key: str, value) -> str:
+def format_cell(key: str, value: list[str] | float | str | None) -> str:
     if value is None or isinstance(value, list):
         return ", ".join(value or ["-"])
     if isinstance(value, float) and key.startswith("share_"):

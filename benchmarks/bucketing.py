@@ -4,7 +4,6 @@ Both go through a directory and `sparsesync serve` on loopback, where a request 
 """
 
 import statistics
-import sys
 import tempfile
 import time
 import urllib.request
@@ -12,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import sparsesync
-from data import Weights, are_equal, training_step
+from data import Weights, copy_of, require_equal, training_step
 from serving import serving
+from timing import Timings
 
 TENSORS, SHAPE = 20_000, (64, 64)
 ROUNDS = 2
@@ -28,7 +28,7 @@ def requests_so_far(url: str) -> int:
 
 def main() -> None:
     old, new = training_step(TENSORS * 2 * SHAPE[0] * SHAPE[1], shape=SHAPE)
-    live = {name: array.copy() for name, array in old.items()}
+    live = copy_of(old)
     with tempfile.TemporaryDirectory() as folder, serving(folder) as url:
         writer, reader = sparsesync.open_store(folder), sparsesync.open_store(url)
         publisher, subscriber = sparsesync.Publisher(writer), sparsesync.Subscriber(reader, live)
@@ -50,17 +50,15 @@ def main() -> None:
 
         print(f"{'':<20} {'objects written':>16} {'worker requests':>16} {'ms':>8}")
         for name, method in (("in buckets", in_buckets), ("an object a tensor", one_by_one)):
-            samples = []
+            timings, samples = Timings(), []
             for before, after in [(old, new), (new, old)] * ROUNDS:
                 objects, requests = len(list(Path(folder).rglob("*"))), requests_so_far(url) + 1
-                start = time.perf_counter()
-                method(before, after)
-                spent = time.perf_counter() - start
+                timings.run(name, method, before, after)
                 written = len(list(Path(folder).rglob("*"))) - objects
-                samples.append((written, requests_so_far(url) - requests, 1000 * spent))
-                if not are_equal(live, after):
-                    sys.exit(f"{name}: the worker's bits differ")
-            written, requests, spent = map(statistics.median, zip(*samples, strict=True))
+                samples.append((written, requests_so_far(url) - requests))
+                require_equal(live, after, name)
+            written, requests = map(statistics.median, zip(*samples, strict=True))
+            spent = 1000 * timings.seconds(name)
             print(f"{name:<20} {written:>16.0f} {requests:>16.0f} {spent:>8.0f}")
 
 

@@ -6,6 +6,7 @@ moved off its BF16 value by earlier updates, and a normal update. bench.py check
 
 import functools
 import math
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +15,6 @@ Weights = dict[str, np.ndarray]
 
 TENSOR_SHAPE = (2048, 4096)
 WEIGHT_SCALE = 0.02
-# For master weights that never were BF16, as the PyTorch benchmarks make them.
-STEP_FOR_ONE_PERCENT = 2.4e-7
 # How far the earlier updates have moved a weight, in updates.
 DRIFT_STEPS = 33
 DTYPES = {
@@ -46,6 +45,15 @@ def count_bytes(weights: Weights) -> int:
 
 def are_equal(one: Weights, other: Weights) -> bool:
     return one.keys() == other.keys() and count_changed(one, other) == 0
+
+
+def require_equal(found: Weights, wanted: Weights, what: str) -> None:
+    if not are_equal(found, wanted):
+        sys.exit(f"{what} did not give the same bits")
+
+
+def copy_of(weights: Weights) -> Weights:
+    return {name: array.copy() for name, array in weights.items()}
 
 
 def copy_into(target: Weights, source: Weights) -> None:

@@ -1,6 +1,7 @@
 """A BF16 step's entropy given the old exponents, and what knowing rows or columns would save."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -20,11 +21,11 @@ def table_bits(counts: np.ndarray) -> float:
     return float(-(seen * np.log2(seen / counts.sum(axis=1)[rows])).sum())
 
 
-def log_gamma(values) -> np.ndarray:
+def log_gamma(values: np.ndarray | float) -> np.ndarray:
     return torch.lgamma(torch.as_tensor(values, dtype=torch.float64)).numpy()
 
 
-def best_gain(gain_in_nats) -> float:
+def best_gain(gain_in_nats: Callable[[float], np.ndarray]) -> float:
     return max(0, *(float(gain_in_nats(a).sum()) for a in CONCENTRATIONS)) / np.log(2)
 
 
@@ -44,7 +45,7 @@ def rate_gain(found: np.ndarray, expected: np.ndarray) -> float:
 def sign_gain(negative: np.ndarray, found: np.ndarray) -> float:
     """The same for a share of negative steps."""
 
-    def log_beta(a, b):
+    def log_beta(a: np.ndarray | float, b: np.ndarray | float) -> np.ndarray:
         return log_gamma(a) + log_gamma(b) - log_gamma(a + b)
 
     return best_gain(

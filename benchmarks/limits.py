@@ -34,7 +34,7 @@ class Reader:
         self._way = min(ways, key=timings.seconds)
 
     def read(self, threads: int) -> None:
-        def read_one(name):
+        def read_one(name: str) -> int:
             one, *two = (copy[name] for copy in self._copies)
             second = two[0].ctypes.data if two else None
             return self._read_arrays(self._way, one.ctypes.data, second, one.nbytes)

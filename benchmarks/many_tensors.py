@@ -1,11 +1,9 @@
 """Shows that time grows linearly with the number of small tensors."""
 
-import statistics
-import time
-
 import numpy as np
 
 import sparsesync
+from timing import Timings
 
 COUNTS = (2_000, 20_000, 200_000)
 ROUNDS = 5
@@ -17,16 +15,15 @@ def seconds_per_version(count: int) -> float:
     weights, live = ({f"w{i}": row for i, row in enumerate(rows)} for rows in (trainer, worker))
     store = sparsesync.open_store("memory://many")
     publisher, subscriber = sparsesync.Publisher(store), sparsesync.Subscriber(store, live)
-    times = []
+    timings = Timings()
     for step in range(ROUNDS + 1):
         trainer[:, step::100] += 1
-        start = time.perf_counter()
-        publisher.publish(weights)
-        subscriber.sync()
-        times.append(time.perf_counter() - start)
+        with timings.measure("delta" if step else "anchor"):
+            publisher.publish(weights)
+            subscriber.sync()
     if not np.array_equal(trainer, worker):
         raise SystemExit("the worker's bits differ")
-    return statistics.median(times[1:])
+    return timings.seconds("delta")
 
 
 def main() -> None:

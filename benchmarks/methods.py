@@ -3,14 +3,23 @@
 import functools
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 import sparsesync
-from baselines import RECIPES, encoded_bytes, for_each_tensor
-from data import Weights, copy_into, count_bytes, count_changed, count_elements
-from timing import Timings, require_equal
+from baselines import RECIPES, Encoded, encoded_bytes, for_each_tensor
+from data import (
+    Weights,
+    copy_into,
+    copy_of,
+    count_bytes,
+    count_changed,
+    count_elements,
+    require_equal,
+)
+from timing import Timings
 
 OURS = "sparsesync"
 SLICEABLE = "sparsesync, sliceable"
@@ -23,7 +32,7 @@ class Contest:
 
     def __init__(self, old: Weights, new: Weights) -> None:
         self.old, self.new = old, new
-        self.live = {name: array.copy() for name, array in old.items()}
+        self.live = copy_of(old)
         self.changed = count_changed(old, new)
         self.timings = Timings()
         self.sizes = {}
@@ -80,7 +89,9 @@ class Contest:
     def _copy(self, name: str) -> None:
         np.copyto(self.live[name].view("u1"), self.new[name].view("u1"))
 
-    def _round_trip(self, method: str, encode, apply, threads: int):
+    def _round_trip(
+        self, method: str, encode: Callable, apply: Callable, threads: int
+    ) -> Encoded | bytes:
         copy_into(self.live, self.old)
         run = self.timings.run
         encoded = run((method, "encode", threads), encode, self.old, self.new, threads=threads)

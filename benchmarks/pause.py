@@ -6,18 +6,17 @@ memory before its clock starts. The ways take turns, and must end with the same 
 
 import argparse
 import functools
-import statistics
 import sys
 import tempfile
-import time
-from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
 
 import sparsesync
-from data import STEP_FOR_ONE_PERCENT, WEIGHT_SCALE
+from masters import draw_master, draw_update, wait_for_gpu
 from sparsesync.torch import traced
+from timing import Timings
 
 WIDTH, KEYS, INNER = 2048, 512, 8192
 # For each checkpoint tensor: its shape, the dimension that ranks split, and its parameter.
@@ -45,7 +44,11 @@ class Engine(nn.Module):
             for parameter, shape in shapes.items():
                 layer.register_buffer(parameter, torch.zeros(shape, device=device).bfloat16())
 
-    def load_weights(self, pairs, copy=lambda to, source: to.copy_(source, non_blocking=True)):
+    def load_weights(
+        self,
+        pairs: Iterable[tuple[str, torch.Tensor]],
+        copy: Callable = lambda to, source: to.copy_(source, non_blocking=True),
+    ) -> None:
         for path, tensor in pairs:
             number, name = path.split(".")
             _, split, parameter = LAYER[name]
@@ -62,29 +65,25 @@ def scratch(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torc
 def load_by_nan_mask(engine: Engine, changes: dict) -> None:
     """As vLLM's sparse transfer: a whole tensor of NaNs and changes, and a copy that skips NaNs."""
 
-    def expanded():
+    def expanded() -> Iterator[tuple[str, torch.Tensor]]:
         for name, (shape, indices, values) in changes.items():
             whole = scratch(shape, values.dtype, values.device).fill_(float("nan"))
             whole.view(-1).index_copy_(0, indices, values)
             yield name, whole
 
-    def copy_all_but_nans(to, source):
+    def copy_all_but_nans(to: torch.Tensor, source: torch.Tensor) -> None:
         is_nan = torch.ne(source, source, out=scratch(source.shape, torch.bool, source.device))
         torch.where(is_nan, to, source, out=to)
 
     engine.load_weights(expanded(), copy_all_but_nans)
 
 
-def timed(call, *arguments) -> float:
-    def wait():
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    wait()
-    start = time.perf_counter()
-    call(*arguments)
-    wait()
-    return time.perf_counter() - start
+def time_pause(timings: Timings, label: str, call: Callable, *arguments: object) -> None:
+    """A pause lasts until the GPU has done what the call queued."""
+    wait_for_gpu()
+    with timings.measure(label):
+        call(*arguments)
+        wait_for_gpu()
 
 
 def main(folder: str) -> None:
@@ -97,7 +96,7 @@ def main(folder: str) -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     master = {
-        f"{layer}.{name}": WEIGHT_SCALE * torch.randn(shape, device=options.device)
+        f"{layer}.{name}": draw_master(shape, options.device)
         for layer in range(options.layers)
         for name, (shape, *_) in LAYER.items()
     }
@@ -112,21 +111,19 @@ def main(folder: str) -> None:
     publisher = sparsesync.Publisher(folder, threads=options.threads)
     subscriber = sparsesync.Subscriber(folder, ours, threads=options.threads)
     publisher.publish(weights)
-    first_pause = timed(subscriber.prepare().commit)
+    timings = Timings()
+    time_pause(timings, "first", subscriber.prepare().commit)
 
-    seconds = defaultdict(list)
     for _ in range(options.rounds):
         changes = {}
         for name, tensor in master.items():
-            tensor += STEP_FOR_ONE_PERCENT * torch.randn_like(tensor)
+            tensor += draw_update(tensor)
             old, new = weights[name], tensor.bfloat16()
             indices = (old.view(torch.int16) != new.view(torch.int16)).view(-1).nonzero()[:, 0]
             weights[name], changes[name] = new, (new.shape, indices, new.view(-1)[indices])
         on_host = [(n, t.cpu().pin_memory() if t.is_cuda else t) for n, t in weights.items()]
         report = publisher.publish(weights)
-        start = time.perf_counter()
-        update = subscriber.prepare()
-        seconds["prepare"].append(time.perf_counter() - start)
+        update = timings.run("prepare", subscriber.prepare)
         calls = (
             lambda _, update=update: update.commit(),
             lambda engine, pairs=on_host: engine.load_weights(pairs),
@@ -134,7 +131,7 @@ def main(folder: str) -> None:
             lambda engine: engine.load_weights(weights.items()),
         )
         for (way, engine), call in zip(engines.items(), calls, strict=False):
-            seconds[way].append(timed(call, engine))
+            time_pause(timings, way, call, engine)
         for tensors in zip(*(engine.buffers() for engine in engines.values()), strict=True):
             first, *others = (tensor.view(torch.int16) for tensor in tensors)
             if not all(torch.equal(first, other) for other in others):
@@ -146,10 +143,9 @@ def main(folder: str) -> None:
     )
     print(f"{'':<30} {'pause ms':>9} {'x ours':>7}")
     for way in ways:
-        pairs = zip(seconds[way], seconds["sparsesync"], strict=True)
-        ratio = statistics.median(theirs / own for theirs, own in pairs)
-        print(f"{way:<30} {1000 * statistics.median(seconds[way]):>9.1f} {ratio:>7.1f}")
-    prepare = statistics.median(seconds["prepare"])
+        ratio = timings.speedup("sparsesync", way)
+        print(f"{way:<30} {1000 * timings.seconds(way):>9.1f} {ratio:>7.1f}")
+    prepare, first_pause = timings.seconds("prepare"), timings.seconds("first")
     print(f"prepare: {1000 * prepare:.0f} ms. The first pause, which traces: {first_pause:.1f} s.")
 
 

@@ -4,7 +4,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 
 import torch
 import torch.distributed as dist
@@ -12,9 +11,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import sparsesync
-from data import STEP_FOR_ONE_PERCENT, TENSOR_SHAPE, WEIGHT_SCALE
+from data import TENSOR_SHAPE
 from footprint import Footprint
+from masters import draw_master, draw_update
 from sparsesync.torch._group import Exchange
+from timing import Timings
 
 RANKS, TENSORS = 4, 64
 LAYOUTS = {
@@ -33,11 +34,11 @@ def measure(folder: str, layout: str, tracks: bool, sent: list[int]) -> list[flo
             shape[placement.dim] //= size
             seed = seed * size + place
     torch.manual_seed(seed)
-    local = [WEIGHT_SCALE * torch.randn(shape) for _ in range(TENSORS)]
+    local = [draw_master(shape) for _ in range(TENSORS)]
     weights = {
         f"w{i}": DTensor.from_local(tensor, mesh, placements) for i, tensor in enumerate(local)
     }
-    noise = STEP_FOR_ONE_PERCENT * torch.randn(shape)
+    noise = draw_update(local[0])
     footprint = Footprint()
     tracker = sparsesync.Tracker(weights) if tracks else None
     options = {"dtype": torch.bfloat16, "group": dist.group.WORLD, "tracker": tracker}
@@ -62,35 +63,33 @@ def measure(folder: str, layout: str, tracks: bool, sent: list[int]) -> list[flo
 def follow(folder: str, profile: str) -> list[float]:
     """The trainer splits the rows, and the worker the columns."""
     mesh, (rows, columns) = init_device_mesh("cpu", (RANKS,)), TENSOR_SHAPE
-    local = [WEIGHT_SCALE * torch.randn(rows // RANKS, columns) for _ in range(TENSORS)]
+    local = [draw_master((rows // RANKS, columns)) for _ in range(TENSORS)]
     blocks = [torch.zeros(rows, columns // RANKS, dtype=torch.bfloat16) for _ in range(TENSORS)]
     trainer, worker = (
         {f"w{i}": DTensor.from_local(tensor, mesh, [Shard(dim)]) for i, tensor in enumerate(side)}
         for dim, side in enumerate((local, blocks))
     )
-    store, world, samples = f"{folder}/{profile}", dist.group.WORLD, []
+    store, world, timings, sizes = f"{folder}/{profile}", dist.group.WORLD, Timings(), []
     publisher = sparsesync.Publisher(store, dtype=torch.bfloat16, profile=profile, group=world)
     with publisher, tempfile.TemporaryDirectory(dir="/dev/shm") as mine:
         caches = [mine]
         dist.broadcast_object_list(caches)
         subscriber = sparsesync.Subscriber(store, worker, group=world, cache_dir=caches[0])
-        for _ in range(6):
+        publisher.publish(trainer)
+        subscriber.sync()
+        for _ in range(5):
             for tensor in local:
-                tensor += STEP_FOR_ONE_PERCENT * torch.randn_like(tensor)
+                tensor += draw_update(tensor)
             report = publisher.publish(trainer)
-            start = time.perf_counter()
-            update = subscriber.prepare()
-            prepared = time.perf_counter()
-            update.commit()
-            seconds = [prepared - start, time.perf_counter() - prepared]
+            update = timings.run("prepare", subscriber.prepare)
+            timings.run("commit", update.commit)
             downloaded = torch.tensor(update.bytes)
             dist.all_reduce(downloaded)
-            samples.append(
-                [report.bytes / 1e6, downloaded.item() / 1e6, *(1000 * s for s in seconds)]
-            )
+            sizes.append([report.bytes / 1e6, downloaded.item() / 1e6])
         if sparsesync.digest(worker, group=world) != report.digest:
             sys.exit("the worker did not get the trainer's bits")
-    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+    megabytes = [statistics.median(column) for column in zip(*sizes, strict=True)]
+    return megabytes + [1000 * timings.seconds(call) for call in ("prepare", "commit")]
 
 
 def show(name: str, row: list[float] | tuple[str, ...]) -> None:

@@ -4,10 +4,10 @@ import itertools
 
 import sparsesync
 from baselines import RECIPES
-from data import Weights, copy_into, count_bytes, training_step
+from data import Weights, copy_into, count_bytes, require_equal, training_step
 from limits import Reader
 from methods import DENSE, OURS, PATCH_FROM, SLICEABLE, Contest
-from timing import Timings, require_equal
+from timing import Timings
 
 THREADS = (1, 2)
 READ_ONE, READ_TWO = "read one copy", "read two copies"
@@ -23,7 +23,7 @@ class Worker:
             publisher.publish(old)
             publisher.publish(new)
 
-    def run_round(self, timings: Timings, threads: int, *label) -> None:
+    def run_round(self, timings: Timings, threads: int, *label: int) -> None:
         copy_into(self._live, self._old)
         subscriber = sparsesync.Subscriber(self._store, self._live, threads=threads)
         subscriber.sync(version=0)
@@ -49,7 +49,7 @@ def measure_growth(contest: Contest, rounds: int) -> dict:
 
 
 def ratios_of(timings: Timings) -> dict:
-    def gain(*label):
+    def gain(*label: str) -> float:
         return timings.speedup((*label, 2), (*label, 1))
 
     diff = (OURS, "encode", 1)

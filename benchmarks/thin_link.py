@@ -18,23 +18,34 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from io import BufferedReader
+from multiprocessing.connection import Connection
 
 import sparsesync
-from baselines import GAPS_XOR
-from data import Weights, are_equal, bits_of, copy_into, count_changed, training_step
+from baselines import GAPS_XOR, Encoded
+from data import (
+    Weights,
+    are_equal,
+    bits_of,
+    copy_into,
+    copy_of,
+    count_bytes,
+    count_changed,
+    training_step,
+)
 from link import TRAINER_ADDRESS, enter, open_link
 from serving import serving
 
 OURS = "sparsesync"
 ONE_BUCKET = "sparsesync, one bucket"
-RECIPE = "gaps + XOR + zstd-1"
+RECIPE = GAPS_XOR.name
 STREAMED = "the same, streamed"
 DENSE = "dense"
 STREAMS = {OURS: None, ONE_BUCKET: 1 << 30}
 HEADER = struct.Struct("<III")
 
 
-def pack(encoded) -> bytes:
+def pack(encoded: Encoded) -> bytes:
     return b"".join(
         HEADER.pack(width[0], len(gaps), len(xors)) + gaps + xors
         for width, gaps, xors in encoded.values()
@@ -55,7 +66,7 @@ def send_recipe(wire: socket.socket, snapshot: Weights, new: Weights, streams: b
     return sent
 
 
-def receive_recipe(wire, live: Weights, streams: bool) -> None:
+def receive_recipe(wire: BufferedReader, live: Weights, streams: bool) -> None:
     encoded = {}
     for name in live:
         width, gaps, xors = HEADER.unpack(wire.read(HEADER.size))
@@ -65,11 +76,11 @@ def receive_recipe(wire, live: Weights, streams: bool) -> None:
     GAPS_XOR.apply(live, encoded)
 
 
-def work(namespace: str, orders, old: Weights, new: Weights) -> None:
+def work(namespace: str, orders: Connection, old: Weights, new: Weights) -> None:
     enter(namespace)
     port, urls, token = orders.recv()
     wire = socket.create_connection((TRAINER_ADDRESS, port)).makefile("rb")
-    live = {name: array.copy() for name, array in old.items()}
+    live = copy_of(old)
     stores = {method: sparsesync.open_store(url, token=token) for method, url in urls.items()}
     for method, version in iter(orders.recv, None):
         copy_into(live, old)
@@ -89,7 +100,14 @@ def work(namespace: str, orders, old: Weights, new: Weights) -> None:
 
 
 class Trainer:
-    def __init__(self, orders, wire, publishers, old: Weights, new: Weights) -> None:
+    def __init__(
+        self,
+        orders: Connection,
+        wire: socket.socket,
+        publishers: dict[str, sparsesync.Publisher],
+        old: Weights,
+        new: Weights,
+    ) -> None:
         self.orders, self.wire, self.publishers = orders, wire, publishers
         self.old, self.new = old, new
 
@@ -104,7 +122,7 @@ class Trainer:
         elif method == DENSE:
             for array in self.new.values():
                 self.wire.sendall(bits_of(array))
-            sent = sum(array.nbytes for array in self.new.values())
+            sent = count_bytes(self.new)
         else:
             sent = send_recipe(self.wire, self.old, self.new, method == STREAMED)
         end, is_exact = self.orders.recv()
@@ -135,7 +153,7 @@ def main() -> None:
         sys.exit("Network namespaces need root.")
 
     old, new = training_step(options.megabytes << 20)
-    dense = sum(array.nbytes for array in old.values())
+    dense = count_bytes(old)
     changed = count_changed(old, new)
     print(f"{dense / 1e9:.2f} GB of BF16, {2 * changed / dense:.2%} changed. Every row is exact.")
     with open_link() as link, tempfile.TemporaryDirectory() as folder:

@@ -1,34 +1,43 @@
 """Times that can be compared on a noisy machine."""
 
+import contextlib
 import statistics
-import sys
 import time
 from collections import defaultdict
-
-from data import Weights, are_equal
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 
 class Timings:
     """Rounds time every side in turn, and a ratio is the median of the rounds' own ratios."""
 
-    def __init__(self) -> None:
-        self._seconds = defaultdict(list)
+    def __init__(self, before: Callable[[], None] = lambda: None) -> None:
+        """`before` is called each time, before the clock starts."""
+        self._before = before
+        self._seconds: dict[Hashable, list[float]] = defaultdict(list)
 
-    def run(self, label, call, *arguments, **options):
+    @contextlib.contextmanager
+    def measure(self, label: Hashable) -> Iterator[None]:
+        self._before()
         start = time.perf_counter()
-        result = call(*arguments, **options)
+        yield
         self._seconds[label].append(time.perf_counter() - start)
-        return result
 
-    def seconds(self, label) -> float:
+    def run(
+        self, label: Hashable, call: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Any:
+        with self.measure(label):
+            return call(*arguments, **options)
+
+    def add_up(self, label: Hashable, *parts: Hashable) -> None:
+        """Gives `label` each round's sum of the parts."""
+        rounds = zip(*(self._seconds[part] for part in parts), strict=True)
+        self._seconds[label] = list(map(sum, rounds))
+
+    def seconds(self, label: Hashable) -> float:
         return statistics.median(self._seconds[label])
 
-    def speedup(self, label, other) -> float:
+    def speedup(self, label: Hashable, other: Hashable) -> float:
         """How many times as fast as `other` it is."""
         rounds = zip(self._seconds[other], self._seconds[label], strict=True)
         return statistics.median(slow / fast for slow, fast in rounds)
-
-
-def require_equal(found: Weights, wanted: Weights, what: str) -> None:
-    if not are_equal(found, wanted):
-        sys.exit(f"{what} did not give the same bits")

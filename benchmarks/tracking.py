@@ -6,23 +6,24 @@ digest. With --device cuda, the weights are on a GPU.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
 import sparsesync
-from data import STEP_FOR_ONE_PERCENT, TENSOR_SHAPE, WEIGHT_SCALE
+from data import TENSOR_SHAPE
 from footprint import Footprint
+from masters import draw_master, draw_update, wait_for_gpu
+from timing import Timings
 
 WAYS = ("snapshot", "tracker.cast", "tracker.step", "tracker.step, a tensor at a time")
 
 
 def cast(way: str, master: dict, working: dict, tracker: sparsesync.Tracker | None) -> None:
-    def copy(names):
+    def copy(names: Iterable[str]) -> None:
         for name in names:
             working[name].copy_(master[name])
 
@@ -38,15 +39,6 @@ def cast(way: str, master: dict, working: dict, tracker: sparsesync.Tracker | No
                 copy(part)
 
 
-def timed(samples: list, call, *arguments):
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = call(*arguments)
-    samples.append(time.perf_counter() - start)
-    return result
-
-
 def main(folder: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1024, help="the model's size in MiB")
@@ -55,7 +47,7 @@ def main(folder: str) -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     master = {
-        f"layers.{layer}.weight": WEIGHT_SCALE * torch.randn(TENSOR_SHAPE, device=options.device)
+        f"layers.{layer}.weight": draw_master(TENSOR_SHAPE, options.device)
         for layer in range(options.megabytes // 16)
     }
     worker = {name: tensor.bfloat16() for name, tensor in master.items()}
@@ -70,19 +62,19 @@ def main(folder: str) -> None:
         trainers[way], held[way] = (working, tracker, publisher), footprint.now()
     subscriber.sync()
 
-    seconds, lasting, peaks = defaultdict(list), defaultdict(list), defaultdict(list)
+    timings, lasting, peaks = Timings(before=wait_for_gpu), defaultdict(list), defaultdict(list)
     for _ in range(options.rounds):
         for tensor in master.values():
-            tensor += STEP_FOR_ONE_PERCENT * torch.randn_like(tensor)
+            tensor += draw_update(tensor)
         digests = set()
         for way, (working, tracker, publisher) in trainers.items():
             footprint = Footprint()
-            timed(seconds[way, "cast"], cast, way, master, working, tracker)
+            timings.run((way, "cast"), cast, way, master, working, tracker)
             lasting[way].append(max(held[way] + footprint.now(), tracker.bytes if tracker else 0))
-            report = timed(seconds[way, "publish"], publisher.publish, working)
+            report = timings.run((way, "publish"), publisher.publish, working)
             peaks[way].append(held[way] + footprint.peak())
             digests.add((report.digest, report.changed))
-        timed(seconds["commit"], timed(seconds["prepare"], subscriber.prepare).commit)
+        timings.run("commit", timings.run("prepare", subscriber.prepare).commit)
         if digests != {(sparsesync.digest(worker), report.changed)}:
             sys.exit("the rows did not give the same weights")
 
@@ -91,21 +83,15 @@ def main(folder: str) -> None:
     print(
         f"{'':<34} {'cast ms':>8} {'publish ms':>11} {'x snapshot':>11} {'lasting':>8} {'peak':>7}"
     )
-    totals = {
-        way: list(map(sum, zip(seconds[way, "cast"], seconds[way, "publish"], strict=True)))
-        for way in WAYS
-    }
     for way in WAYS:
-        ratio = statistics.median(
-            a / b for a, b in zip(totals[way], totals["snapshot"], strict=True)
-        )
-        cast_ms, publish_ms = (
-            1000 * statistics.median(seconds[way, half]) for half in ("cast", "publish")
-        )
+        timings.add_up(way, (way, "cast"), (way, "publish"))
+    for way in WAYS:
+        ratio = timings.speedup("snapshot", way)
+        cast_ms, publish_ms = (1000 * timings.seconds((way, half)) for half in ("cast", "publish"))
         shares = f"{max(lasting[way]) / dense:>8.1%} {max(peaks[way]) / dense:>7.1%}"
         print(f"{way:<34} {cast_ms:>8.0f} {publish_ms:>11.0f} {ratio:>11.2f} {shares}")
     for call in ("prepare", "commit"):
-        print(f"A worker's {call}: {1000 * statistics.median(seconds[call]):.0f} ms")
+        print(f"A worker's {call}: {1000 * timings.seconds(call):.0f} ms")
 
 
 if __name__ == "__main__":

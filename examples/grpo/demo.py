@@ -17,12 +17,18 @@ GROUPS_PER_WORKER = 2
 ROW = "{:>4} {:>7} {:>8} {:>12} {:>9} {:>9}  {}"
 
 
-def dense_bytes(model) -> int:
+def dense_bytes(model: transformers.PreTrainedModel) -> int:
     """In BF16, with tied tensors counted once."""
     return 2 * model.num_parameters()
 
 
-def sync(publisher, model, workers: Workers, step: int, reward: str) -> sparsesync.Report:
+def sync(
+    publisher: sparsesync.Publisher,
+    model: transformers.PreTrainedModel,
+    workers: Workers,
+    step: int,
+    reward: str,
+) -> sparsesync.Report:
     report = publisher.publish(model, metadata={"step": step})
     pauses, fingerprints = zip(*workers.ask("sync", [report.version] * WORKERS), strict=True)
     expected = fingerprint(model.state_dict())

@@ -19,6 +19,9 @@ class ByteTokenizer:
         return bytes(tokens).decode("latin-1")
 
 
+Tokenizer = transformers.PreTrainedTokenizerBase | ByteTokenizer
+
+
 def load_config(name: str | None) -> transformers.PretrainedConfig:
     if name:
         return transformers.AutoConfig.from_pretrained(name)
@@ -38,7 +41,7 @@ def load_trainer_model(name: str | None) -> torch.nn.Module:
     return auto.from_config(load_config(None), dtype=torch.float32).eval()
 
 
-def load_tokenizer(name: str | None):
+def load_tokenizer(name: str | None) -> Tokenizer:
     return transformers.AutoTokenizer.from_pretrained(name) if name else ByteTokenizer()
 
 
@@ -57,7 +60,7 @@ class Group:
     log_probs: list[list[float]]
 
 
-def draw_question(tokenizer, rng: random.Random) -> Question:
+def draw_question(tokenizer: Tokenizer, rng: random.Random) -> Question:
     a, b = rng.randrange(50), rng.randrange(50)
     return Question(tokenizer.encode(f"Q: What is {a} + {b}?\nA:"), a + b)
 
@@ -90,7 +93,12 @@ def log_probs_of(tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     return logits.float().log_softmax(-1).gather(2, tokens[..., None])[..., 0]
 
 
-def grpo_step(model, optimizer, tokenizer, groups: list[Group]) -> float:
+def grpo_step(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    tokenizer: Tokenizer,
+    groups: list[Group],
+) -> float:
     """One update on the clipped objective, with advantages relative to each group."""
     all_rewards = []
     for group in groups:

@@ -10,7 +10,7 @@ import random
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,9 @@ import sparsesync
 from policy import draw_question, grpo_step, load_tokenizer, load_trainer_model
 from worker import Workers, fingerprint
 
+# Returns the worker's fingerprint, and the bytes sent.
+Sync = Callable[[torch.nn.Module, Workers], tuple[str, int]]
+
 
 class Step(NamedTuple):
     reward: float
@@ -30,10 +33,10 @@ class Step(NamedTuple):
     bytes: int
 
 
-def dense_sync(folder: Path):
+def dense_sync(folder: Path) -> Sync:
     """The baseline: a BF16 checkpoint for each step. It does not use sparsesync."""
 
-    def sync(model, worker: Workers) -> tuple[str, int]:
+    def sync(model: torch.nn.Module, worker: Workers) -> tuple[str, int]:
         path = folder / "model.safetensors"
         weights = {name: tensor.bfloat16() for name, tensor in model.named_parameters()}
         safetensors.torch.save_file(weights, path)
@@ -42,17 +45,17 @@ def dense_sync(folder: Path):
     return sync
 
 
-def sparse_sync(folder: Path):
+def sparse_sync(folder: Path) -> Sync:
     publisher = sparsesync.Publisher(folder, dtype=torch.bfloat16)
 
-    def sync(model, worker: Workers) -> tuple[str, int]:
+    def sync(model: torch.nn.Module, worker: Workers) -> tuple[str, int]:
         report = publisher.publish(model)
         return worker.ask("sync", [report.version])[0][1], report.bytes
 
     return sync
 
 
-def run(make_sync, options: argparse.Namespace) -> Iterator[Step]:
+def run(make_sync: Callable[[Path], Sync], options: argparse.Namespace) -> Iterator[Step]:
     """Step 0 is the first, full sync."""
     torch.manual_seed(0)
     rng = random.Random(0)
