@@ -6,8 +6,8 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
-#include "base/number.h"
 #include "base/secrets.h"
+#include "validators.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -16,42 +16,17 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kUsage = 2;
 
-// CLI11 alone would read "010" as octal, and let "-1" wrap around.
-CLI::Validator whole_number(std::uint64_t least, std::uint64_t most) {
-  const auto check = [=](std::string& text) {
-    const std::optional<std::uint64_t> value = parse_number(text);
-    if (!value || *value < least || *value > most) {
-      return fmt::format("{} is not a whole number from {} to {}", quote(text), least, most);
-    }
-    text = std::to_string(*value);
-    return std::string();
-  };
-  return {check, ""};
-}
-
-// An unset shell variable must not come to mean the current folder.
-CLI::Validator not_empty() {
-  return {[](const std::string& text) { return text.empty() ? "it is empty" : ""; }, ""};
-}
-
-// It may be a secret that lost its name, so it is not shown.
-CLI::Validator name_and_value() {
-  const auto check = [](const std::string& text) {
-    const std::size_t mark = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_");
-    return mark != 0 && mark != std::string::npos && text[mark] == '=' ? "" : "it takes name=VALUE";
-  };
-  return {check, ""};
-}
-
 class Parser {
  public:
-  Parser() {
+  explicit Parser(LoadRenderer load_renderer) {
+    arguments_.load_renderer = std::move(load_renderer);
     app_.set_version_flag("--version", SPARSESYNC_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
         "A CHECKPOINT is a safetensors file, or a folder of them.\n"
         "A STORE is a directory, or a URL: http://, https://, s3://, gs://, az:// or ray://.\n"
         "'sparsesync VERB --help' lists a verb's options.");
+    add_analyze();
     add_file_verbs();
     add_publish();
     add_pull();
@@ -110,13 +85,32 @@ class Parser {
                            bool rebuilds = true) {
     CLI::App& verb = add_verb(name, purpose, run_verb, rebuilds);
     add_path(verb, "STORE", arguments_.store, "The stream's location")->required();
+    add_store_options(verb);
+    if (rebuilds) add_base(verb);
+    return verb;
+  }
+
+  void add_store_options(CLI::App& verb) {
     verb.add_option("--store-option", arguments_.store_options,
                     "Such as token_file=PATH or endpoint=URL. Keep secrets in the environment")
         ->allow_extra_args(false)
         ->check(name_and_value())
         ->type_name("NAME=VALUE");
-    if (rebuilds) add_path(verb, "--base", arguments_.base, "The checkpoint that is version 0");
-    return verb;
+  }
+
+  void add_base(CLI::App& verb) {
+    add_path(verb, "--base", arguments_.base, "The checkpoint that is the stream's version 0");
+  }
+
+  void add_dtype(CLI::App& verb, const char* help) {
+    const std::map<std::string, std::string> spellings = {{"bf16", "BF16"},
+                                                          {"bfloat16", "BF16"},
+                                                          {"f16", "F16"},
+                                                          {"fp16", "F16"},
+                                                          {"float16", "F16"}};
+    verb.add_option("--dtype", arguments_.dtype, help)
+        ->check(CLI::IsMember({"BF16", "F16"}))
+        ->transform(CLI::Transformer(spellings, CLI::ignore_case).description(""));
   }
 
   void add_profile(CLI::App& verb) {
@@ -141,6 +135,25 @@ class Parser {
     return verb.add_option("--keep", arguments_.keep, help)
         ->transform(whole_number(1, UINT64_MAX))
         ->type_name("N");
+  }
+
+  void add_analyze() {
+    CLI::App& verb = add_verb("analyze", "Measure what deltas would save on a run", run_analyze);
+    add_path(verb, "RUN", arguments_.paths,
+             "Checkpoints, oldest first, or the folder that holds them, or a STORE")
+        ->required();
+    verb.add_option("--bandwidth", arguments_.bandwidth,
+                    "The link to the workers, such as 100Mbit or 1.5GB/s (default: 1Gbit)")
+        ->check(bandwidth())
+        ->type_name("SPEED");
+    add_path(verb, "--html", arguments_.html, "Also write a report with plots, as one file");
+    add_dtype(verb, "Measure float tensors as if cast to this");
+    verb.add_option("--last", arguments_.last, "Measure only the newest steps")
+        ->transform(whole_number(1, UINT64_MAX))
+        ->type_name("N");
+    add_store_options(verb);
+    add_base(verb);
+    add_cache_dir(verb);
   }
 
   void add_file_verbs() {
@@ -184,8 +197,7 @@ class Parser {
         ->needs("--base");
     verb.add_flag("--full", arguments_.full,
                   "Send the first checkpoint whole, so that names and shapes may change");
-    verb.add_option("--dtype", arguments_.dtype, "Cast float tensors to this")
-        ->transform(CLI::IsMember({"BF16", "F16"}, CLI::ignore_case));
+    add_dtype(verb, "Cast float tensors to this");
     verb.add_option("--metadata", arguments_.metadata, "An object to store with each version")
         ->type_name("JSON");
     verb.add_option("--bucket-bytes", arguments_.bucket_bytes,
@@ -266,9 +278,9 @@ class Parser {
 
 }  // namespace
 
-int run_command(std::vector<std::string> words) {
+int run_command(std::vector<std::string> words, LoadRenderer load_renderer) {
   try {
-    return Parser().run(std::move(words));
+    return Parser(std::move(load_renderer)).run(std::move(words));
   } catch (const std::invalid_argument& error) {
     print_error(error.what());
     return kUsage;

@@ -1,12 +1,17 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 namespace sparsesync::cli {
 
+// Turns the JSON of `analyze` into a page. Loading one throws if what it needs is not installed.
+using Renderer = std::function<std::string(const std::string& summary)>;
+using LoadRenderer = std::function<Renderer()>;
+
 // The whole command, without the program's name. Returns 0 for success, 1 for failure and 2 for a
 // mistake in usage.
-int run_command(std::vector<std::string> words);
+int run_command(std::vector<std::string> words, LoadRenderer load_renderer = nullptr);
 
 }  // namespace sparsesync::cli

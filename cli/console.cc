@@ -98,8 +98,7 @@ void Console::clear_progress() {
 
 void Console::print(const Json& result, const std::string& text) {
   clear_progress();
-  const std::string line =
-      prints_json_ ? result.dump(-1, ' ', true, Json::error_handler_t::replace) : text;
+  const std::string line = prints_json_ ? json_line(result) : text;
   // Not a StoreError, which a follower would answer by doing its step again.
   if (!write_to(stdout, line + "\n")) {
     throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
@@ -119,23 +118,16 @@ bool was_interrupted() {
   return has_signal;
 }
 
-std::string format_bytes(std::uint64_t bytes) {
-  if (bytes < 1000) return fmt::format("{} B", bytes);
-  auto value = static_cast<double>(bytes) / 1000;
-  const char* prefix = "kMGTPE";
-  for (; value >= 999.5; ++prefix) value /= 1000;
-  return fmt::format("{:.3g} {}B", value, *prefix);
+std::string json_line(const Json& value) {
+  return value.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 std::string format_change(std::uint64_t changed, std::uint64_t elements, std::uint64_t bytes,
                           std::uint64_t dense_bytes) {
-  const double share =
-      static_cast<double>(changed) / static_cast<double>(std::max<std::uint64_t>(elements, 1));
-  const double ratio = static_cast<double>(dense_bytes) / static_cast<double>(bytes);
-  return fmt::format("{:.3g}% changed, {}, {}", 100 * share, format_bytes(bytes),
-                     ratio > 1
-                         ? fmt::format("{:.{}f}x smaller than dense", ratio, ratio < 10 ? 1 : 0)
-                         : "no smaller than dense");
+  const double ratio = fraction(dense_bytes, bytes);
+  return fmt::format("{} changed, {}, {} smaller than dense",
+                     format_share(fraction(changed, elements)), format_bytes(bytes),
+                     ratio > 1 ? format_ratio(ratio) : "no");
 }
 
 }  // namespace sparsesync::cli

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "base/units.h"
 #include "sparsesync/runtime.h"
 
 namespace sparsesync::cli {
@@ -55,7 +56,8 @@ class Console {
 void print_error(std::string_view message);
 [[nodiscard]] bool was_interrupted();
 
-std::string format_bytes(std::uint64_t bytes);
+// In ASCII, whatever bytes its strings hold.
+std::string json_line(const Json& value);
 // "1.02% changed, 61.3 kB, 212x smaller than dense"
 std::string format_change(std::uint64_t changed, std::uint64_t elements, std::uint64_t bytes,
                           std::uint64_t dense_bytes);

@@ -1,6 +1,7 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/series.h"
 #include "checkpoint/watcher.h"
 #include "sparsesync/publisher.h"
 #include "stream/reader.h"
@@ -13,11 +14,6 @@ namespace {
 constexpr Seconds kWatchInterval{0.2};
 constexpr const char* kNameKey = "checkpoint";
 constexpr const char* kTimeKey = "saved_ns";
-
-std::string last_name(fs::path path) {
-  path = fs::absolute(path).lexically_normal();
-  return path.has_filename() ? path.filename() : path.parent_path().filename();
-}
 
 class PublishVerb {
  public:
@@ -34,8 +30,7 @@ class PublishVerb {
                                   kNameKey, kTimeKey);
     }
     const fs::path folder = arguments.store;
-    if (is_folder(folder) && !is_folder(folder / "manifests") &&
-        !list_weights_files(folder).empty()) {
+    if (is_folder(folder) && !holds_stream(folder) && !list_weights_files(folder).empty()) {
       fail<ConflictError>("{} is a checkpoint, not a store. Name the store first.",
                           quote_path(folder));
     }
@@ -44,16 +39,11 @@ class PublishVerb {
   void publish_listed() {
     // A mistake in any path stops the command before it publishes, or fences out a publisher.
     for (const std::string& path : arguments_.paths) open_checkpoint(path);
-    const auto late = std::adjacent_find(
-        arguments_.paths.begin(), arguments_.paths.end(),
-        [](const std::string& a, const std::string& b) { return is_earlier_in_series(b, a); });
-    if (late != arguments_.paths.end()) {
-      console_.warn(
-          fmt::format("{} is published after {}, in the order given. 'ls -v' sorts by number.",
-                      quote(late[1]), quote(late[0])));
+    warn_of_shell_order(arguments_.paths, console_);
+    for (const std::string& path : arguments_.paths) {
+      const std::string name = name_of_checkpoint(path);
+      print(publish(path, name), name);
     }
-    for (const std::string& path : arguments_.paths)
-      print(publish(path, last_name(path)), last_name(path));
   }
 
   void watch() {
@@ -93,15 +83,14 @@ class PublishVerb {
   }
 
   [[nodiscard]] PublisherOptions publisher_options() const {
-    PublisherOptions options{
-        .base = arguments_.base,
-        .upload_base = !arguments_.skips_base_upload,
-        .resume = true,
-        .dtype = arguments_.dtype ? parse_dtype(*arguments_.dtype) : std::nullopt,
-        .profile = arguments_.profile(),
-        .keep = arguments_.keep,
-        .threads = arguments_.threads,
-        .snapshot_dir = arguments_.cache_dir.value_or(default_temporary_folder())};
+    PublisherOptions options{.base = arguments_.base,
+                             .upload_base = !arguments_.skips_base_upload,
+                             .resume = true,
+                             .dtype = arguments_.cast_dtype(),
+                             .profile = arguments_.profile(),
+                             .keep = arguments_.keep,
+                             .threads = arguments_.threads,
+                             .snapshot_dir = arguments_.temporary_folder()};
     if (arguments_.bucket_bytes) options.bucket_bytes = *arguments_.bucket_bytes;
     return options;
   }

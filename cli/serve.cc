@@ -92,7 +92,7 @@ void run_serve(const Arguments& arguments, Console& console) {
   const std::string& source = arguments.upstream ? *arguments.upstream : arguments.store;
   if (folder && !arguments.upstream) {
     objects = std::make_unique<ServedFolder>(*folder);
-    if (!is_folder(*folder / "manifests")) {
+    if (!holds_stream(*folder)) {
       warn(fmt::format("{} holds no stream yet.", quote_path(*folder)));
     }
   } else {

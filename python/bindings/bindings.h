@@ -22,5 +22,6 @@ void bind_stores(nb::module_& module);
 void bind_python_stores(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_fleets(nb::module_& module);
+void bind_command(nb::module_& module);
 
 }  // namespace sparsesync::python

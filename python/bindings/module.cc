@@ -1,6 +1,4 @@
 #include "bindings.h"
-#include "command.h"
-#include "gil.h"
 
 NB_MODULE(_core, module) {
   using namespace sparsesync::python;
@@ -17,10 +15,5 @@ NB_MODULE(_core, module) {
   bind_python_stores(module);
   bind_streams(module);
   bind_fleets(module);
-  module.def("run_command", [](const std::vector<nb::bytes>& encoded) {
-    std::vector<std::string> words;
-    words.reserve(encoded.size());
-    for (const nb::bytes& word : encoded) words.emplace_back(word.c_str(), word.size());
-    return without_gil([&] { return sparsesync::cli::run_command(std::move(words)); });
-  });
+  bind_command(module);
 }

@@ -63,7 +63,7 @@ class Publisher:
 
     `base` is a checkpoint that becomes version 0, and sets the names, shapes and dtypes. `resume`
     continues an existing stream and fences out its earlier publisher. With a `group`, every rank
-    makes every call, and passes its own shards. docs/library.md has the rest.
+    makes every call, and passes its own shards. docs/python.md has the rest.
     """
 
     def __init__(

@@ -41,7 +41,7 @@ class Subscriber:
 
     `base` is a checkpoint of version 0, to read instead of downloading it. `only` names a subset of
     the tensors to follow. With a `group`, every rank makes every call, and passes its own shards.
-    docs/library.md has the rest.
+    docs/python.md has the rest.
     """
 
     def __init__(

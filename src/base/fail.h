@@ -3,11 +3,9 @@
 #include <fmt/core.h>
 
 #include <exception>
-#include <span>
-#include <string>
-#include <string_view>
 #include <utility>
 
+#include "base/text.h"
 #include "sparsesync/error.h"
 
 namespace sparsesync {
@@ -30,14 +28,5 @@ std::exception_ptr catch_damage(Read read) {
     return std::current_exception();
   }
 }
-
-bool is_utf8(std::string_view text);
-
-// Users' text with control characters and invalid UTF-8 escaped, so that it is safe to print.
-std::string printable(std::string_view text);
-// The same in quotes, without the secrets of a URL, and cut short if it is very long.
-std::string quote(std::string_view text);
-// "'a', 'b' and 3 more".
-std::string quote_some(std::span<const std::string> texts);
 
 }  // namespace sparsesync

@@ -89,4 +89,12 @@ std::shared_ptr<Source> open_checkpoint(const std::filesystem::path& path) {
   return std::make_shared<Checkpoint>(path);
 }
 
+std::int64_t saved_at_ns(const Checkpoint& checkpoint) {
+  std::int64_t newest = 0;
+  for (const Checkpoint::Member& member : checkpoint.members()) {
+    newest = std::max(newest, member.stamp.written_ns);
+  }
+  return newest;
+}
+
 }  // namespace sparsesync

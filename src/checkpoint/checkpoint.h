@@ -46,4 +46,7 @@ class Checkpoint final : public Target {
   std::vector<Place> places_;
 };
 
+// When its weights were last written.
+std::int64_t saved_at_ns(const Checkpoint& checkpoint);
+
 }  // namespace sparsesync

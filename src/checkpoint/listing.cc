@@ -77,7 +77,7 @@ void require_whole_series(const Listing& listing) {
           quote_path(folder), quote(name));
     }
   }
-  if (is_folder(folder / "manifests")) {
+  if (holds_stream(folder)) {
     fail<NotFoundError>("{} is a store, not a checkpoint. Check the order of the arguments.",
                         quote_path(folder));
   }

@@ -4,25 +4,11 @@
 
 #include "base/fail.h"
 #include "base/folder.h"
+#include "checkpoint/series.h"
 #include "checkpoint/side_files.h"
 
 namespace sparsesync {
 namespace {
-
-constexpr std::string_view kDigits = "0123456789";
-constexpr std::string_view kFolderItself = ".";
-
-// Trainers that rename a checkpoint when it is whole give it such a name until then.
-bool is_temporary_name(std::string_view name) {
-  return name.starts_with('.') || name.starts_with("tmp") || name.starts_with("_tmp") ||
-         name.ends_with(".tmp") || name.ends_with("_tmp") || name.ends_with("-tmp") ||
-         name.ends_with(".partial") || name.ends_with(".incomplete");
-}
-
-bool is_part_of_folder(std::string_view name) {
-  return name == kSingleFileName || name == kAdapterFileName || name.ends_with(".json") ||
-         name.find("-of-") != std::string_view::npos;
-}
 
 // Null unless it is whole.
 std::unique_ptr<Checkpoint> open_whole(const fs::path& path) {
@@ -31,60 +17,7 @@ std::unique_ptr<Checkpoint> open_whole(const fs::path& path) {
   return checkpoint->shards().empty() ? nullptr : std::move(checkpoint);
 }
 
-bool holds_weights(const fs::path& folder) {
-  try {
-    return !list_weights_files(folder).empty();
-  } catch (const StoreError&) {
-    return false;  // Such as lost+found.
-  }
-}
-
-// The folder itself counts only if it holds no others: it is then saved over, again and again.
-std::vector<std::string> candidates_in(const fs::path& folder) {
-  std::vector<std::string> names = list_folder(folder);
-  std::erase_if(names, [&](const std::string& name) {
-    if (is_temporary_name(name)) return true;
-    if (is_folder(folder / name)) return !holds_weights(folder / name);
-    return !is_weights_name(name) || is_part_of_folder(name);
-  });
-  if (names.empty() && holds_weights(folder)) names.emplace_back(kFolderItself);
-  return names;
-}
-
-// A name without its numbers, and the numbers in a form that sorts by value.
-struct NameParts {
-  std::string series;
-  std::vector<std::pair<std::size_t, std::string_view>> numbers;
-};
-
-NameParts split_name(std::string_view name) {
-  NameParts parts;
-  while (!name.empty()) {
-    std::string_view digits = name.substr(0, name.find_first_not_of(kDigits));
-    parts.series += digits.empty() ? name[0] : '/';
-    name.remove_prefix(std::max<std::size_t>(digits.size(), 1));
-    if (digits.empty()) continue;
-    digits.remove_prefix(std::min(digits.find_first_not_of('0'), digits.size()));
-    parts.numbers.emplace_back(digits.size(), digits);
-  }
-  return parts;
-}
-
 }  // namespace
-
-bool is_earlier_in_series(std::string_view a, std::string_view b) {
-  const NameParts first = split_name(a);
-  const NameParts second = split_name(b);
-  return first.series == second.series && first.numbers < second.numbers;
-}
-
-std::int64_t saved_at_ns(const Checkpoint& checkpoint) {
-  std::int64_t newest = 0;
-  for (const Checkpoint::Member& member : checkpoint.members()) {
-    newest = std::max(newest, member.stamp.written_ns);
-  }
-  return newest;
-}
 
 CheckpointWatcher::CheckpointWatcher(fs::path folder, Seconds settle)
     : folder_(std::move(folder)), settle_(settle) {}
@@ -93,25 +26,13 @@ fs::path CheckpointWatcher::path_of(const std::string& name) const {
   return name == kFolderItself ? folder_ : folder_ / name;
 }
 
-// Numbers order a series, and time orders one series against another: "initial", then "step-9" and
-// "step-10", then "final".
 void CheckpointWatcher::look(Seconds now) {
-  order_ = candidates_in(folder_);
+  order_ = list_saved_checkpoints(folder_);
   std::erase_if(sightings_, [&](const auto& entry) {
     return !std::binary_search(order_.begin(), order_.end(), entry.first);
   });
-  std::map<std::string, std::int64_t> began_ns;
-  for (const std::string& name : order_) {
-    look_at(name, now);
-    std::int64_t& began = began_ns.try_emplace(split_name(name).series, INT64_MAX).first->second;
-    began = std::min(began, sightings_[name].written_ns);
-  }
-  const auto place = [&](const std::string& name) {
-    const NameParts parts = split_name(name);
-    return std::tuple(began_ns[parts.series], parts.series, parts.numbers);
-  };
-  std::stable_sort(order_.begin(), order_.end(),
-                   [&](const std::string& a, const std::string& b) { return place(a) < place(b); });
+  for (const std::string& name : order_) look_at(name, now);
+  sort_oldest_first(order_, [&](const std::string& name) { return sightings_[name].written_ns; });
 }
 
 void CheckpointWatcher::look_at(const std::string& name, Seconds now) {

@@ -11,9 +11,6 @@
 
 namespace sparsesync {
 
-// Whether two names differ only in their numbers, and `a` comes first: "step-9" before "step-10".
-[[nodiscard]] bool is_earlier_in_series(std::string_view a, std::string_view b);
-
 // Tells one save of a checkpoint from another.
 struct Save {
   std::string name;
@@ -21,8 +18,6 @@ struct Save {
 
   friend auto operator<=>(const Save&, const Save&) = default;
 };
-
-std::int64_t saved_at_ns(const Checkpoint& checkpoint);
 
 // Finds the checkpoints that a trainer saves into a folder, each once it is whole and at rest.
 class CheckpointWatcher {

@@ -56,10 +56,10 @@ void ChangeScan::scan_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
   scanned_ += count;
 }
 
-void ChangeScan::run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells) {
-  start({.bytes = cell_bytes}, old_cells);
+void ChangeScan::run(const CellFormat& format, Bytes old_cells, Bytes new_cells) {
+  start(format, old_cells);
   ReadAhead ahead(old_cells, new_cells, kPasses, 0);
-  while (scanned_ < cells()) add_strip(new_cells.data() + scanned_ * cell_bytes, ahead);
+  while (scanned_ < cells()) add_strip(new_cells.data() + scanned_ * format.bytes, ahead);
 }
 
 bool is_dense(const ChangeScan& scan) {

@@ -43,7 +43,7 @@ class ChangeScan {
   // The next kStripCells new cells, or all that are left. They follow the last ones in memory.
   void add_strip(const std::uint8_t* new_cells, ReadAhead& ahead);
   // The whole chunk at once.
-  void run(std::size_t cell_bytes, Bytes old_cells, Bytes new_cells);
+  void run(const CellFormat& format, Bytes old_cells, Bytes new_cells);
 
   [[nodiscard]] const CellFormat& format() const { return format_; }
   [[nodiscard]] std::size_t cells() const { return old_cells_.size() / format_.bytes; }

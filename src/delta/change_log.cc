@@ -35,7 +35,7 @@ void ChangeLog::follow(const Edition* edition, Casting casting) {
 std::optional<BlockPatch> ChangeLog::compare(const Chunk& chunk, Bytes before, Bytes after) const {
   thread_local Buffer first;
   thread_local ChangeScan scan;
-  scan.run(cell_bytes(scope_->schema[chunk.tensor].dtype), undo(chunk, before, first), after);
+  scan.run(cell_format(scope_->schema[chunk.tensor].dtype), undo(chunk, before, first), after);
   if (scan.changes().count == 0) return std::nullopt;
   BlockPatch entry = make_patch(scan, after);
   entry.box = chunk.box;

@@ -48,7 +48,7 @@ void compare_shards(const Layout& layout, const Chunk& tile, Bytes live, Bytes w
       new_cells = {scratch.piece.data(), old_cells.size()};
     }
     if (old_cells.data() == new_cells.data()) continue;
-    scratch.scan.run(width, old_cells, new_cells);
+    scratch.scan.run({.bytes = width}, old_cells, new_cells);
     if (scratch.scan.changes().count == 0) continue;
     add_patch(result, make_patch(scratch.scan, new_cells), shard, std::move(*box));
   }

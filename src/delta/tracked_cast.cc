@@ -92,7 +92,7 @@ class TrackedCast {
     const DType dtype = schema_[chunk.tensor].dtype;
     const Bytes before = working_.read(shard, chunk.box, scratch[0]);
     const Bytes after = read_as(master, origin, chunk.box, dtype, scratch[1]);
-    scan.run(cell_bytes(dtype), before, after);
+    scan.run(cell_format(dtype), before, after);
     Result result;
     if (scan.changes().count == 0) return result;
     BlockPatch& patch = result.patches.emplace_back(make_patch(scan, after));

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <ctime>
 
 #include "base/fail.h"
@@ -22,11 +21,19 @@ constexpr std::size_t kMostHeaders = 256;
 template <typename Handle, auto Free>
 using Owned = std::unique_ptr<Handle, std::integral_constant<decltype(Free), Free>>;
 
-std::string lower_case(std::string text) {
-  for (char& letter : text) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return text;
+// A wheel carries a libcurl that looks for them where the system that built it had them.
+const char* certificates_that_libcurl_misses() {
+  static const char* const found = []() -> const char* {
+    const char* usual = curl_version_info(CURLVERSION_NOW)->cainfo;
+    if (usual == nullptr || ::access(usual, R_OK) == 0) return nullptr;
+    for (const char* path :
+         {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+          "/etc/ssl/ca-bundle.pem"}) {
+      if (::access(path, R_OK) == 0) return path;
+    }
+    return nullptr;
+  }();
+  return found;
 }
 
 std::string trimmed(std::string_view text) {
@@ -147,7 +154,8 @@ class HttpClient::Connection {
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_TCP_KEEPALIVE, 1L);
     set(CURLOPT_BUFFERSIZE, kReceiveBytes);
-    if (ca_file) set(CURLOPT_CAINFO, ca_file->c_str());
+    const char* certificates = ca_file ? ca_file->c_str() : certificates_that_libcurl_misses();
+    if (certificates != nullptr) set(CURLOPT_CAINFO, certificates);
     set(CURLOPT_HEADERFUNCTION, on_header);
     set(CURLOPT_HEADERDATA, &exchange);
     set(CURLOPT_WRITEFUNCTION, on_body);

@@ -19,6 +19,7 @@ from helpers import (
 )
 
 VERBS = ["diff", "apply", "digest", "inspect", "publish", "pull", "log", "verify", "anchor", "gc"]
+VERBS += ["analyze", "follow", "serve"]
 
 
 @pytest.fixture
@@ -145,7 +146,7 @@ def test_a_store_and_a_checkpoint_are_not_taken_for_each_other(chain, tmp_path):
 def test_checkpoints_in_the_shells_order_get_a_warning(chain, tmp_path):
     save(tmp_path / "10", chain[3])
     done = subprocess.run([*COMMAND, "publish", "store", "1", "10", "2"], capture_output=True)
-    assert b"'2' is published after '10'" in done.stderr
+    assert b"'2' is taken after '10'" in done.stderr
 
 
 def test_a_watcher_whose_output_is_gone_stops_and_repeats_no_version(chain, tmp_path):

@@ -75,15 +75,16 @@ def test_the_verbs_run_on_a_checkpoint_larger_than_their_memory(share, tmp_path,
             run_within_limit("publish", "store", checkpoint)
             run_within_limit("pull", "store", "mirror")
         assert sparsesync.digest("mirror") == expected
+        run_within_limit("analyze", "old", "new", "old")
+        run_within_limit("analyze", "store")
     finally:
         shutil.rmtree(tmp_path)
 
 
-LIMITED = """
-import resource, sys, numpy, sparsesync
-def allow(extra_bytes):
-    used = next(int(l.split()[1]) for l in open("/proc/self/status") if l.startswith("VmData"))
-    resource.setrlimit(resource.RLIMIT_DATA, (used * 1024 + extra_bytes, resource.RLIM_INFINITY))
+IMPORTS = f"""
+import sys, numpy, sparsesync
+sys.path.append({str(Path(__file__).parent)!r})
+from helpers import allowance
 """
 
 
@@ -91,28 +92,27 @@ def test_one_changed_value_in_a_gibibyte_needs_no_temporary():
     code = """
 old, new = ({"w": numpy.zeros(1 << 29, numpy.float16)} for _ in range(2))
 new["w"][123_456_789] = 1
-allow(16 << 20)
-delta = sparsesync.diff(old, new)
-sparsesync.apply(old, delta)
+with allowance(16 << 20):
+    delta = sparsesync.diff(old, new)
+    sparsesync.apply(old, delta)
 assert len(delta) < 300 and old["w"][123_456_789] == 1
 """
-    run_python(LIMITED + code)
+    run_python(IMPORTS + code)
 
 
 def test_a_publisher_holds_one_copy_and_a_full_load_none(store):
     code = """
 weights = {f"w{i}": numpy.full(1 << 24, i, numpy.uint16) for i in range(16)}
-allow((512 + 224) << 20)
-with sparsesync.Publisher(sys.argv[1]) as publisher:
+with allowance((512 + 224) << 20), sparsesync.Publisher(sys.argv[1]) as publisher:
     for step, full in enumerate([False, False, False, True]):
         for array in weights.values():
             array[:: 100 if step == 1 else 1] += 1
         report = publisher.publish_async(weights, full=full)
 for array in weights.values():
     array[:] = 999
-allow(64 << 20)
-assert not sparsesync.Subscriber(sys.argv[1], weights).sync().undoable
-assert sparsesync.digest(weights) == report.result().digest
+with allowance(64 << 20):
+    assert not sparsesync.Subscriber(sys.argv[1], weights).sync().undoable
+    assert sparsesync.digest(weights) == report.result().digest
 """
-    run_python(LIMITED + code, store)
+    run_python(IMPORTS + code, store)
     shutil.rmtree(store)

@@ -1,4 +1,6 @@
-#include "base/fail.h"
+#include "base/text.h"
+
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
@@ -31,8 +33,10 @@ CodePoint first_code_point(std::string_view text) {
   return {value, bytes};
 }
 
+// Also what breaks a line, or turns the direction of the text after it.
 bool is_control(std::uint32_t value) {
-  return value < 0x20 || (value >= 0x7F && value < 0xA0);
+  return value < 0x20 || (value >= 0x7F && value < 0xA0) || (value >= 0x2028 && value <= 0x202E) ||
+         (value >= 0x2066 && value <= 0x2069);
 }
 
 }  // namespace
@@ -44,6 +48,14 @@ bool is_utf8(std::string_view text) {
     text.remove_prefix(bytes);
   }
   return true;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
 }
 
 std::string printable(std::string_view text) {

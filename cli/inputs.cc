@@ -1,6 +1,7 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "base/number.h"
+#include "checkpoint/series.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -34,6 +35,15 @@ std::shared_ptr<Store> open_named_store(const std::string& url, const Arguments&
   std::shared_ptr<Store> store = open_store(url, options);
   Console::claim_signals();  // Joining a Ray cluster replaces the handlers.
   return store;
+}
+
+void warn_of_shell_order(const std::vector<std::string>& checkpoints, Console& console) {
+  const auto late = std::adjacent_find(
+      checkpoints.begin(), checkpoints.end(),
+      [](const std::string& a, const std::string& b) { return is_earlier_in_series(b, a); });
+  if (late == checkpoints.end()) return;
+  console.warn(fmt::format("{} is taken after {}, in the order given. 'ls -v' sorts by number.",
+                           quote(late[1]), quote(late[0])));
 }
 
 }  // namespace sparsesync::cli

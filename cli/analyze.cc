@@ -1,0 +1,81 @@
+#include "analysis_text.h"
+#include "analyze/checkpoint_steps.h"
+#include "analyze/measure.h"
+#include "analyze/stream_steps.h"
+#include "analyze/summary.h"
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/raw.h"
+#include "base/units.h"
+#include "store/builtin.h"
+#include "verbs.h"
+
+namespace sparsesync::cli {
+namespace {
+
+// It is made before the long part, so that whatever could stop it does so at once.
+class HtmlReport {
+ public:
+  HtmlReport(fs::path path, const LoadRenderer& load_renderer) : path_(std::move(path)) {
+    // In "--html step-*", the first checkpoint would be overwritten.
+    const std::string extension = lower_case(path_.extension().string());
+    if ((extension != ".html" && extension != ".htm") || is_folder(path_)) {
+      fail<std::invalid_argument>("--html takes a file name that ends in .html, not {}",
+                                  quote_path(path_));
+    }
+    if (!load_renderer) {
+      fail<UnsupportedError>(
+          "--html needs the command that comes with the Python package, and its 'report' extra.");
+    }
+    render_ = load_renderer();
+    make_folders(folder_of(path_));
+    const DraftFile proof_of_access(folder_of(path_));
+  }
+
+  void write(const Json& summary) const {
+    replace_file(path_, bytes_of(render_(json_line(summary))), folder_of(path_));
+  }
+
+ private:
+  fs::path path_;
+  Renderer render_;
+};
+
+std::unique_ptr<Steps> open_steps(const Arguments& arguments, Console& console) {
+  const std::vector<std::string>& paths = arguments.paths;
+  const auto store = std::find_if(paths.begin(), paths.end(), [](const std::string& path) {
+    return !scheme_of(path).empty() || holds_stream(path);
+  });
+  if (store == paths.end()) {
+    if (arguments.base || !arguments.store_options.empty()) {
+      if (paths.size() == 1 && !is_present(paths[0])) fail_io("open", paths[0], ENOENT);
+      fail<std::invalid_argument>(
+          "--base and --store-option are for a STORE. Name a base first among the checkpoints");
+    }
+    warn_of_shell_order(paths, console);
+    return open_checkpoint_steps({paths.begin(), paths.end()}, arguments.last);
+  }
+  if (paths.size() > 1) {
+    fail<std::invalid_argument>("{} is a store. Name it alone, or name only local checkpoints",
+                                quote(*store));
+  }
+  return open_stream_steps(open_named_store(*store, arguments),
+                           {arguments.base, arguments.temporary_folder(), arguments.last},
+                           Deadline(console.call()));
+}
+
+}  // namespace
+
+void run_analyze(const Arguments& arguments, Console& console) {
+  std::optional<HtmlReport> report;
+  if (arguments.html) report.emplace(*arguments.html, arguments.load_renderer);
+  const std::unique_ptr<Steps> steps = open_steps(arguments, console);
+  const Measurements run = measure(*steps, {arguments.cast_dtype(), arguments.temporary_folder(),
+                                            arguments.threads, console.call()});
+  const Json summary =
+      summarize(run, {parse_bandwidth(arguments.bandwidth).value(), arguments.threads});
+  console.print(summary, analysis_text(summary));
+  if (report) report->write(summary);
+}
+
+}  // namespace sparsesync::cli

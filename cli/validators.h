@@ -1,0 +1,48 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "base/fail.h"
+#include "base/number.h"
+#include "base/units.h"
+
+// Checks of single arguments. They are inline because each file that includes CLI11 is slow to
+// build.
+namespace sparsesync::cli {
+
+// CLI11 alone would read "010" as octal, and let "-1" wrap around.
+inline CLI::Validator whole_number(std::uint64_t least, std::uint64_t most) {
+  const auto check = [=](std::string& text) {
+    const std::optional<std::uint64_t> value = parse_number(text);
+    if (!value || *value < least || *value > most) {
+      return fmt::format("{} is not a whole number from {} to {}", quote(text), least, most);
+    }
+    text = std::to_string(*value);
+    return std::string();
+  };
+  return {check, ""};
+}
+
+// An unset shell variable must not come to mean the current folder.
+inline CLI::Validator not_empty() {
+  return {[](const std::string& text) { return text.empty() ? "it is empty" : ""; }, ""};
+}
+
+// It may be a secret that lost its name, so it is not shown.
+inline CLI::Validator name_and_value() {
+  const auto check = [](const std::string& text) {
+    const std::size_t mark = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_");
+    return mark != 0 && mark != std::string::npos && text[mark] == '=' ? "" : "it takes name=VALUE";
+  };
+  return {check, ""};
+}
+
+inline CLI::Validator bandwidth() {
+  const auto check = [](const std::string& text) {
+    if (parse_bandwidth(text)) return std::string();
+    return fmt::format("{} is not a speed such as 100Mbit, 10Gbit or 1.5GB/s", quote(text));
+  };
+  return {check, ""};
+}
+
+}  // namespace sparsesync::cli

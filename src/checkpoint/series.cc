@@ -1,0 +1,106 @@
+#include "checkpoint/series.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "base/folder.h"
+#include "base/number.h"
+#include "checkpoint/listing.h"
+#include "sparsesync/error.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr std::string_view kDigits = "0123456789";
+
+// Trainers that rename a checkpoint when it is whole give it such a name until then.
+bool is_temporary_name(std::string_view name) {
+  return name.starts_with('.') || name.starts_with("tmp") || name.starts_with("_tmp") ||
+         name.ends_with(".tmp") || name.ends_with("_tmp") || name.ends_with("-tmp") ||
+         name.ends_with(".partial") || name.ends_with(".incomplete");
+}
+
+bool is_part_of_folder(std::string_view name) {
+  return name == kSingleFileName || name == kAdapterFileName || name.ends_with(".json") ||
+         name.find("-of-") != std::string_view::npos;
+}
+
+bool holds_weights(const fs::path& folder) {
+  try {
+    return !list_weights_files(folder).empty();
+  } catch (const StoreError&) {
+    return false;  // Such as lost+found.
+  }
+}
+
+// A name without its numbers, and the numbers in a form that sorts by value.
+struct NameParts {
+  std::string series;
+  std::vector<std::pair<std::size_t, std::string_view>> numbers;
+};
+
+NameParts split_name(std::string_view name) {
+  NameParts parts;
+  while (!name.empty()) {
+    std::string_view digits = name.substr(0, name.find_first_not_of(kDigits));
+    parts.series += digits.empty() ? name[0] : '/';
+    name.remove_prefix(std::max<std::size_t>(digits.size(), 1));
+    if (digits.empty()) continue;
+    digits.remove_prefix(std::min(digits.find_first_not_of('0'), digits.size()));
+    parts.numbers.emplace_back(digits.size(), digits);
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::vector<std::string> list_saved_checkpoints(const fs::path& folder) {
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    if (is_temporary_name(name)) return true;
+    if (is_folder(folder / name)) return !holds_weights(folder / name);
+    return !is_weights_name(name) || is_part_of_folder(name);
+  });
+  if (names.empty() && holds_weights(folder)) names.emplace_back(kFolderItself);
+  return names;
+}
+
+void sort_oldest_first(std::vector<std::string>& names,
+                       const std::function<std::int64_t(const std::string&)>& written_ns) {
+  std::map<std::string, std::int64_t> began_ns;
+  for (const std::string& name : names) {
+    std::int64_t& began = began_ns.try_emplace(split_name(name).series, INT64_MAX).first->second;
+    began = std::min(began, written_ns(name));
+  }
+  const auto place = [&](const std::string& name) {
+    const NameParts parts = split_name(name);
+    return std::tuple(began_ns[parts.series], parts.series, parts.numbers);
+  };
+  std::stable_sort(names.begin(), names.end(),
+                   [&](const std::string& a, const std::string& b) { return place(a) < place(b); });
+}
+
+bool is_earlier_in_series(std::string_view a, std::string_view b) {
+  const NameParts first = split_name(a);
+  const NameParts second = split_name(b);
+  return first.series == second.series && first.numbers < second.numbers;
+}
+
+std::optional<std::uint64_t> rise_in_series(std::string_view a, std::string_view b) {
+  if (!is_earlier_in_series(a, b)) return std::nullopt;
+  const NameParts first = split_name(a);
+  const NameParts second = split_name(b);
+  const auto [from, to] =
+      std::mismatch(first.numbers.begin(), first.numbers.end(), second.numbers.begin());
+  const std::optional<std::uint64_t> later = parse_number(to->second);
+  // A zero has no digits left.
+  return later ? std::optional(*later - parse_number(from->second).value_or(0)) : std::nullopt;
+}
+
+std::string name_of_checkpoint(const fs::path& path) {
+  const fs::path whole = fs::absolute(path).lexically_normal();
+  return whole.has_filename() ? whole.filename() : whole.parent_path().filename();
+}
+
+}  // namespace sparsesync
