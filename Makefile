@@ -6,16 +6,18 @@ PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libzstd-de
 	nlohmann-json3-dev libcli11-dev libfmt-dev libcurl4-openssl-dev libboost-dev \
 	libgtest-dev libgmock-dev librapidcheck-dev
 CLANG_PACKAGES := clang clang-format clang-tidy libclang-rt-dev
-CXX_FILES = $(shell find include src cli python tests benchmarks -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find include src cli python tests benchmarks examples -name '*.cc' -o -name '*.h')
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt)
 ENGINES := build/engines
 CHAIN := build/chains/pretrained
-JOBS := $(shell nproc)
+DIST ?= dist
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 
-.PHONY: setup demo test test-gpu test-engines test-aarch64 study bench-pause bench bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages clang-packages
+.PHONY: setup demo study wheel test test-gpu test-install test-engines test-aarch64 bench bench-pause \
+	bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages \
+	clang-packages
 .NOTPARALLEL:
 
 setup: .venv/.sparsesync
@@ -27,9 +29,15 @@ study: setup .venv/.demo
 	$(BIN)/python examples/grpo/study.py --plot build/study.png \
 		$(if $(MODEL),--model "$$MODEL" --steps 30)
 
+# From the objects that setup has built. auditwheel adds the shared libraries that it links.
+wheel: setup .venv/.wheel
+	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(BIN)/python --clear \
+		--out-dir build/wheel -C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir "$(DIST)" build/wheel/*.whl
+
 test: setup .venv/.test
 	@tools/install_services $(CURDIR)/build/services
-	cmake --build build/release --target sparsesync_tests
+	cmake --build build/release --target sparsesync_tests sparsesync_main
 	build/release/tests/sparsesync_tests --gtest_brief=1
 	$(BIN)/pytest --quiet -rsfE
 
@@ -39,10 +47,12 @@ test-gpu: setup .venv/.test
 	$(BIN)/python benchmarks/tracking.py --device cuda
 	$(BIN)/python benchmarks/pause.py --device cuda
 
-test-engines: setup $(ENGINES)/.vllm
-	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(BIN)/python --clear \
-		--out-dir $(ENGINES)/wheel -C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
-	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall $(ENGINES)/wheel/*.whl
+test-install: setup .venv/.test
+	@tools/install_packages git
+	$(BIN)/pytest --quiet -m from_scratch
+
+test-engines: wheel $(ENGINES)/.vllm
+	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall build/wheel/*.whl
 	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines
 
 test-aarch64:

@@ -1,4 +1,3 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
@@ -6,4 +5,4 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE sparsesync_command sparsesync_internal)
-install(TARGETS _core LIBRARY DESTINATION sparsesync)
+install(TARGETS _core LIBRARY DESTINATION sparsesync COMPONENT python EXCLUDE_FROM_ALL)

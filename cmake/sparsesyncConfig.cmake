@@ -1,0 +1,7 @@
+include("${CMAKE_CURRENT_LIST_DIR}/libraries.cmake")
+if(sparsesync_missing)
+  sparsesync_describe_missing(sparsesync_NOT_FOUND_MESSAGE)
+  set(sparsesync_FOUND FALSE)
+  return()
+endif()
+include("${CMAKE_CURRENT_LIST_DIR}/sparsesyncTargets.cmake")
