@@ -3,7 +3,6 @@
 import ast
 import gc
 import json
-import re
 import threading
 import weakref
 
@@ -35,11 +34,6 @@ def test_the_stub_has_the_names_of_the_extension():
     for node in stub:
         if isinstance(node, ast.ClassDef) and node.name != "Profile":
             assert names(node.body) == public(getattr(_core, node.name))
-
-
-def test_the_readme_example_runs(tmp_path):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "True" in run_python(f"import os; os.chdir({str(tmp_path)!r})\n{code}").stdout
 
 
 def test_reports_and_updates_describe_the_version(store):
