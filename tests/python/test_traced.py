@@ -1,8 +1,6 @@
 """The engine here is our own. tests/engines has vLLM's."""
 
-import copy
 import gc
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -13,8 +11,26 @@ from torch import nn
 import sparsesync
 from groups import gloo_groups
 from models import bits
+from odd_engines import (
+    Computes,
+    Converts,
+    DerivesAScalarInAHelper,
+    DerivesOutsideTorch,
+    DerivesWhileServing,
+    FoldsItsScale,
+    HidesACopy,
+    Interleaves,
+    KeepsADerivedCopy,
+    LoadsOnAnotherThread,
+    RepacksEveryLayerAfterAnyLoad,
+    RepacksInPlace,
+    RepacksUnseen,
+    ReplacesItsParameters,
+    WaitsForAnUnrelatedTensor,
+    WantsEveryTensor,
+)
 from sparsesync.torch import traced
-from toy_engine import WIDTH, Engine, cold, layer, make_checkpoint, stepped
+from toy_engine import Engine, cold, layer, make_checkpoint, stepped
 
 LAST = ["last.scale", "last.weight"]
 
@@ -65,86 +81,6 @@ def test_a_plain_loader_is_never_called_again(store, device, place, in_inference
     assert (run.subscriber.sync(), run.subscriber.version, run.engine.calls) == (None, 3, [])
     update.undo()
     assert (weights_of(run.engine), run.subscriber.version) == (before, 2)
-
-
-class Computes(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, -scale.exp())
-
-
-class FoldsItsScale(Engine):
-    def load_last(self, weight, scale):
-        self.last.weight.copy_(weight * scale)
-        self.last.scale.fill_(1)
-
-
-class Converts(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale.to(torch.float8_e5m2))
-
-
-class Interleaves(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight.view(2, -1, WIDTH).transpose(0, 1).reshape(WIDTH, -1), scale)
-
-
-class RepacksInPlace(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        self.last.weight.copy_(self.last.weight.t().clone())
-
-
-class KeepsADerivedCopy(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        self.last.packed = self.last.weight.t().contiguous()
-
-    def last_matrix(self):
-        return self.last.packed * self.last.scale
-
-
-class HidesACopy(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        self.last_matrix = lambda: weight * self.last.scale
-
-
-class DerivesOutsideTorch(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        self.rows = self.last.weight.tolist()
-
-    def last_matrix(self):
-        return self.last.scale.new_tensor(self.rows) * self.last.scale
-
-
-class DerivesWhileServing(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        self.last.cached = None
-
-    def last_matrix(self):
-        if self.last.cached is None:
-            self.last.cached = super().last_matrix()
-        return self.last.cached
-
-
-class DerivesAScalarInAHelper(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        self.last.kernel = SimpleNamespace(total=None)
-
-    def last_matrix(self):
-        if self.last.kernel.total is None:
-            self.last.kernel.total = self.last.weight.sum()
-        return super().last_matrix() * self.last.kernel.total
-
-
-class LoadsOnAnotherThread(Engine):
-    def load_last(self, weight, scale):
-        thread = threading.Thread(target=super().load_last, args=(weight[:], scale))
-        thread.start()
-        thread.join()
 
 
 @pytest.mark.parametrize(
@@ -200,31 +136,6 @@ def test_a_value_that_is_cached_far_above_its_weights_does_not_go_stale(store, d
         assert model.cached == 4 * value
 
 
-class WantsEveryTensor(Computes):
-    def load_weights(self, pairs):
-        pairs = dict(pairs)
-        super().load_weights((name, pairs[name]) for name in make_checkpoint())
-
-
-class RepacksEveryLayerAfterAnyLoad(Computes):
-    def load_weights(self, pairs):
-        super().load_weights(pairs)
-        self.experts.weight.data = self.experts.weight.data.transpose(0, 2)
-
-
-class WaitsForAnUnrelatedTensor(Computes):
-    def load_weights(self, pairs):
-        pairs = dict(pairs)
-        super().load_weights(pairs.items() if "embed.weight" in pairs else ())
-
-
-class RepacksUnseen(Engine):
-    def load_last(self, weight, scale):
-        super().load_last(weight, scale)
-        with torch.utils._python_dispatch._disable_current_modes():
-            self.last.weight.neg_()
-
-
 @pytest.mark.parametrize(
     "kind",
     [WantsEveryTensor, RepacksEveryLayerAfterAnyLoad, WaitsForAnUnrelatedTensor, RepacksUnseen],
@@ -237,12 +148,6 @@ def test_a_loader_that_cannot_be_trusted_with_less_is_given_everything(store, ki
         assert run.engine() == cold(kind, run.checkpoint)()
     assert run.having("patched") == []
     assert sorted(run.engine.calls[-1]) == sorted(run.checkpoint)
-
-
-class ReplacesItsParameters(Engine):
-    def load_last(self, weight, scale):
-        self.last.weight = nn.Parameter(torch.cat([weight[4:], weight[:4]]), requires_grad=False)
-        self.last.scale = nn.Parameter(copy.deepcopy(scale), requires_grad=False)
 
 
 def test_parameters_may_be_replaced_by_the_loader_and_moved_by_the_engine(store):
