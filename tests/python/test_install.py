@@ -36,11 +36,6 @@ def assert_runs_the_main_job(reader, command):
     assert load_bits(Path("mirror")) == bits_of(new)
 
 
-def assert_has_the_report(reader):
-    reader.shell("environment/bin/sparsesync analyze run --html report.html")
-    assert "Deltas" in Path("report.html").read_text()
-
-
 def test_the_wheel_runs_without_the_systems_libraries():
     reader = reader_with_new_environment()
     reader.stand_ins["make wheel"] = f"make -C '{ROOT}' wheel DIST=\"$PWD/dist\""
@@ -117,7 +112,9 @@ def test_pip_installs_the_last_commit_from_a_git_url():
     reader.stand_ins["/path/to/checkout"] = ROOT
     reader.shell(FROM_SOURCE[2], seconds=BUILD_SECONDS)
     assert_runs_the_main_job(reader, "environment/bin/sparsesync")
-    assert_has_the_report(reader)
+    reader.shell("pip install 'sparsesync[report]'", seconds=BUILD_SECONDS)
+    reader.shell("environment/bin/sparsesync analyze run --html report.html")
+    assert "Deltas" in Path("report.html").read_text()
 
 
 @pytest.mark.from_scratch
