@@ -7,12 +7,12 @@
 
 #include "base/text.h"
 #include "base/units.h"
+#include "wrap.h"
 
 namespace sparsesync::cli {
 namespace {
 
 constexpr std::size_t kRowsShown = 5;
-constexpr std::size_t kLineWidth = 100;
 
 using Row = std::vector<std::string>;
 
@@ -31,15 +31,8 @@ std::string table(const std::vector<Row>& rows) {
   return text;
 }
 
-std::string paragraph(std::string_view words) {
-  std::string text;
-  while (words.size() > kLineWidth) {
-    const std::size_t space = std::min(words.rfind(' ', kLineWidth), words.find(' ', kLineWidth));
-    if (space == std::string_view::npos) break;
-    text += fmt::format("{}\n", words.substr(0, space));
-    words.remove_prefix(space + 1);
-  }
-  return fmt::format("{}{}\n", text, words);
+std::string paragraph(const std::string& words) {
+  return wrap(words) + "\n";
 }
 
 std::string share(const Json& value) {

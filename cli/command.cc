@@ -1,5 +1,7 @@
 #include "command.h"
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <map>
@@ -7,6 +9,7 @@
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/secrets.h"
+#include "help.h"
 #include "validators.h"
 #include "verbs.h"
 
@@ -15,11 +18,13 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kUsage = 2;
+constexpr const char* kCommon = "Common options";
 
 class Parser {
  public:
   explicit Parser(LoadRenderer load_renderer) {
     arguments_.load_renderer = std::move(load_renderer);
+    app_.formatter(std::make_shared<HelpFormatter>());
     app_.set_version_flag("--version", SPARSESYNC_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
@@ -36,6 +41,7 @@ class Parser {
   }
 
   int run(std::vector<std::string> words) {
+    if (!words.empty() && !words[0].starts_with('-')) require_verb(words[0]);
     std::reverse(words.begin(), words.end());
     try {
       app_.parse(words);
@@ -60,18 +66,30 @@ class Parser {
  private:
   using Verb = void (*)(const Arguments&, Console&);
 
+  void require_verb(const std::string& word) const {
+    std::string names;
+    for (const CLI::App* verb : app_.get_subcommands({})) {
+      if (verb->get_name() == word) return;
+      names += (names.empty() ? "" : ", ") + verb->get_name();
+    }
+    fail<std::invalid_argument>("{} is not a verb. Use one of: {}", quote(word), names);
+  }
+
   CLI::App& add_verb(const char* name, const char* purpose, Verb run_verb, bool computes = true) {
     CLI::App* verb = app_.add_subcommand(name, purpose);
     verbs_[verb] = run_verb;
-    verb->footer("");
-    verb->add_flag("--json", arguments_.json, "Print one JSON object for each result");
+    verb->group("Verbs")->footer("");
+    verb->add_flag("--json", arguments_.json, "Print one JSON object for each result")
+        ->group(kCommon);
     verb->add_option("--timeout", arguments_.timeout, "Give up on a step after this long")
         ->check(CLI::Range(0.0, 1e9).description(""))
-        ->type_name("SECONDS");
+        ->type_name("SECONDS")
+        ->group(kCommon);
     if (computes) {
       verb->add_option("--threads", arguments_.threads, "Threads to compute with (default: 1)")
           ->transform(whole_number(1, limits::kThreads))
-          ->type_name("N");
+          ->type_name("N")
+          ->group(kCommon);
     }
     return *verb;
   }
@@ -81,10 +99,18 @@ class Parser {
     return verb.add_option(name, value, help)->check(not_empty())->type_name("PATH");
   }
 
+  template <typename Value>
+  static CLI::Option* add_choice(CLI::App& verb, const char* name, Value& value,
+                                 const std::vector<std::string>& choices, const char* help) {
+    return verb.add_option(name, value, help)
+        ->check(CLI::IsMember(choices).description(""))
+        ->type_name(fmt::format("{}", fmt::join(choices, "|")));
+  }
+
   CLI::App& add_store_verb(const char* name, const char* purpose, Verb run_verb,
                            bool rebuilds = true) {
     CLI::App& verb = add_verb(name, purpose, run_verb, rebuilds);
-    add_path(verb, "STORE", arguments_.store, "The stream's location")->required();
+    add_path(verb, "STORE", arguments_.store, "The stream's folder, or its URL")->required();
     add_store_options(verb);
     if (rebuilds) add_base(verb);
     return verb;
@@ -108,16 +134,14 @@ class Parser {
                                                           {"f16", "F16"},
                                                           {"fp16", "F16"},
                                                           {"float16", "F16"}};
-    verb.add_option("--dtype", arguments_.dtype, help)
-        ->check(CLI::IsMember({"BF16", "F16"}))
+    add_choice(verb, "--dtype", arguments_.dtype, {"BF16", "F16"}, help)
         ->transform(CLI::Transformer(spellings, CLI::ignore_case).description(""));
   }
 
   void add_profile(CLI::App& verb) {
-    verb.add_option("--profile", arguments_.profile_name,
-                    "sliceable is larger, and decodes without a tensor's other values")
-        ->check(CLI::IsMember({"smallest", "sliceable"}))
-        ->capture_default_str();
+    add_choice(
+        verb, "--profile", arguments_.profile_name, {"smallest", "sliceable"},
+        "sliceable is larger, and decodes without a tensor's other values (default: smallest)");
   }
 
   void add_cache_dir(CLI::App& verb) {
@@ -181,19 +205,18 @@ class Parser {
 
   void add_publish() {
     CLI::App& verb = add_store_verb(
-        "publish", "Append checkpoints to a stream or start one, replacing any other publisher",
-        run_publish);
+        "publish", "Start or continue a stream, replacing any other publisher", run_publish);
     add_path(verb, "CHECKPOINT", arguments_.paths,
              "Oldest first. With --watch, the one folder that they are saved into")
         ->required();
     CLI::Option* watch =
         verb.add_flag("--watch", arguments_.watch, "Publish each checkpoint as it is finished");
     verb.add_option("--settle", arguments_.settle_seconds,
-                    "How long a checkpoint must rest before it is taken (default: 2)")
+                    "With --watch, how long a checkpoint must rest (default: 2)")
         ->check(CLI::Range(0.0, 1e9).description(""))
         ->type_name("SECONDS")
         ->needs(watch);
-    verb.add_flag("--no-upload-base", arguments_.skips_base_upload, "Every worker has the base")
+    verb.add_flag("--no-upload-base", arguments_.skips_base_upload, "Every worker has the --base")
         ->needs("--base");
     verb.add_flag("--full", arguments_.full,
                   "Send the first checkpoint whole, so that names and shapes may change");
@@ -227,15 +250,13 @@ class Parser {
              "Such as http://127.0.0.1:8000. An API key goes in SPARSESYNC_SERVER_KEY")
         ->required()
         ->type_name("URL");
-    verb.add_option("--engine", arguments_.engine, "vLLM needs the plug-in, and SGLang a mirror")
-        ->check(CLI::IsMember({"vllm", "sglang"}))
-        ->capture_default_str();
+    add_choice(verb, "--engine", arguments_.engine, {"vllm", "sglang"},
+               "vLLM needs the plug-in, and SGLang a mirror (default: vllm)");
     add_path(verb, "--mirror", arguments_.mirror,
              "The folder to patch in place for SGLang, which must see it at the same path");
-    verb.add_option("--in-flight", arguments_.in_flight,
-                    "What a pause does with running requests. Kept ones go on with the new weights")
-        ->check(CLI::IsMember({"keep", "abort", "wait"}))
-        ->capture_default_str();
+    add_choice(verb, "--in-flight", arguments_.in_flight, {"keep", "abort", "wait"},
+               "What a pause does with running requests. Kept ones go on with the new weights "
+               "(default: keep)");
     add_path(verb, "--ready-file", arguments_.ready_file,
              "Exists only while every server serves a version of the stream");
   }

@@ -15,6 +15,16 @@ constexpr Seconds kWatchInterval{0.2};
 constexpr const char* kNameKey = "checkpoint";
 constexpr const char* kTimeKey = "saved_ns";
 
+void require_one_checkpoint(const fs::path& path) {
+  if (is_folder(path) && list_weights_files(path).empty() &&
+      !list_saved_checkpoints(path).empty()) {
+    fail<NotFoundError>(
+        "{} holds checkpoints, and is not one itself. Name them, oldest first, or pass --watch.",
+        quote_path(path));
+  }
+  open_checkpoint(path);
+}
+
 class PublishVerb {
  public:
   PublishVerb(const Arguments& arguments, Console& console)
@@ -38,7 +48,7 @@ class PublishVerb {
 
   void publish_listed() {
     // A mistake in any path stops the command before it publishes, or fences out a publisher.
-    for (const std::string& path : arguments_.paths) open_checkpoint(path);
+    for (const std::string& path : arguments_.paths) require_one_checkpoint(path);
     warn_of_shell_order(arguments_.paths, console_);
     for (const std::string& path : arguments_.paths) {
       const std::string name = name_of_checkpoint(path);
@@ -105,7 +115,8 @@ class PublishVerb {
     const std::shared_ptr<const Schema> schema = reader_.schema(*head, deadline);
     const std::string name = quote_path(path);
     const Sides sides{"the stream", name,
-                      "To cast floats, pass --dtype or --base. To change the stream, pass --full."};
+                      "Another model needs a store of its own. To cast floats, pass --dtype or "
+                      "--base. To change the stream's tensors, pass --full."};
     require_expected(checkpoint.shards(), {schema.get(), casting_for(publisher_options()), sides});
     reader_.keep_only(head->version);
   }

@@ -141,6 +141,7 @@ def test_a_store_and_a_checkpoint_are_not_taken_for_each_other(chain, tmp_path):
     assert "is a store" in run("pull", "store", "store", status=1)
     assert "is a store" in run("pull", "folder", "store", status=1)
     assert "is a store" in run("publish", "new", "store", status=1)
+    assert "pass --watch" in run("publish", "new", ".", status=1)
 
 
 def test_checkpoints_in_the_shells_order_get_a_warning(chain, tmp_path):
@@ -169,7 +170,15 @@ def test_another_models_checkpoint_does_not_fence_out_the_trainer(chain, tmp_pat
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_every_verb_has_help_and_json(verb):
-    assert "--json" in run(verb, "--help")
+    text = run(verb, "--help")
+    assert "--json" in text
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_a_mistyped_verb_gets_the_list():
+    message = run("analyse", "run", status=2)
+    assert "'analyse' is not a verb" in message
+    assert sorted(message.strip().rpartition(": ")[2].split(", ")) == sorted(VERBS)
 
 
 def test_names_and_metadata_cannot_drive_the_terminal(tmp_path, store):
