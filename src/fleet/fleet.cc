@@ -42,6 +42,17 @@ std::unique_ptr<EngineServer> open_server(const std::string& url, const FleetOpt
   return open_vllm(url, std::move(key), in_flight);
 }
 
+template <typename Kind>
+void throw_if_any_is(const std::vector<std::exception_ptr>& failures, const std::string& message) {
+  for (const std::exception_ptr& failure : failures) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      if (dynamic_cast<const Kind*>(&error) != nullptr) throw Kind(message);
+    }
+  }
+}
+
 }  // namespace
 
 Fleet::Fleet(std::shared_ptr<Store> store, const std::vector<std::string>& urls,
@@ -173,7 +184,7 @@ void Fleet::resume(Member& member, const Deadline& deadline) {
 // One message for all, and of a kind that ends a follower if trying again cannot help.
 void Fleet::throw_failures() const {
   std::string message;
-  void (*raise)(const std::string&) = [](const std::string& text) { throw StoreError(text); };
+  std::vector<std::exception_ptr> failures;
   for (const Member& member : members_) {
     try {
       if (member.failure) std::rethrow_exception(member.failure);
@@ -184,16 +195,13 @@ void Fleet::throw_failures() const {
                                  ? ""
                                  : " It may hold a mix of versions, and stays paused until a sync "
                                    "succeeds.");
-      if (dynamic_cast<const MismatchError*>(&error) != nullptr) {
-        raise = [](const std::string& text) { throw MismatchError(text); };
-      } else if (dynamic_cast<const UnsupportedError*>(&error) != nullptr) {
-        raise = [](const std::string& text) { throw UnsupportedError(text); };
-      } else if (dynamic_cast<const TimeoutError*>(&error) != nullptr) {
-        raise = [](const std::string& text) { throw TimeoutError(text); };
-      }
+      failures.push_back(member.failure);
     }
   }
-  if (!message.empty()) raise(message);
+  throw_if_any_is<MismatchError>(failures, message);
+  throw_if_any_is<UnsupportedError>(failures, message);
+  throw_if_any_is<TimeoutError>(failures, message);
+  if (!failures.empty()) throw StoreError(message);
 }
 
 }  // namespace sparsesync

@@ -278,6 +278,19 @@ def test_a_silent_server_holds_up_no_other(site, engine):
     assert site.servers[1].generate() == site.servers[1].would_generate(site.versions[0])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lasting_failure_is_not_hidden_by_a_silent_server(site, order):
+    site, is_over = site("vllm", 2), threading.Event()
+    unknown, silent = site.servers[::order]
+    unknown.faults["collective_rpc"] = lambda: (200, {"results": [{}]})
+    silent.faults["collective_rpc"] = lambda: is_over.wait() and refuse()
+    try:
+        with pytest.raises(sparsesync.UnsupportedError, match=silent.url):
+            site.follower.sync(timeout=4)
+    finally:
+        is_over.set()
+
+
 @pytest.mark.parametrize(
     ("engine", "in_flight", "mode"),
     [("vllm", "keep", "keep"), ("vllm", "wait", "wait"), ("sglang", "keep", "retract")],
