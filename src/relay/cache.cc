@@ -20,6 +20,15 @@ constexpr std::size_t kMostAnchorRecords = 256;
 constexpr std::array<const char*, 4> kFolders = {keys::kAnchors, keys::kData, keys::kMeta,
                                                  keys::kManifests};
 
+File lock_marker(const fs::path& folder) {
+  make_folders(folder);
+  File marker(folder / kMarker, File::Mode::kOpenOrCreate);
+  if (!marker.try_lock(File::Lock::kExclusive)) {
+    fail<ConflictError>("another relay is using {}. Give each its own folder.", quote_path(folder));
+  }
+  return marker;
+}
+
 // A relay deletes from its folder, so it must never take over a publisher's.
 File claim_folder(const fs::path& folder) {
   std::vector<std::string> names = list_folder(folder);
@@ -30,11 +39,7 @@ File claim_folder(const fs::path& folder) {
         "copies: name a new folder.",
         quote_path(folder));
   }
-  make_folders(folder);
-  File marker(folder / kMarker, File::Mode::kOpenOrCreate);
-  if (!marker.try_lock(File::Lock::kExclusive)) {
-    fail<ConflictError>("another relay is using {}. Give each its own folder.", quote_path(folder));
-  }
+  File marker = lock_marker(folder);
   sweep_drafts(folder);
   return marker;
 }
@@ -56,7 +61,7 @@ bool is_abandoned_cache(const fs::path& folder) {
 
 Cache::Cache(const fs::path& folder, std::shared_ptr<Store> upstream, Warn warn)
     : folder_(fs::absolute(folder)),
-      lock_(claim_folder(folder)),
+      marker_(claim_folder(folder)),
       local_(open_directory_store(folder)),
       upstream_(std::move(upstream)),
       warn_(std::move(warn)),
@@ -147,10 +152,9 @@ HeldObject Cache::admit(const std::string& key, Buffer bytes, std::uint64_t gene
         .first->second;
   }
   try {
+    renew_claim();
     local_->put(key, bytes, Deadline());
     cannot_write_ = false;
-    // The folder may have been emptied under the relay.
-    if (!is_present(folder_ / kMarker)) local_->put(kMarker, {}, Deadline());
     HeldObject content(File(folder_ / key, File::Mode::kRead));
     const std::lock_guard lock(mutex_);
     if (content.size() > kSmallBytes) verified_tags_[key] = content.tag();
@@ -162,6 +166,13 @@ HeldObject Cache::admit(const std::string& key, Buffer bytes, std::uint64_t gene
     }
     return HeldObject(std::move(bytes));
   }
+}
+
+// Emptying the folder under the relay takes the marker away, and with it the lock.
+void Cache::renew_claim() {
+  const std::lock_guard lock(claiming_);
+  const std::optional<File> named = File::open_if_present(folder_ / kMarker);
+  if (!named || named->stamp().inode != marker_.stamp().inode) marker_ = lock_marker(folder_);
 }
 
 void Cache::remove(const std::string& key) {

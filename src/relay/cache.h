@@ -54,9 +54,11 @@ class Cache {
 
  private:
   HeldObject admit(const std::string& key, Buffer bytes, std::uint64_t generation);
+  void renew_claim();
 
   const fs::path folder_;
-  const File lock_;
+  std::mutex claiming_;
+  File marker_;  // Locked, so that no other relay takes the folder.
   const std::shared_ptr<Store> local_;
   const std::shared_ptr<Store> upstream_;
   const Warn warn_;

@@ -3,6 +3,7 @@
 #include "base/secrets.h"
 #include "relay/served_folder.h"
 #include "relay/server.h"
+#include "stream/keys.h"
 #include "support/stream_fixture.h"
 
 // tests/python has the relay's behaviour. This runs its threads and parsers under the sanitizers.
@@ -59,6 +60,38 @@ TEST_F(Relaying, WorkersFollowThroughARelayThatAsksForEachPayloadOnce) {
   for (const Model& model : models) EXPECT_EQ(model, trainer);
   EXPECT_FALSE(crossings.empty());
   for (const auto& [key, count] : crossings) EXPECT_EQ(count, 1) << key;
+}
+
+class EmptiedCache : public StreamFixture {
+ protected:
+  void SetUp() override {
+    publish();
+    cache = open_cache();
+    fs::remove_all(path);
+  }
+  std::unique_ptr<Cache> open_cache() {
+    return std::make_unique<Cache>(path, store, [](std::string_view) {});
+  }
+
+  const fs::path path = folder / "relay";
+  const std::string key = keys::numbered(keys::kManifests, 0);
+  std::unique_ptr<Cache> cache;
+};
+
+TEST_F(EmptiedCache, IsLockedAgainBeforeItIsFilled) {
+  EXPECT_TRUE(cache->fetch_now(key, Deadline()));
+  EXPECT_TRUE(cache->find(key));
+  EXPECT_FALSE(is_abandoned_cache(path));
+  EXPECT_FAILS(ConflictError, "another relay", open_cache());
+}
+
+TEST_F(EmptiedCache, IsNotFilledWhileAnotherRelayHasIt) {
+  std::unique_ptr<Cache> other = open_cache();
+  EXPECT_TRUE(cache->fetch_now(key, Deadline()));
+  EXPECT_FALSE(other->find(key));
+  other.reset();
+  EXPECT_TRUE(cache->fetch_now(key, Deadline()));
+  EXPECT_FALSE(is_abandoned_cache(path));
 }
 
 TEST(Secrets, AreLeftOutOfEveryUrlInAText) {
