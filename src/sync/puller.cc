@@ -1,6 +1,7 @@
 #include "sync/puller.h"
 
 #include "base/fail.h"
+#include "base/folder.h"
 #include "stream/await.h"
 #include "stream/retry.h"
 
@@ -20,7 +21,7 @@ Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions opti
       options_(std::move(options)),
       // TMPDIR is often small, and the mirror's own file system has room for a model.
       courier_(std::move(store), options_.base, Mirror::private_folder(folder_)) {
-  if (is_folder(folder_ / keys::kManifests) && is_folder(folder_ / keys::kEpochs)) {
+  if (holds_stream(folder_)) {
     fail<ConflictError>("{} is a store, and cannot be a mirror. Check the arguments.",
                         quote_path(folder_));
   }

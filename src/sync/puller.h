@@ -27,13 +27,13 @@ struct Pulled {
 class Puller {
  public:
   using Visit = std::function<void(const Pulled&)>;
+  // A caller that checks what it reads may take the mirror's word for what it holds.
+  enum class Trust : std::uint8_t { kNone, kClaim };
 
   Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions options);
 
   // Brings the mirror to the version, or to the newest, and verifies it. No process changes the
-  // folder until `while_held` returns. A version that is still to come is waited for. A caller that
-  // checks what it reads may take the mirror's word for what it holds.
-  enum class Trust : std::uint8_t { kNone, kClaim };
+  // folder until `while_held` returns. A version that is still to come is waited for.
   Pulled pull(std::optional<std::uint64_t> version, const Deadline& deadline,
               const Visit& while_held = nullptr, Trust trust = Trust::kNone);
   // Comes after pull(). Takes the shared lock, or throws ConflictError if the mirror has moved on.
@@ -55,9 +55,8 @@ class Puller {
   fs::path folder_;
   PullerOptions options_;
   Courier courier_;
-  std::unique_ptr<Mirror> mirror_;
-  std::optional<Lookahead>
-      lookahead_;  // Made once there is a stream, so that a typo leaves no folder.
+  std::unique_ptr<Mirror> mirror_;  // Made once there is a stream, so a typo leaves no folder.
+  std::optional<Lookahead> lookahead_;
 };
 
 }  // namespace sparsesync
