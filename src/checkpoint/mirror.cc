@@ -92,8 +92,9 @@ void Mirror::require_room_for(const SideFiles& files) const {
   for (const auto& [name, content] : files) {
     if (state_.owned.contains(name) || !is_present(folder_ / name) || holds(name, content))
       continue;
-    fail<ConflictError>("{} differs from the stream's, and pull did not write it. Move it away.",
-                        quote_path(folder_ / name));
+    fail<ConflictError>(
+        "{} differs from the stream's, and sparsesync did not write it. Move it away.",
+        quote_path(folder_ / name));
   }
 }
 

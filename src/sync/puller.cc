@@ -30,7 +30,7 @@ Puller::Puller(std::shared_ptr<Store> store, fs::path folder, PullerOptions opti
                         fs::equivalent(folder_of(*options_.base), folder_, ignored))) {
     fail<ConflictError>(
         "the base {} lies in the mirror, where it would be patched. Leave out the base to update "
-        "it in place, or pull into another folder.",
+        "it in place, or name another folder.",
         quote_path(*options_.base));
   }
 }
@@ -173,7 +173,7 @@ std::optional<Holding> Puller::claimed(const Manifest& target, const Deadline& d
   return holding;
 }
 
-// Weights that pull did not write are taken over only if they are a version that is retained.
+// Weights that sparsesync did not write are taken over only if they are a version that is retained.
 void Puller::adopt(Work& work) {
   StreamReader& reader = courier_.reader();
   std::string digest;
@@ -189,8 +189,8 @@ void Puller::adopt(Work& work) {
     }
   }
   fail<ConflictError>(
-      "{} holds {}, which pull did not write and which is no version that the stream keeps. Pull "
-      "into another folder, or remove it.",
+      "{} holds {}, which sparsesync did not write and which is no version that the stream keeps. "
+      "Name another folder, or remove it.",
       quote_path(folder_), quote_some(mirror_->foreign_weights()));
 }
 
