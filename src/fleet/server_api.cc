@@ -54,8 +54,10 @@ Json ServerApi::send(const std::string& route, std::optional<std::string> body,
                      what, answer.status);
   }
   if (answer.status != 200) {
-    fail<StoreError>("{} answered with status {}: {}.", what, answer.status,
-                     printable(text.substr(0, kShownAnswerBytes)));
+    const std::string message = fmt::format("{} answered with status {}: {}.", what, answer.status,
+                                            printable(text.substr(0, kShownAnswerBytes)));
+    if (answer.status == 500) throw InternalServerError(message);
+    throw StoreError(message);
   }
   return text.empty() ? Json::object() : parse_json_object(text, "the answer to " + what);
 }

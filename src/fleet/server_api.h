@@ -3,11 +3,19 @@
 #include <string>
 
 #include "base/json.h"
+#include "sparsesync/error.h"
 #include "store/http_client.h"
 
 namespace sparsesync {
 
-// An inference server's routes, which take and give JSON. Any failure is a StoreError.
+// Status 500: the route exists, and the code behind it raised.
+class InternalServerError : public StoreError {
+ public:
+  using StoreError::StoreError;
+};
+
+// An inference server's routes, which take and give JSON. A call throws StoreError if it gets no
+// answer or a refusal, CorruptError for an answer that is no JSON object, or TimeoutError.
 class ServerApi {
  public:
   // `if_missing` is the remedy for a route that the server lacks.

@@ -106,8 +106,7 @@ class VllmServer final : public EngineServer {
     try {
       answer = api_.post("collective_rpc", {{"method", "sparsesync"}, {"args", {request.dump()}}},
                          deadline);
-    } catch (const StoreError& error) {
-      if (std::string_view(error.what()).find("status 500") == std::string::npos) throw;
+    } catch (const InternalServerError& error) {
       fail<StoreError>(R"({} Was it given --weight-transfer-config '{{"backend": "sparsesync"}}'?)",
                        error.what());
     }

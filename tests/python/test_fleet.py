@@ -337,6 +337,15 @@ def test_the_command_is_ready_only_after_a_sync_and_never_stops_in_a_pause(
     assert not ready.exists()
 
 
+@pytest.mark.parametrize("status", [500, 502])
+def test_only_an_error_within_vllm_suggests_the_plug_in(site, status):
+    site = site("vllm")
+    site.servers[0].faults["collective_rpc"] = lambda: (status, {"error": "status 500"})
+    with pytest.raises(sparsesync.StoreError) as caught:
+        site.follower.sync()
+    assert ("--weight-transfer-config" in str(caught.value)) == (status == 500)
+
+
 def test_mistakes_are_named(site, store, tmp_path):
     url = site("sglang").urls[0]
     with pytest.raises(sparsesync.StoreError, match="VLLM_SERVER_DEV_MODE=1"):
