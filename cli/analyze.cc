@@ -7,7 +7,7 @@
 #include "base/folder.h"
 #include "base/raw.h"
 #include "base/units.h"
-#include "store/builtin.h"
+#include "store/url.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {

@@ -1,6 +1,6 @@
 #include "base/fail.h"
 #include "hook.h"
-#include "store/builtin.h"
+#include "store/url.h"
 #include "sync/puller.h"
 #include "verbs.h"
 

@@ -2,6 +2,7 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "store/url.h"
 
 namespace sparsesync {
 namespace {
@@ -10,12 +11,12 @@ constexpr std::size_t kLongestAnswerBytes = 4 * limits::kMiB;
 constexpr std::size_t kShownAnswerBytes = 400;
 
 std::string server_root(const std::string& url) {
-  const bool is_http = url.starts_with("http://") || url.starts_with("https://");
+  const bool is_http = scheme_of(url) == "http" || scheme_of(url) == "https";
   if (!is_http || url.find_first_of("?# ") != std::string::npos) {
     fail<std::invalid_argument>(
         "a server's URL is like http://host:port, not {}. Name the store first", quote(url));
   }
-  std::string root = split_http_url(url).first;
+  std::string root = split_http_url(with_lower_case_scheme(url)).first;
   // That is how OpenAI clients are given the server, and its own routes lie beside it.
   if (root.ends_with("/v1/")) root.resize(root.size() - 3);
   return root;

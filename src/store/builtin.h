@@ -16,8 +16,6 @@ std::shared_ptr<Store> open_http_store(const std::string& url, const StoreOption
 // An object of the directory store at `root`, even where NFS remembers it as missing.
 std::optional<File> open_object(const fs::path& root, const std::string& key, File::Mode mode);
 
-// Empty for a path.
-std::string scheme_of(const std::string& url);
 // Absent unless the URL names a folder.
 std::optional<std::filesystem::path> folder_of_store(const std::string& url);
 

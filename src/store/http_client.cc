@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "base/number.h"
+#include "store/url.h"
 
 namespace sparsesync {
 namespace {
@@ -145,7 +146,7 @@ class HttpClient::Connection {
     // libcurl gives credentials to the first host only.
     set(CURLOPT_FOLLOWLOCATION, request.body ? 0L : 1L);
     set(CURLOPT_MAXREDIRS, kMostRedirects);
-    const bool is_secure = request.url.starts_with("https");
+    const bool is_secure = scheme_of(request.url) == "https";
 #if CURL_AT_LEAST_VERSION(7, 85, 0)
     set(CURLOPT_REDIR_PROTOCOLS_STR, is_secure ? "https" : "http,https");
 #else

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "sparsesync/store.h"
 #include "store/builtin.h"
+#include "store/url.h"
 
 namespace sparsesync {
 namespace {
@@ -36,11 +37,6 @@ StoreFactory find_factory(const std::string& scheme) {
 
 }  // namespace
 
-std::string scheme_of(const std::string& url) {
-  const std::size_t mark = url.find("://");
-  return mark != std::string::npos && url.find('/') > mark ? url.substr(0, mark) : "";
-}
-
 std::optional<std::filesystem::path> folder_of_store(const std::string& url) {
   const std::string scheme = scheme_of(url);
   if (!scheme.empty() && scheme != "file") return std::nullopt;
@@ -51,8 +47,9 @@ std::optional<std::filesystem::path> folder_of_store(const std::string& url) {
 
 std::shared_ptr<Store> open_store(const std::string& url, const StoreOptions& options) {
   const std::string scheme = scheme_of(url).empty() ? "file" : scheme_of(url);
-  if (const StoreFactory factory = find_factory(scheme)) return factory(url, options);
-  if (scheme == "http" || scheme == "https") return open_http_store(url, options);
+  const std::string normal_url = with_lower_case_scheme(url);
+  if (const StoreFactory factory = find_factory(scheme)) return factory(normal_url, options);
+  if (scheme == "http" || scheme == "https") return open_http_store(normal_url, options);
   if (scheme != "file" && scheme != "memory") {
     fail<UnsupportedError>(
         "no store is registered for {}. Pass a directory or an http:// or https:// URL. The Python "
@@ -63,13 +60,13 @@ std::shared_ptr<Store> open_store(const std::string& url, const StoreOptions& op
     fail<std::invalid_argument>("a {} store has no option {}", scheme,
                                 quote(options.begin()->first));
   }
-  if (scheme == "memory") return shared_memory_store(url);
+  if (scheme == "memory") return shared_memory_store(normal_url);
   return open_directory_store(folder_of_store(url).value());
 }
 
 void register_store(const std::string& scheme, StoreFactory factory) {
   const std::lock_guard lock(registry().mutex);
-  std::swap(registry().factories[scheme], factory);
+  std::swap(registry().factories[lower_case(scheme)], factory);
 }
 
 }  // namespace sparsesync

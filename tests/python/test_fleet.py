@@ -301,7 +301,7 @@ def test_the_key_and_the_mode_reach_the_server(site, monkeypatch, engine, in_fli
     with pytest.raises(sparsesync.StoreError, match="SPARSESYNC_SERVER_KEY"):
         site.follower.sync()
     monkeypatch.setenv("SPARSESYNC_SERVER_KEY", "secret\n")
-    site.urls = [site.urls[0] + "/v1", site.urls[0] + "/"]
+    site.urls = [site.urls[0] + "/v1", site.urls[0] + "/", site.urls[0].upper()]
     site.another_follower(in_flight=in_flight).sync()
     assert (site.servers[0].mode, site.servers[0].routes.count(LOAD[engine])) == (mode, 1)
 

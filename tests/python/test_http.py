@@ -5,6 +5,7 @@ import itertools
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -162,6 +163,25 @@ def test_a_redirect_to_another_server_does_not_take_the_token():
             assert open_store(url, token="hunter2")._get("a") == CONTENT
     assert first.seen[0]["Authorization"] == "Bearer hunter2"
     assert other.seen[0]["Authorization"] is None
+
+
+def test_a_scheme_may_be_in_upper_case():
+    with http_server(whole) as url:
+        store = open_store(url.upper())
+        assert (store.name, store._get("a")) == (url, CONTENT)
+
+
+@pytest.mark.parametrize("scheme", ["https", "HTTPS"])
+def test_https_is_never_redirected_to_http(tmp_path, scheme):
+    plain = scripted(whole)
+    with (
+        http_server(plain) as elsewhere,
+        http_server(status(307, {"Location": f"{elsewhere}/a"})) as behind,
+        services.tls_front(tmp_path, SimpleNamespace(url=behind)) as (url, certificate),
+        pytest.raises(StoreError, match=r'"http" (not supported|is disabled)'),
+    ):
+        open_store(url.replace("https", scheme), ca_file=certificate)._get("a")
+    assert not plain.seen
 
 
 def test_secrets_reach_the_server_and_no_message(tmp_path):

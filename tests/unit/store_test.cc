@@ -7,6 +7,7 @@
 #include "base/raw.h"
 #include "sparsesync/publisher.h"
 #include "sparsesync/subscriber.h"
+#include "store/builtin.h"
 #include "support/expect.h"
 #include "support/faulty_disk.h"
 
@@ -118,6 +119,16 @@ TEST_F(DirectoryStore, AUsersOwnIndexFileIsNotReplaced) {
   write_file(folder / "store/index", "mine");
   EXPECT_FAILS(ConflictError, "would be replaced", Publisher{store});
   EXPECT_EQ(read_file(folder / "store/index"), "mine");
+}
+
+TEST(StoreUrl, MayHaveItsSchemeInAnyCase) {
+  const std::shared_ptr<Store> store = open_store("memory://Run");
+  EXPECT_EQ(open_store("MEMORY://Run"), store);
+  EXPECT_NE(open_store("memory://run"), store);
+  EXPECT_EQ(folder_of_store("File:///Run"), "/Run");
+  register_store(
+      "Own", [](const std::string& url, const StoreOptions&) { return make_memory_store(url); });
+  EXPECT_EQ(open_store("OWN://Run")->name(), "own://Run");
 }
 
 }  // namespace
