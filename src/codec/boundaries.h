@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "base/bits.h"
+#include "kernels/bits.h"
 #include "kernels/classes.h"
 
 namespace sparsesync {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/bits.h"
+#include "kernels/bits.h"
 
 namespace sparsesync {
 namespace {

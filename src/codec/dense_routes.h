@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "base/bits.h"
+#include "kernels/bits.h"
 #include "tensor/dtype.h"
 
 // The two routes that code every cell of a chunk.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "base/bits.h"
 #include "codec/changes.h"
+#include "kernels/bits.h"
 
 // Codes which cells of each exponent class changed, and by what step.
 namespace sparsesync {

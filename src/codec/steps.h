@@ -6,7 +6,7 @@
 #include <span>
 #include <type_traits>
 
-#include "base/bits.h"
+#include "kernels/bits.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/bits.h"
+#include "kernels/bits.h"
 
 // Codes which of `total` items are marked, as Golomb-coded gaps between the marked ones, or between
 // the others if those are fewer.

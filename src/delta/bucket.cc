@@ -1,7 +1,7 @@
 #include "delta/bucket.h"
 
 #include "base/frame.h"
-#include "tensor/patch.h"
+#include "tensor/box.h"
 
 namespace sparsesync {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "base/fail.h"
-#include "tensor/patch.h"
+#include "tensor/box.h"
 
 namespace sparsesync {
 namespace {

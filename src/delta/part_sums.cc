@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "base/fail.h"
-#include "tensor/patch.h"
+#include "tensor/box.h"
 
 namespace sparsesync {
 namespace {

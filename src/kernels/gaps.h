@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/bits.h"
+#include "kernels/bits.h"
 
 // Ascending items, as Golomb codes of the gaps between them.
 namespace sparsesync::kernels {

@@ -22,10 +22,6 @@ namespace {
 
 }  // namespace
 
-std::string content_hash(Bytes content) {
-  return to_hex(hash128(content));
-}
-
 StreamReader::StreamReader(std::shared_ptr<Store> store) : store_(std::move(store)) {
   if (!store_) fail<std::invalid_argument>("the store is null");
 }

@@ -78,7 +78,4 @@ class StreamReader {
   std::shared_ptr<const Schema> schema_;
 };
 
-// The name of an object in meta/.
-std::string content_hash(Bytes content);
-
 }  // namespace sparsesync

@@ -64,6 +64,10 @@ VersionKind take_kind(const JsonFields& fields, std::string_view what) {
 
 }  // namespace
 
+std::string content_hash(Bytes content) {
+  return to_hex(hash128(content));
+}
+
 std::string_view kind_name(VersionKind kind) {
   return kKindNames.at(static_cast<std::size_t>(kind));
 }

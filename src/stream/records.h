@@ -22,6 +22,9 @@ struct MetaRef {
   friend bool operator==(const MetaRef&, const MetaRef&) = default;
 };
 
+// The name of an object in meta/.
+std::string content_hash(Bytes content);
+
 // One try at uploading a delta or an anchor.
 struct Attempt {
   std::uint64_t version = 0;

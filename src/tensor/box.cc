@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "base/bounds.h"
 #include "base/fail.h"
 #include "base/raw.h"
 #include "tensor/dtype.h"
@@ -107,6 +108,23 @@ void copy_shared_cells(const Box& from_box, const std::uint8_t* from, const Box&
   thread_local Buffer packed;
   source.gather(from, room_for(packed, source.bytes()));
   destination.spread(packed.data(), to);
+}
+
+void put_box(Buffer& out, const Box& box) {
+  for (std::size_t d = 0; d < box.extent.size(); ++d) {
+    put_varint(out, static_cast<std::uint64_t>(box.offset[d]));
+    put_varint(out, static_cast<std::uint64_t>(box.extent[d]));
+  }
+}
+
+Box take_box(WireReader& reader, const Box& outer) {
+  Box box = outer;
+  for (std::size_t d = 0; d < box.extent.size(); ++d) {
+    box.offset[d] = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
+    box.extent[d] = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
+  }
+  if (!contains(outer, box)) reader.reject("a block lies outside its tensor");
+  return box;
 }
 
 Shape row_major_strides(const Shape& extent, std::size_t cell_bytes) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/wire.h"
 #include "sparsesync/tensor.h"
 
 namespace sparsesync {
@@ -26,6 +27,10 @@ void require_tiling(std::string_view name, const Shape& cells, std::span<const B
 // Copies the cells that two boxes share, from the row-major cells of one to those of the other.
 void copy_shared_cells(const Box& from_box, const std::uint8_t* from, const Box& to_box,
                        std::uint8_t* to, std::size_t cell_bytes);
+
+void put_box(Buffer& out, const Box& box);
+// Throws CorruptError unless it lies within `outer`.
+Box take_box(WireReader& reader, const Box& outer);
 
 Shape row_major_strides(const Shape& extent, std::size_t cell_bytes);
 

@@ -130,21 +130,4 @@ BlockPatch take_patch(WireReader& reader, const std::vector<ShardInfo>& shards) 
   return patch;
 }
 
-void put_box(Buffer& out, const Box& box) {
-  for (std::size_t d = 0; d < box.extent.size(); ++d) {
-    put_varint(out, static_cast<std::uint64_t>(box.offset[d]));
-    put_varint(out, static_cast<std::uint64_t>(box.extent[d]));
-  }
-}
-
-Box take_box(WireReader& reader, const Box& outer) {
-  Box box = outer;
-  for (std::size_t d = 0; d < box.extent.size(); ++d) {
-    box.offset[d] = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
-    box.extent[d] = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
-  }
-  if (!contains(outer, box)) reader.reject("a block lies outside its tensor");
-  return box;
-}
-
 }  // namespace sparsesync

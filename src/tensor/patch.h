@@ -37,8 +37,4 @@ void put_patch(Buffer& out, const BlockPatch& patch);
 // Throws CorruptError unless the patch fits one tile of one of the shards.
 BlockPatch take_patch(WireReader& reader, const std::vector<ShardInfo>& shards);
 
-void put_box(Buffer& out, const Box& box);
-// Throws CorruptError unless it lies within `outer`.
-Box take_box(WireReader& reader, const Box& outer);
-
 }  // namespace sparsesync
