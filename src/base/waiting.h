@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -18,6 +19,22 @@ void wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& 
   while (!changed.wait_for(lock, std::chrono::milliseconds(20), ready)) {
     lock.unlock();
     bounded.check(doing);
+    lock.lock();
+  }
+}
+
+// The same, but it also returns once `longest` has passed.
+template <typename Ready>
+void wait_at_most(Seconds longest, std::condition_variable& changed,
+                  std::unique_lock<std::mutex>& lock, Ready ready, const Deadline& deadline,
+                  std::string_view doing) {
+  constexpr Seconds kCheckInterval{0.1};
+  const Seconds end = deadline.runtime().now() + longest;
+  for (Seconds left = longest; left > Seconds(0) && !ready();
+       left = end - deadline.runtime().now()) {
+    changed.wait_for(lock, std::min(left, kCheckInterval));
+    lock.unlock();
+    deadline.check(doing);
     lock.lock();
   }
 }

@@ -1,6 +1,7 @@
 #include "relay/site_view.h"
 
 #include "base/fail.h"
+#include "base/waiting.h"
 #include "store/builtin.h"
 #include "stream/keys.h"
 
@@ -115,13 +116,8 @@ void SiteView::await_other_head(const ManifestPtr& seen, Seconds longest,
 
 void SiteView::await(const std::function<bool()>& is_ready, Seconds longest,
                      const Deadline& deadline) {
-  const Seconds end = deadline.runtime().now() + longest;
   std::unique_lock lock(mutex_);
-  for (Seconds left = longest; !is_ready() && left > Seconds(0);
-       left = end - deadline.runtime().now()) {
-    deadline.check("waiting for a new version");
-    changed_.wait_for(lock, std::min(left, kWakeInterval));
-  }
+  wait_at_most(longest, changed_, lock, is_ready, deadline, "waiting for a new version");
 }
 
 void SiteView::put(const std::string& key, Bytes content, const Deadline& deadline) {

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "base/raw.h"
+#include "base/waiting.h"
 #include "base/wire.h"
 #include "store/builtin.h"
 #include "stream/keys.h"
@@ -10,7 +11,7 @@
 namespace sparsesync {
 namespace {
 
-constexpr Seconds kWakeInterval{0.05};
+constexpr Seconds kPauseWhenClosed{0.05};
 
 enum Action : std::uint8_t { kPut = 'P', kRemove = 'R' };
 
@@ -149,19 +150,13 @@ std::optional<Buffer> Inbox::get(const std::string& key, ByteRange range,
 }
 
 void Inbox::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
-  const Seconds end = deadline.runtime().now() + longest;
   std::unique_lock lock(mutex_);
-  while (!why_closed_) {
-    const Seconds left = end - deadline.runtime().now();
-    if (left <= Seconds(0) || memory_->get(key, {}, deadline)) return;
-    changed_.wait_for(lock, std::min(left, kWakeInterval));
-    lock.unlock();
-    deadline.check("waiting for a new version");
-    lock.lock();
-  }
+  const auto has_news = [&] { return why_closed_ || memory_->get(key, {}, deadline); };
+  wait_at_most(longest, changed_, lock, has_news, deadline, "waiting for a new version");
+  if (!why_closed_) return;
   lock.unlock();
   if (options_.fallback) return options_.fallback->wait_for(key, longest, deadline);
-  deadline.sleep(std::min(longest, kWakeInterval), "waiting for a new version");
+  deadline.sleep(std::min(longest, kPauseWhenClosed), "waiting for a new version");
 }
 
 }  // namespace sparsesync
