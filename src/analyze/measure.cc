@@ -4,6 +4,7 @@
 #include "analyze/trial.h"
 #include "delta/bucket.h"
 #include "delta/intake.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 namespace {

@@ -8,7 +8,7 @@
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
 #include "delta/chain.h"
-#include "delta/intake.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "checkpoint/draft_checkpoint.h"
 #include "checkpoint/side_files.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 namespace {

@@ -1,8 +1,8 @@
 #include "sparsesync/delta.h"
 
 #include "delta/delta_file.h"
-#include "delta/intake.h"
 #include "delta/staged.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "base/frame.h"
 #include "delta/encoder.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "delta/intake.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <vector>
 
+#include "delta/chunks.h"
 #include "delta/division.h"
-#include "delta/part_sums.h"
 
 // Reads a caller's weights once, in whatever order and batches they come.
 namespace sparsesync {
@@ -44,37 +43,5 @@ class Intake {
   Share share_;
   std::vector<std::optional<std::string>> given_names_;
 };
-
-// Receives a copy of the weights.
-class Sink {
- public:
-  virtual ~Sink() = default;
-  // Returns the block's slot. It may be asked about a tensor again.
-  virtual std::size_t admit(const TensorSpec& tensor, const Box& block) = 0;
-  // Several threads may write disjoint boxes at once.
-  virtual void overwrite(std::size_t slot, const Box& box, Bytes cells) = 0;
-};
-
-struct SurveyOptions {
-  // Without a schema, the weights make their own. A tensor then takes the dtype that `preferred`
-  // has for it, if the casting allows that, and any other float takes `dtype`.
-  Expectation expected;
-  const Schema* preferred = nullptr;
-  std::optional<DType> dtype;
-  Sink* copy_to = nullptr;
-};
-
-struct Survey {
-  Schema schema;
-  TensorDigests digests;
-
-  [[nodiscard]] Hash128 digest() const { return model_digest(schema, digests); }
-};
-
-// The schema that shards make of their own.
-Schema cast_schema(std::vector<ShardInfo> shards, const SurveyOptions& options);
-
-// Collective. Several ranks need an expected schema.
-Survey survey(Source& source, Work& work, const SurveyOptions& options = {});
 
 }  // namespace sparsesync

@@ -1,6 +1,7 @@
 #include <atomic>
 
 #include "base/fail.h"
+#include "delta/part_sums.h"
 #include "delta/staged.h"
 #include "tensor/patch.h"
 

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "delta/snapshot.h"
 #include "delta/staged.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 namespace {

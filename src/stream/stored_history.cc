@@ -1,6 +1,6 @@
 #include "stream/stored_history.h"
 
-#include "delta/intake.h"
+#include "delta/part_sums.h"
 
 namespace sparsesync {
 

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <set>
 
+#include "delta/part_sums.h"
+
 namespace sparsesync {
 namespace {
 

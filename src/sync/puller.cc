@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "base/folder.h"
+#include "delta/survey.h"
 #include "stream/await.h"
 #include "stream/retry.h"
 

@@ -1,6 +1,8 @@
 #include "sync/recorder.h"
 
 #include "base/fail.h"
+#include "delta/part_sums.h"
+#include "delta/survey.h"
 
 namespace sparsesync {
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "delta/part_sums.h"
 #include "delta/preview.h"
 #include "stream/courier.h"
 
