@@ -7,6 +7,7 @@
 namespace sparsesync {
 namespace {
 
+constexpr double kPaperValueShare = 0.65;  // The paper gives 0.6 to 0.7.
 // Compressing a full copy gives 1.5 already, with no state on either side.
 constexpr double kLeastWorthwhileRatio = 2;
 

@@ -8,8 +8,7 @@
 namespace sparsesync {
 
 // SparseRL-Sync's models. Raw is a 32-bit index and the value. Compressed is a 16-bit gap and a
-// share of the value, for which the paper gives 0.6 to 0.7.
-inline constexpr double kPaperValueShare = 0.65;
+// share of the value.
 double paper_raw_bytes(const StepMeasurements& step);
 double paper_compressed_bytes(const StepMeasurements& step);
 

@@ -46,6 +46,15 @@ bool is_abandoned(const File& draft) {
   }
 }
 
+void rename_path(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) == 0) return;
+  if (errno == ENOSYS || errno == EOPNOTSUPP) {
+    fail<UnsupportedError>("cannot write {}: its file system lacks rename. Use another one.",
+                           quote_path(to));
+  }
+  fail_io("write", to, errno);
+}
+
 }  // namespace
 
 bool is_present(const fs::path& path) {
@@ -101,15 +110,6 @@ void revalidate_folder(const fs::path& folder) {
   if (listing == nullptr) return;
   std::ignore = ::readdir(listing);  // NOLINT(concurrency-mt-unsafe): the stream is ours alone.
   ::closedir(listing);
-}
-
-void rename_path(const fs::path& from, const fs::path& to) {
-  if (::rename(from.c_str(), to.c_str()) == 0) return;
-  if (errno == ENOSYS || errno == EOPNOTSUPP) {
-    fail<UnsupportedError>("cannot write {}: its file system lacks rename. Use another one.",
-                           quote_path(to));
-  }
-  fail_io("write", to, errno);
 }
 
 void remove_file(const fs::path& path) {

@@ -22,7 +22,6 @@ void sync_folder(const fs::path& folder);
 // Makes an NFS client forget that it found names in the folder missing.
 void revalidate_folder(const fs::path& folder);
 
-void rename_path(const fs::path& from, const fs::path& to);
 void remove_file(const fs::path& path);  // It may be absent.
 
 // A file that gets its real name only when it is whole and on disk. Otherwise it is removed.

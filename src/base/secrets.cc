@@ -10,6 +10,7 @@
 namespace sparsesync {
 namespace {
 
+constexpr const char* kTokenVariable = "SPARSESYNC_TOKEN";
 constexpr std::string_view kSpace = " \t\r\n";
 constexpr std::size_t kLongestToken = 4096;
 

@@ -8,8 +8,6 @@
 
 namespace sparsesync {
 
-inline constexpr const char* kTokenVariable = "SPARSESYNC_TOKEN";
-
 // The text without the user, password and query of any URL in it.
 std::string hide_secrets(std::string_view text);
 

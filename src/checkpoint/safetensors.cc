@@ -54,30 +54,6 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, std::string
   return tensor;
 }
 
-}  // namespace
-
-FileLayout read_layout(const File& file) {
-  const std::string what = quote_path(file.path());
-  const std::uint64_t file_bytes = file.size();
-  const Buffer start = file.read(0, std::min<std::uint64_t>(file_bytes, kSniffedBytes));
-  const std::size_t brace = text_of(start).find_first_not_of(" \t\r\n", kLengthBytes);
-  if (start.size() <= kLengthBytes || (brace != std::string_view::npos && start[brace] != '{')) {
-    refuse_other_kinds(start, what);
-    fail<CorruptError>("{} is {}. Check the path, or copy the file again.", what,
-                       start.empty() ? "empty" : "not a safetensors file");
-  }
-  const auto length = load<std::uint64_t>(start.data());
-  if (length > file_bytes - kLengthBytes) {
-    refuse_other_kinds(start, what);
-    fail_damaged(what, fmt::format("its header claims {} bytes, but it is cut short", length));
-  }
-  if (length > limits::kHeaderBytes) {
-    fail<UnsupportedError>("the header of {} has {} bytes, above the limit of {}. Split the file.",
-                           what, length, limits::kHeaderBytes);
-  }
-  return parse_layout(file.read(0, kLengthBytes + length), file_bytes, what);
-}
-
 FileLayout parse_layout(Buffer header, std::uint64_t file_bytes, std::string_view what) {
   FileLayout layout{std::move(header), {}, file_bytes};
   const Json entries = parse_json_object(text_of(layout.header).substr(kLengthBytes), what);
@@ -103,6 +79,30 @@ FileLayout parse_layout(Buffer header, std::uint64_t file_bytes, std::string_vie
                                    file_bytes, end));
   }
   return layout;
+}
+
+}  // namespace
+
+FileLayout read_layout(const File& file) {
+  const std::string what = quote_path(file.path());
+  const std::uint64_t file_bytes = file.size();
+  const Buffer start = file.read(0, std::min<std::uint64_t>(file_bytes, kSniffedBytes));
+  const std::size_t brace = text_of(start).find_first_not_of(" \t\r\n", kLengthBytes);
+  if (start.size() <= kLengthBytes || (brace != std::string_view::npos && start[brace] != '{')) {
+    refuse_other_kinds(start, what);
+    fail<CorruptError>("{} is {}. Check the path, or copy the file again.", what,
+                       start.empty() ? "empty" : "not a safetensors file");
+  }
+  const auto length = load<std::uint64_t>(start.data());
+  if (length > file_bytes - kLengthBytes) {
+    refuse_other_kinds(start, what);
+    fail_damaged(what, fmt::format("its header claims {} bytes, but it is cut short", length));
+  }
+  if (length > limits::kHeaderBytes) {
+    fail<UnsupportedError>("the header of {} has {} bytes, above the limit of {}. Split the file.",
+                           what, length, limits::kHeaderBytes);
+  }
+  return parse_layout(file.read(0, kLengthBytes + length), file_bytes, what);
 }
 
 FileLayout make_layout(std::vector<TensorSpec> tensors) {

@@ -23,7 +23,6 @@ struct FileLayout {
 // Throws CorruptError unless the tensors fill the file exactly, and UnsupportedError for a file of
 // another kind that it recognises.
 FileLayout read_layout(const File& file);
-FileLayout parse_layout(Buffer header, std::uint64_t file_bytes, std::string_view what);
 
 // A layout in which every tensor is aligned.
 FileLayout make_layout(std::vector<TensorSpec> tensors);

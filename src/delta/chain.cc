@@ -17,25 +17,7 @@ void decode_over(DType dtype, Bytes payload, std::span<std::uint8_t> cells) {
   }
 }
 
-}  // namespace
-
-Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
-               std::shared_ptr<const Base> base) {
-  const std::shared_ptr<const Payloads> last = deltas.back();
-  const Start start{base ? Origin::kBase : Origin::kLive};
-  return {last->schema(),
-          last->table().digests,
-          std::vector<Start>(last->schema()->size(), start),
-          std::move(base),
-          nullptr,
-          std::move(deltas)};
-}
-
-Box box_of(const Payload& payload, const Schema& schema) {
-  const Box tile = TileGrid(schema.cells(payload.tensor)).tile(payload.tile);
-  return payload.shard == nullptr ? tile : intersect(tile, *payload.shard).value();
-}
-
+// Decodes what a delta has for a chunk, over the chunk's cells.
 void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::uint8_t> cells) {
   const TensorSpec& tensor = (*delta.schema())[chunk.tensor];
   const std::size_t width = cell_bytes(tensor.dtype);
@@ -57,6 +39,25 @@ void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::ui
     decode_over(tensor.dtype, payload.bytes, coded);
     copy_shared_cells(box, coded.data(), chunk.box, cells.data(), width);
   }
+}
+
+}  // namespace
+
+Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
+               std::shared_ptr<const Base> base) {
+  const std::shared_ptr<const Payloads> last = deltas.back();
+  const Start start{base ? Origin::kBase : Origin::kLive};
+  return {last->schema(),
+          last->table().digests,
+          std::vector<Start>(last->schema()->size(), start),
+          std::move(base),
+          nullptr,
+          std::move(deltas)};
+}
+
+Box box_of(const Payload& payload, const Schema& schema) {
+  const Box tile = TileGrid(schema.cells(payload.tensor)).tile(payload.tile);
+  return payload.shard == nullptr ? tile : intersect(tile, *payload.shard).value();
 }
 
 Bytes Chain::replay(const Chunk& chunk, Bytes live, Buffer& scratch) const {

@@ -46,8 +46,6 @@ Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
 
 // The cells of its tile that a payload codes.
 Box box_of(const Payload& payload, const Schema& schema);
-// Decodes what a delta has for a chunk, over the chunk's cells.
-void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::uint8_t> cells);
 
 // The result of a chain. It decodes as it is read, and checks no digest.
 class ChainSource final : public Source {
