@@ -2,6 +2,7 @@
 
 #include <ctime>
 
+#include "codec/changes.h"
 #include "codec/chunk.h"
 #include "delta/digest.h"
 

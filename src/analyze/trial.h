@@ -3,7 +3,6 @@
 #include <span>
 
 #include "analyze/measurements.h"
-#include "codec/changes.h"
 #include "tensor/schema.h"
 
 // Tries the codec on one tile, and sends nothing.

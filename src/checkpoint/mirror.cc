@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "base/json.h"
+#include "checkpoint/draft_checkpoint.h"
 #include "checkpoint/journal.h"
 
 namespace sparsesync {

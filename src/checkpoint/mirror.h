@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-#include "checkpoint/draft_checkpoint.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/side_files.h"
 #include "delta/staged.h"
 

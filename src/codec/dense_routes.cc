@@ -1,7 +1,5 @@
 #include "codec/dense_routes.h"
 
-#include <array>
-
 #include "base/compress.h"
 #include "codec/steps.h"
 

@@ -1,6 +1,5 @@
 #include "delta/snapshot.h"
 
-#include "base/fail.h"
 #include "base/folder.h"
 #include "base/memory.h"
 #include "tensor/patch.h"

@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "base/raw.h"
-#include "tensor/dtype.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cast.cc"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 // What `sparsesync serve` and its clients share beyond plain HTTP. docs/format.md defines it.
 namespace sparsesync::http_protocol {

@@ -1,3 +1,4 @@
+#include "base/folder.h"
 #include "stream/keys.h"
 #include "stream/upload.h"
 #include "support/faulty_disk.h"

@@ -1,7 +1,5 @@
 #include <gtest/gtest.h>
 
-#include <cmath>
-
 #include "base/frame.h"
 #include "base/raw.h"
 #include "kernels/cast.h"
