@@ -187,8 +187,8 @@ class HttpClient::Connection {
   Owned<CURLM, curl_multi_cleanup> multi_;
 };
 
-std::optional<std::string> HttpAnswer::header(std::string name) const {
-  const auto found = headers.find(lower_case(std::move(name)));
+std::optional<std::string> HttpAnswer::header(std::string_view name) const {
+  const auto found = headers.find(lower_case(name));
   return found == headers.end() ? std::nullopt : std::optional(found->second);
 }
 

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "sparsesync/bytes.h"
@@ -21,7 +22,7 @@ struct HttpAnswer {
   std::string failure;                         // Why the exchange broke off, if it did.
   bool is_hopeless = false;                    // That failure would only repeat.
 
-  [[nodiscard]] std::optional<std::string> header(std::string name) const;
+  [[nodiscard]] std::optional<std::string> header(std::string_view name) const;
 };
 
 struct HttpRequest {
