@@ -52,13 +52,13 @@ void follow_index(Listing& listing, const std::string& name) {
 
 // Without an index, only names like "model-00001-of-00003.safetensors" show that one is missing.
 void require_whole_series(const Listing& listing) {
-  constexpr std::size_t kDigits = 5;
+  constexpr std::size_t kWidth = 5;
   for (const std::string& name : listing.files) {
     const std::size_t of = name.rfind("-of-");
-    if (of == std::string::npos || of < kDigits) continue;
+    if (of == std::string::npos || of < kWidth) continue;
     std::size_t count = 0;
     const char* end = std::from_chars(&name[of + 4], name.data() + name.size(), count).ptr;
-    const std::string_view prefix = std::string_view(name).substr(0, of - kDigits);
+    const std::string_view prefix = std::string_view(name).substr(0, of - kWidth);
     const auto found = std::count_if(listing.files.begin(), listing.files.end(), [&](auto& other) {
       return other.starts_with(prefix) && other.ends_with(name.substr(of));
     });
