@@ -185,7 +185,8 @@ class Parser {
     add_path(diff, "OLD", arguments_.path, "The checkpoint that the receiver has")->required();
     add_path(diff, "NEW", arguments_.paths, "The checkpoint that it is to get")
         ->required()
-        ->expected(1);
+        ->expected(1)
+        ->allow_extra_args(false);
     add_path(diff, "-o,--output", arguments_.output, "The delta to write")->required();
     add_profile(diff);
 

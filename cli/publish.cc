@@ -64,16 +64,25 @@ class PublishVerb {
     CheckpointWatcher watcher(folder, Seconds(arguments_.settle_seconds));
     watcher.skip(published_saves(), runtime_->now());
     if (!watcher.has_seen_any()) {
-      console_.warn(fmt::format("waiting for .safetensors files, in {} or one folder below it.",
-                                quote_path(folder)));
+      console_.warn(
+          fmt::format("waiting for .safetensors files, in {} or one folder below it. Pickle files "
+                      "are never loaded.",
+                      quote_path(folder)));
     }
     if (arguments_.base && !reader_.head(Deadline(console_.call()))) start_publisher();
+    std::optional<std::string> previous;
     console_.follow([&] {
       const std::optional<std::string> name = watcher.poll(runtime_->now());
       if (!name) return runtime_->sleep(kWatchInterval);
       const Report report = publish(watcher.path_of(*name), *name);
       watcher.mark_published(*name);
       print(report, *name);
+      if (previous && series_of(*previous) != series_of(*name)) {
+        console_.warn(fmt::format(
+            "{} is not named like {}, and is now the newest version. Keep other models out of {}.",
+            quote(*name), quote(*previous), quote_path(folder)));
+      }
+      previous = name;
     });
   }
 
@@ -107,13 +116,24 @@ class PublishVerb {
 
   void start_publisher() { publisher_.emplace(store_, publisher_options(), console_.call()); }
 
-  // It comes first, so that another model's checkpoint fences out no rightful publisher.
+  void require_fit_to_base(const Checkpoint& checkpoint, const std::string& name) const {
+    const Schema schema = Schema::of(Checkpoint(arguments_.base.value()).shards());
+    const Sides sides{"the base", name,
+                      "Pass the checkpoint that this run started from as --base."};
+    require_expected(checkpoint.shards(), {&schema, casting_for(publisher_options()), sides});
+  }
+
+  // It comes first, so that a wrong base starts no stream, and that another model's checkpoint
+  // fences out no rightful publisher.
   void require_fit(const Checkpoint& checkpoint, const fs::path& path) {
     const Deadline deadline(console_.call());
     const ManifestPtr head = is_full_ ? nullptr : reader_.head(deadline);
-    if (!head) return;
-    const std::shared_ptr<const Schema> schema = reader_.schema(*head, deadline);
     const std::string name = quote_path(path);
+    if (!head) {
+      if (arguments_.base && !is_full_) require_fit_to_base(checkpoint, name);
+      return;
+    }
+    const std::shared_ptr<const Schema> schema = reader_.schema(*head, deadline);
     const Sides sides{"the stream", name,
                       "Another model needs a store of its own. To cast floats, pass --dtype or "
                       "--base. To change the stream's tensors, pass --full."};
@@ -135,7 +155,17 @@ class PublishVerb {
     if (!checkpoint.listing().is_single_file) options.side_files = checkpoint.listing().folder;
     Report report = publisher_->publish(checkpoint, options);
     is_full_ = false;
+    suggest_cast(report);
     return report;
+  }
+
+  void suggest_cast(const Report& report) {
+    const bool is_mostly_f32 = report.dense_bytes > 3 * report.elements;
+    if (report.full || !is_mostly_f32 || 2 * report.changed < report.elements) return;
+    if (std::exchange(has_suggested_cast_, true)) return;
+    console_.warn(
+        "nearly every FP32 weight changes in a step. If the workers run BF16, start a stream with "
+        "--dtype BF16, whose deltas are far smaller.");
   }
 
   void print(const Report& report, const std::string& name) {
@@ -162,6 +192,7 @@ class PublishVerb {
   StreamReader reader_;
   std::optional<Publisher> publisher_;
   bool is_full_;
+  bool has_suggested_cast_ = false;
 };
 
 }  // namespace

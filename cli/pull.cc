@@ -1,6 +1,7 @@
 #include "base/fail.h"
 #include "hook.h"
 #include "store/url.h"
+#include "stream/reader.h"
 #include "sync/puller.h"
 #include "verbs.h"
 
@@ -27,6 +28,20 @@ void announce(const Pulled& pulled, const Arguments& arguments, Console& console
            console.prints_json());
 }
 
+void tell_of_wait(const std::shared_ptr<Store>& store, std::uint64_t version, Console& console) {
+  try {
+    const ManifestPtr head = StreamReader(store).head(Deadline(console.call()));
+    if (head && head->version >= version) return;
+    console.warn(fmt::format(
+        "waiting for version {}. {}", version,
+        head ? fmt::format("The newest is {}.", head->version) : "There is no stream yet."));
+  } catch (const TimeoutError&) {
+    throw;
+  } catch (const Error&) {
+    return;  // The pull tries again, and reports it.
+  }
+}
+
 }  // namespace
 
 void run_pull(const Arguments& arguments, Console& console) {
@@ -34,13 +49,14 @@ void run_pull(const Arguments& arguments, Console& console) {
     fail<std::invalid_argument>("DIR must be a folder, not {}. Name the store first",
                                 quote(arguments.path));
   }
-  Puller puller(open_named_store(arguments.store, arguments), arguments.path,
-                {.base = arguments.base, .threads = arguments.threads});
+  const std::shared_ptr<Store> store = open_named_store(arguments.store, arguments);
+  Puller puller(store, arguments.path, {.base = arguments.base, .threads = arguments.threads});
   const auto pull = [&] {
     return puller.pull(arguments.version, Deadline(console.call()),
                        [&](const Pulled& pulled) { announce(pulled, arguments, console); });
   };
   if (!arguments.follow) {
+    if (arguments.version) tell_of_wait(store, *arguments.version, console);
     pull();
     return;
   }

@@ -60,12 +60,13 @@ class Subscriber:
         if isinstance(only, str):
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
         ranks = join(group, timeout)
+        opened = as_store(store)
         stamp = weights.stamp(group, threads, timeout) if isinstance(weights, Listable) else None
         self._target = (
             EngineTarget(weights) if isinstance(weights, Engine) else LiveTarget(weights, stamp)
         )
         self._core = _core.Subscriber(
-            as_store(store),
+            opened,
             self._target.core,
             path("base", base),
             None if only is None else list(only),

@@ -76,8 +76,22 @@ class Summarizer {
             {"bytes", per_step(tally.bytes)}};
   }
 
+  [[nodiscard]] bool holds_adapter() const {
+    std::uint64_t cells = 0;
+    for (std::size_t tensor = 0; tensor < run_.tensors.size(); ++tensor) {
+      if (run_.schema[tensor].name.find(".lora_") != std::string::npos) cells += cells_of(tensor);
+    }
+    return 2 * cells > run_.schema.total_cells();
+  }
+
   [[nodiscard]] std::vector<std::string> notes() const {
     std::vector<std::string> notes = run_.notes;
+    if (holds_adapter()) {
+      notes.emplace_back(
+          "This is a LoRA adapter, which is small and changes nearly everywhere. If the workers "
+          "run "
+          "merged weights, measure those instead.");
+    }
     if (run_.f32_cells == 0 || run_.is_cast) return notes;
     static_assert(kPrecisions[1] == DType::kBF16);
     notes.push_back(fmt::format(

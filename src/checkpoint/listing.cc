@@ -68,6 +68,12 @@ void require_whole_series(const Listing& listing) {
   }
 }
 
+// Some trainers save its state beside the weights, and it changes everywhere in every step.
+void leave_out_optimizer(std::vector<std::string>& files) {
+  const auto is_state = [](const std::string& name) { return name.starts_with("optimizer"); };
+  if (!std::all_of(files.begin(), files.end(), is_state)) std::erase_if(files, is_state);
+}
+
 [[noreturn]] void fail_no_weights(const fs::path& folder) {
   for (const std::string& name : list_folder(folder)) {
     if (name.starts_with("pytorch_model") && name.ends_with(".bin")) {
@@ -98,6 +104,7 @@ Listing list_checkpoint_folder(const fs::path& folder) {
   }
   if (indexes.empty()) {
     if (listing.files.empty()) fail_no_weights(folder);
+    leave_out_optimizer(listing.files);
     require_whole_series(listing);
     return listing;
   }
@@ -133,7 +140,7 @@ WeightMap parse_weight_map(Bytes index, std::string_view what) {
   for (const auto& entry : JsonFields(parsed, what).object("weight_map").items()) {
     if (!entry.value().is_string()) fail_damaged(what, "a file name is not text");
     std::string name = entry.value();
-    if (name.starts_with("./")) name.erase(0, 2);
+    if (name.starts_with("./") || name.starts_with(".\\")) name.erase(0, 2);
     if (!is_plain_name(name)) {
       fail<CorruptError>("{} names the file {}, which is outside its folder. Correct the index.",
                          what, quote(name));

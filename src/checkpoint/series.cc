@@ -14,11 +14,23 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 
+// Where verl keeps the policy's weights in each step's folder.
+constexpr const char* kVerlFolder = "/actor/huggingface";
+
 // Trainers that rename a checkpoint when it is whole give it such a name until then.
 bool is_temporary_name(std::string_view name) {
   return name.starts_with('.') || name.starts_with("tmp") || name.starts_with("_tmp") ||
          name.ends_with(".tmp") || name.ends_with("_tmp") || name.ends_with("-tmp") ||
          name.ends_with(".partial") || name.ends_with(".incomplete");
+}
+
+// Such as "latest" or "best", which would count a checkpoint twice, and out of its turn.
+bool is_link_to_sibling(const fs::path& folder, const std::string& name) {
+  std::error_code ignored;
+  if (!fs::is_symlink(folder / name, ignored)) return false;
+  const fs::path target = fs::canonical(folder / name, ignored);
+  return fs::equivalent(target.parent_path(), folder, ignored) &&
+         !is_temporary_name(target.filename().native());
 }
 
 bool is_part_of_folder(std::string_view name) {
@@ -28,7 +40,7 @@ bool is_part_of_folder(std::string_view name) {
 
 bool holds_weights(const fs::path& folder) {
   try {
-    return !list_weights_files(folder).empty();
+    return is_folder(folder) && !list_weights_files(folder).empty();
   } catch (const StoreError&) {
     return false;  // Such as lost+found.
   }
@@ -56,12 +68,18 @@ NameParts split_name(std::string_view name) {
 }  // namespace
 
 std::vector<std::string> list_saved_checkpoints(const fs::path& folder) {
-  std::vector<std::string> names = list_folder(folder);
-  std::erase_if(names, [&](const std::string& name) {
-    if (is_temporary_name(name)) return true;
-    if (is_folder(folder / name)) return !holds_weights(folder / name);
-    return !is_weights_name(name) || is_part_of_folder(name);
-  });
+  std::vector<std::string> names;
+  for (const std::string& name : list_folder(folder)) {
+    if (is_temporary_name(name) || is_link_to_sibling(folder, name)) continue;
+    if (!is_folder(folder / name)) {
+      if (is_weights_name(name) && !is_part_of_folder(name)) names.push_back(name);
+    } else if (holds_weights(folder / name)) {
+      names.push_back(name);
+    } else if (const std::string nested = name + kVerlFolder; holds_weights(folder / nested)) {
+      names.push_back(nested);
+    }
+  }
+  std::sort(names.begin(), names.end());
   if (names.empty() && holds_weights(folder)) names.emplace_back(kFolderItself);
   return names;
 }
@@ -79,6 +97,10 @@ void sort_oldest_first(std::vector<std::string>& names,
   };
   std::stable_sort(names.begin(), names.end(),
                    [&](const std::string& a, const std::string& b) { return place(a) < place(b); });
+}
+
+std::string series_of(std::string_view name) {
+  return split_name(name).series;
 }
 
 bool is_earlier_in_series(std::string_view a, std::string_view b) {
@@ -99,8 +121,10 @@ std::optional<std::uint64_t> rise_in_series(std::string_view a, std::string_view
 }
 
 std::string name_of_checkpoint(const fs::path& path) {
-  const fs::path whole = fs::absolute(path).lexically_normal();
-  return whole.has_filename() ? whole.filename() : whole.parent_path().filename();
+  fs::path whole = fs::absolute(path).lexically_normal();
+  if (!whole.has_filename()) whole = whole.parent_path();
+  if (!whole.native().ends_with(kVerlFolder)) return whole.filename();
+  return whole.parent_path().parent_path().filename().native() + kVerlFolder;
 }
 
 }  // namespace sparsesync

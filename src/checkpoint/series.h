@@ -21,12 +21,14 @@ std::vector<std::string> list_saved_checkpoints(const fs::path& folder);
 void sort_oldest_first(std::vector<std::string>& names,
                        const std::function<std::int64_t(const std::string&)>& written_ns);
 
+// The same for names that differ only in their numbers.
+std::string series_of(std::string_view name);
 // Whether two names differ only in their numbers, and `a` comes first.
 [[nodiscard]] bool is_earlier_in_series(std::string_view a, std::string_view b);
 // How far the first number that differs rises from `a` to `b`, if `a` is earlier in their series.
 std::optional<std::uint64_t> rise_in_series(std::string_view a, std::string_view b);
 
-// The last part of the path, also for "." and with a closing slash.
+// As list_saved_checkpoints has it, also for "." and with a closing slash.
 std::string name_of_checkpoint(const fs::path& path);
 
 }  // namespace sparsesync

@@ -51,7 +51,9 @@ void require_base_of_stream(const Source& base, std::shared_ptr<Store> store,
     if (!from_head.any() ||
         Schema::of(base.shards()) == *reader.schema(*reader.manifest(0, deadline), deadline))
       return;
-    from_head.require_none({"the stream", "the base", "Resume with the stream's own base."});
+    from_head.require_none(
+        {"the stream", "the base",
+         "Resume with the stream's own base, or start a new stream in another place."});
   });
 }
 

@@ -32,9 +32,10 @@ void Recorder::learn_base(const Source& base) {
   base_schema_ = Schema::of(base.shards());
   if (!honours_dtype(*base_schema_)) {
     fail<MismatchError>(
-        "dtype is {}, but the base has no such tensor, and it sets the dtypes. Leave out one of "
-        "the two, or save the base as {}.",
-        dtype_name(options_.dtype.value()), dtype_name(options_.dtype.value()));
+        "dtype asks for {0}, but a base sets the dtypes, and this one has no {0} tensor. Leave out "
+        "the "
+        "base, or save it as {0}.",
+        dtype_name(options_.dtype.value()));
   }
 }
 
@@ -63,12 +64,13 @@ void Recorder::share_out(const Source& weights, Work& work) {
 }
 
 Expectation Recorder::expect(const Schema* schema) const {
-  return {schema,
-          casting_for(options_),
-          {"the stream", "the weights",
-           "To cast floats, give the publisher a dtype or a base. To change the stream, publish a "
-           "full version."},
-          division_.get()};
+  const char* remedy =
+      base_schema_
+          ? "The base set the stream's tensors: if it was the wrong one, remove the stream and "
+            "start again. To change them, publish a full version."
+          : "To cast floats, give the publisher a dtype or a base. To change the stream, publish a "
+            "full version.";
+  return {schema, casting_for(options_), {"the stream", "the weights", remedy}, division_.get()};
 }
 
 bool Recorder::honours_dtype(const Schema& schema) const {

@@ -216,10 +216,11 @@ std::unique_ptr<Staged> make_staged(Target& weights, const std::shared_ptr<const
       tensors.push_back((*schema)[tensor]);
     only.emplace(std::move(tensors));
   }
-  const Sides sides{"the stream", "the worker",
-                    "Give the worker the stream's dtypes and shapes, or name a subset in 'only'. "
-                    "For a Hugging Face model, pass the module and not its state_dict(). "
-                    "To keep some tensors in FP32, give the publisher a base."};
+  const Sides sides{
+      "the stream", "the worker",
+      "Give the worker the trainer's model in the stream's dtypes, or name a subset in 'only'. "
+      "If you passed a Hugging Face state_dict(), pass its module. "
+      "To keep some tensors in FP32, give the publisher a base."};
   return std::make_unique<Staged>(weights, schema, only ? &*only : nullptr, sides,
                                   options.patch_bytes, options.share);
 }

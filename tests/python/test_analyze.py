@@ -276,6 +276,31 @@ def test_a_folders_checkpoints_go_by_their_numbers_and_gaps_are_noted(paths, tmp
     assert "450 training steps apart" in summary["notes"][0]
 
 
+@pytest.mark.parametrize("inner", ["", "/actor/huggingface"])
+def test_what_else_a_trainer_leaves_in_its_folder_is_no_step(inner, paths, summary, tmp_path):
+    def put(name, path):
+        (tmp_path / f"{name}{inner}").mkdir(parents=True)
+        save(tmp_path / f"{name}{inner}/optimizer.safetensors", make_weights(len(name)))
+        return shutil.copy(path, tmp_path / f"{name}{inner}/model.safetensors")
+
+    for number, path in enumerate(paths):
+        put(f"step-{number}", path)
+    os.truncate(put("step-4", paths[0]), 5000)
+    put("final", paths[-1])
+    (tmp_path / "latest").symlink_to("step-3")
+    found = analyze(tmp_path)
+    assert [step["to"] for step in found["steps"]] == [f"step-{n}{inner}" for n in (1, 2, 3)]
+    assert found["tensors"] == summary["tensors"]
+    left_out, unfinished = found["notes"]
+    assert f": 'final{inner}'." in left_out
+    assert f"'step-4{inner}' is not whole" in unfinished
+
+
+def test_an_adapter_is_called_one(tmp_path):
+    versions = [{"layers.0.q_proj.lora_A.weight": np.full(9, step, "u1")} for step in range(2)]
+    assert "LoRA adapter" in analyze(*save_run(tmp_path, versions))["notes"][0]
+
+
 def test_mistakes_are_named_and_nothing_is_left_behind(paths, store, tmp_path):
     other = save(tmp_path / "other.safetensors", make_weights())
     run("publish", store, paths[0])

@@ -101,6 +101,7 @@ def test_verbs_that_rebuild_weights_take_a_base_that_was_not_uploaded(chain, tmp
         ("apply 0 01 -o 01", "one of the deltas"),
         ("publish 0 1", "a store is a folder"),
         ("publish store 0 absent", "'absent'"),
+        ("publish store 0 --base other", "started from as --base"),
         ("publish ftp://host/run 0", "'ftp://'"),
         ("pull store mirror", "no stream at 'store'"),
         ("log store", "no stream at 'store'"),
@@ -148,6 +149,30 @@ def test_checkpoints_in_the_shells_order_get_a_warning(chain, tmp_path):
     save(tmp_path / "10", chain[3])
     done = subprocess.run([*COMMAND, "publish", "store", "1", "10", "2"], capture_output=True)
     assert b"'2' is taken after '10'" in done.stderr
+
+
+def test_a_forgotten_output_option_is_named(chain):
+    assert "--output is required" in run("diff", 0, 1, "out", status=2)
+
+
+def test_a_wait_for_a_version_is_announced(chain):
+    run("publish", "store", 0, 1)
+    message = run("pull", "store", "mirror", "--version", 9, "--timeout", 1, status=1)
+    assert "waiting for version 9. The newest is 1." in message
+
+
+@pytest.mark.parametrize(("options", "warnings"), [([], 1), (["--dtype", "BF16"], 0)])
+def test_fp32_checkpoints_get_one_hint_to_cast_them(options, warnings, tmp_path):
+    paths = [save(tmp_path / str(n), {"w": np.full(99, 1 + n / 7, "f4")}) for n in range(3)]
+    words = [*COMMAND, "publish", tmp_path / "store", *paths, *options]
+    assert subprocess.run(words, capture_output=True).stderr.count(b"--dtype BF16") == warnings
+
+
+def test_a_watcher_warns_of_a_name_outside_the_series(chain, tmp_path, start):
+    for number, name in enumerate(["step-1", "step-2", "reference"]):
+        os.utime(save(tmp_path / f"runs/{name}.safetensors", chain[number]), (number, number))
+    watcher = start("publish", "store", "runs", "--watch", "--settle", 0, stderr=subprocess.PIPE)
+    assert "'reference.safetensors' is not named like 'step-2" in watcher.stderr.readline()
 
 
 def test_a_watcher_whose_output_is_gone_stops_and_repeats_no_version(chain, tmp_path):

@@ -123,6 +123,14 @@ def test_a_torch_save_checkpoint_is_named_as_a_pickle(tmp_path):
             sparsesync.digest(path)
 
 
+@pytest.mark.parametrize("start", ["./", ".\\"])
+def test_an_index_may_name_its_own_folder(start, tmp_path):
+    weights = {"w": np.arange(2)}
+    save(tmp_path / "part.safetensors", weights)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w": f"{start}part.safetensors"}}))
+    assert sparsesync.digest(tmp_path) == sparsesync.digest(weights)
+
+
 @pytest.mark.parametrize("name", ["../outside.safetensors", "/outside.safetensors", "..\\outside"])
 def test_an_index_may_not_name_a_file_outside_its_folder(name, tmp_path):
     save(tmp_path / "outside.safetensors", {"w": np.arange(2)})

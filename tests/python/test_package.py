@@ -76,6 +76,7 @@ def test_reports_and_updates_describe_the_version(store):
         (lambda: sparsesync.open_store("folder", token="x"), ValueError, "no option 'token'"),
         (lambda: sparsesync.Publisher("memory://", keep=-1), ValueError, "keep"),
         (lambda: sparsesync.Publisher("memory://", dtype="int8"), ValueError, "BF16 or F16"),
+        (lambda: sparsesync.Subscriber({}, "folder"), TypeError, "store must be a path"),
         (lambda: sparsesync.Subscriber("memory://", {}, only="w"), TypeError, "list of names"),
         (lambda: sparsesync.Subscriber("memory://", {}).sync(version=-1), ValueError, "version"),
         (

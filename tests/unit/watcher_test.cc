@@ -49,6 +49,19 @@ TEST_F(Watcher, OffersEachCheckpointOnceInNaturalOrder) {
   EXPECT_EQ(watch(), Names{"step-200.safetensors"});
 }
 
+TEST_F(Watcher, SkipsLinksToItsOtherEntriesAndFindsVerlsWeights) {
+  for (const char* step : {"step_8", "step_9"}) {
+    save(std::string(step) + "/actor/huggingface/model.safetensors");
+    save(std::string(step) + "/critic/huggingface/model.safetensors");
+  }
+  fs::create_directory_symlink("step_8", folder / "best");
+  fs::create_directory_symlink(folder / "step_9/", folder / "latest");
+  EXPECT_EQ(watch(), (Names{"step_8/actor/huggingface", "step_9/actor/huggingface"}));
+  save(".hidden/model.safetensors");
+  fs::create_directory_symlink(".hidden", folder / "current");
+  EXPECT_EQ(watch(), Names{"current"});
+}
+
 TEST_F(Watcher, WaitsForAFileThatIsCutShortOrAShardThatIsMissing) {
   save("1/model-00001-of-00002.safetensors", "a");
   EXPECT_EQ(watch(), Names{});
