@@ -3,6 +3,7 @@ project(sparsesync VERSION 0.1.0 LANGUAGES CXX)
 
 option(SPARSESYNC_PYTHON "Build the Python extension" OFF)
 option(SPARSESYNC_DEVELOP "Add the tests, fuzzers and benchmarks" OFF)
+option(SPARSESYNC_UNITY "Compile a folder at a time, which takes a third as long" ON)
 set(SPARSESYNC_SANITIZE "" CACHE STRING "Passed to -fsanitize=, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -39,11 +40,11 @@ target_link_libraries(sparsesync_internal INTERFACE fmt::fmt nlohmann_json::nloh
 
 file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cc)
 add_library(sparsesync STATIC ${library_sources})
-# A folder at a time, which takes a third as long. Highway compiles each kernel's file repeatedly.
-set_target_properties(sparsesync PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_target_properties(sparsesync PROPERTIES UNITY_BUILD ${SPARSESYNC_UNITY} UNITY_BUILD_MODE GROUP)
 foreach(source ${library_sources})
   string(REGEX MATCH "[^/]+/[^/]+$" path ${source})
   cmake_path(GET path PARENT_PATH folder)
+  # Highway compiles each kernel's file repeatedly.
   if(NOT folder STREQUAL kernels)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
   endif()

@@ -14,6 +14,8 @@ CHAIN := build/chains/pretrained
 DIST ?= dist
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
+# Containers often set it, and each process of the tests would then compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel test test-gpu test-install test-engines test-aarch64 bench bench-pause \
 	bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages \
@@ -89,7 +91,9 @@ lint: setup .venv/.lint clang-packages
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	tools/tidy build/release $(filter %.cc,$(CXX_FILES))
+	cmake -S . -B build/lint -G Ninja --log-level=WARNING -DSPARSESYNC_UNITY=OFF \
+		-DSPARSESYNC_DEVELOP=ON -DSPARSESYNC_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	tools/tidy build/lint $(filter %.cc,$(CXX_FILES))
 
 format: .venv/.lint clang-packages
 	clang-format -i $(CXX_FILES)

@@ -1,7 +1,8 @@
 file(GLOB command_sources CONFIGURE_DEPENDS *.cc)
 list(FILTER command_sources EXCLUDE REGEX "main\\.cc$")
 add_library(sparsesync_command STATIC ${command_sources})
-set_target_properties(sparsesync_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(sparsesync_command PROPERTIES
+  UNITY_BUILD ${SPARSESYNC_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(sparsesync_command PUBLIC .)
 target_link_libraries(sparsesync_command PUBLIC sparsesync PRIVATE sparsesync_internal CLI11::CLI11)
 

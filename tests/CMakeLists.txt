@@ -12,7 +12,7 @@ endif()
 function(add_test_program name)
   add_executable(${name} ${ARGN} support/model.cc)
   target_link_libraries(${name} PRIVATE test_options)
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${SPARSESYNC_UNITY})
 endfunction()
 
 set(fuzz_sources fuzz/targets.cc fuzz/network_targets.cc)
