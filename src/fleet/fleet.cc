@@ -127,8 +127,8 @@ void Fleet::for_each(const std::vector<Member*>& members, const Step& step,
     }
     lanes.wait(members.size(), deadline, "waiting for the servers");
   } catch (const TimeoutError&) {
-    // The lanes have ended by now, and those that were late say which servers they had.
-    if (std::ranges::none_of(members, [](const Member* one) { return bool{one->failure}; }))
+    // The lanes have ended by now. A failure in this step or an earlier one names its server.
+    if (std::ranges::none_of(members_, [](const Member& one) { return bool{one.failure}; }))
       interruption = std::current_exception();
   } catch (...) {
     interruption = std::current_exception();

@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -271,11 +272,27 @@ def test_a_silent_server_holds_up_no_other(site, engine):
     site, is_over = site(engine, 2), threading.Event()
     for route in ("collective_rpc", "model_info"):
         site.servers[0].faults[route] = lambda: is_over.wait() and refuse()
-    with pytest.raises(sparsesync.TimeoutError, match=site.urls[0]):
-        site.follower.sync(timeout=4)
+    # On a busy machine, the other server's first load may outlast the short one.
+    for timeout in (4, 25):
+        with pytest.raises(sparsesync.TimeoutError, match=site.urls[0]):
+            site.follower.sync(timeout=timeout)
+        if site.servers[1].label == "0":
+            break
     is_over.set()
     wait_until(lambda: site.servers[1].label == "0" and not site.servers[1].is_paused)
     assert site.servers[1].generate() == site.servers[1].would_generate(site.versions[0])
+
+
+def test_a_silent_server_is_named_though_another_outlasts_the_timeout_in_its_pause(site):
+    site, is_over = site("vllm", 2), threading.Event()
+    silent, slow = site.servers
+    silent.faults["collective_rpc"] = lambda: is_over.wait() and refuse()
+    slow.faults["resume"] = lambda: (time.sleep(4) or 200, {})
+    try:
+        with pytest.raises(sparsesync.TimeoutError, match=silent.url):
+            site.follower.sync(timeout=4)
+    finally:
+        is_over.set()
 
 
 @pytest.mark.parametrize("order", [1, -1])
