@@ -35,6 +35,8 @@ os.environ |= {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # At their usual priority, Ray's workers starve beside a build.
+    "RAY_worker_niceness": "0",
     "no_proxy": "127.0.0.1",
 }
 
