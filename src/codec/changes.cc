@@ -63,7 +63,7 @@ void ChangeScan::run(const CellFormat& format, Bytes old_cells, Bytes new_cells)
 }
 
 bool is_dense(const ChangeScan& scan) {
-  return scan.changes().count * (2 + scan.format().bytes) > scan.old_cells().size();
+  return is_dense(scan.changes().count, scan.cells(), scan.format().bytes);
 }
 
 BlockPatch make_sparse_patch(const Changes& changes, std::size_t cell_bytes) {

@@ -66,6 +66,9 @@ class ChangeScan {
 };
 
 // Whether listing the changed cells would take more room than all the cells do.
+inline bool is_dense(std::size_t changed, std::size_t cells, std::size_t cell_bytes) {
+  return changed * (2 + cell_bytes) > cells * cell_bytes;
+}
 [[nodiscard]] bool is_dense(const ChangeScan& scan);
 
 // Both leave the shard and the box unset. There is at least one change.

@@ -6,8 +6,6 @@
 namespace sparsesync {
 namespace {
 
-constexpr unsigned kRouteBits = 2;
-
 Buffer encode_whole(const CellFormat& format, Bytes cells) {
   thread_local Buffer scratch;
   scratch.assign(1, static_cast<std::uint8_t>(Route::kPlanes));
@@ -46,8 +44,9 @@ CellFormat scan_format(DType dtype, Profile profile) {
 }
 
 Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
-  // Real weights never compress to this share, so trying would only cost time.
-  const auto is_small = [&](std::size_t bytes) { return bytes * 5 <= new_cells.size() * 2; };
+  const auto is_small = [&](std::size_t bytes) {
+    return is_small_payload(bytes, new_cells.size());
+  };
   Buffer whole;
   if (scan.has_nearly_all_changed()) {
     const std::size_t likely = estimate_all_steps_bytes(scan.format(), scan.old_cells(), new_cells);

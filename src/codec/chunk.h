@@ -1,16 +1,19 @@
 #pragma once
 
 #include "codec/changes.h"
-
+#include "codec/route.h"
 #include "sparsesync/delta.h"
 
 // One chunk: bits in, bits out. An unchanged chunk has no payload at all.
 namespace sparsesync {
 
-enum class Route : std::uint8_t { kSparse = 0, kSteps = 1, kPlanes = 2, kRaw = 3 };
-
 // The format to start a ChangeScan with.
 CellFormat scan_format(DType dtype, Profile profile);
+
+// Real weights never compress to this share, so a payload within it is not compared with the whole.
+inline bool is_small_payload(std::size_t payload_bytes, std::size_t chunk_bytes) {
+  return payload_bytes * 5 <= chunk_bytes * 2;
+}
 
 // Codes a chunk that has changes by its cheapest route, or nearly so. A payload is never more than
 // one byte larger than the cells.

@@ -6,6 +6,7 @@
 #include "codec/sparse_route.h"
 #include "codec/steps.h"
 #include "codec/subset.h"
+#include "codec/tag.h"
 #include "kernels/ranks.h"
 #include "kernels/sheets.h"
 
@@ -26,17 +27,6 @@ EncoderScratch& encoder_scratch() {
   thread_local EncoderScratch scratch;
   return scratch;
 }
-
-// A change's place, then whether its step is large, its old exponent, and its step's sign.
-struct Tag {
-  static constexpr unsigned kLargeShift = 20;
-  static constexpr unsigned kExponentShift = 21;
-  static constexpr unsigned kSignShift = 31;
-
-  static std::uint32_t place(std::uint32_t tag) { return tag % (1U << kLargeShift); }
-  static std::uint32_t is_large(std::uint32_t tag) { return tag >> kLargeShift & 1; }
-  static int exponent(std::uint32_t tag) { return static_cast<int>(tag >> kExponentShift & 0xFF); }
-};
 
 // Its loops use locals, because a store through a byte pointer would reload every member.
 template <typename Cell>
@@ -74,9 +64,8 @@ class SparseEncoder {
       const Cell fill = Steps<Cell>::sign_fill(step);
       const Cell size = Steps<Cell>::negate_if(step, fill);
       store(sizes, i, size);
-      tags[i] = kernels::place_of(positions[i], cells) | (size != 1 ? 1U : 0U) << Tag::kLargeShift |
-                static_cast<std::uint32_t>(coding.exponent(old_cell)) << Tag::kExponentShift |
-                static_cast<std::uint32_t>(fill & 1) << Tag::kSignShift;
+      tags[i] = Tag::make(kernels::place_of(positions[i], cells), size != 1,
+                          coding.exponent(old_cell), fill & 1);
     }
   }
 
@@ -84,7 +73,7 @@ class SparseEncoder {
     StepCounts steps{};
     for (const std::uint32_t tag : std::span(tags_, count_))
       ++steps[Tag::exponent(tag)][Tag::is_large(tag)];
-    boundaries_ = fit_classes(steps, count_);
+    boundaries_ = ClassFit().fit(steps, count_);
     if (boundaries_.classes == 1) return;
     std::array<std::uint8_t, 256> class_of;
     for (std::size_t cls = 0, first = 0; cls < boundaries_.classes; ++cls) {
@@ -127,7 +116,7 @@ class SparseEncoder {
     const bool is_classed = boundaries_.classes > 1;
     if (is_classed)
       kernels::index_classes(scan_.format(), scan_.old_cells(), boundaries_, ahead, index);
-    std::transform(tags_, tags_ + count_, items_, Tag::place);
+    std::transform(tags_, tags_ + count_, items_, Tag::item);
     SubsetCoder subsets;
     for (std::size_t cls = 0; cls < boundaries_.classes; ++cls) {
       const std::span<std::uint32_t> cells(items_ + starts_[cls], changed_in(cls));
@@ -144,7 +133,7 @@ class SparseEncoder {
       const std::size_t count = std::min(signs.size(), count_ - first);
       const std::uint32_t* tags = tags_ + first;
       signs.fill(0);
-      for (std::size_t i = 0; i < count; ++i) signs[i] = tags[i] >> Tag::kSignShift;
+      for (std::size_t i = 0; i < count; ++i) signs[i] = Tag::sign(tags[i]);
       for (std::size_t i = 0; i < count; i += 8) {
         local.put(gather_low_bits(load<std::uint64_t>(&signs[i])),
                   std::min<unsigned>(8, count - i));

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <span>
 #include <type_traits>
 
-#include "kernels/bits.h"
-#include "tensor/dtype.h"
+#include "kernels/bit_codes.h"
+#include "tensor/cell_format.h"
 
+// Freestanding.
 namespace sparsesync {
 
 inline constexpr unsigned kPivotBits = 9;
@@ -57,19 +57,21 @@ class PivotFit {
   static constexpr std::size_t kMostSamples = 64;
 
   // How far apart to take the samples. An odd stride does not keep hitting the same columns.
-  static std::size_t stride(std::size_t count) { return divide_up(count, kMostSamples) | 1; }
+  static std::size_t stride(std::size_t count) {
+    return (count + kMostSamples - 1) / kMostSamples | 1;
+  }
 
   void add(Cell size, int exponent) { samples_[count_++] = {size, exponent}; }
 
   // Of at least one sample.
   [[nodiscard]] int pivot() const {
     std::size_t total = 0;
-    for (const Sample& sample : std::span(samples_.data(), count_)) {
-      total += width_of(sample.size) + static_cast<unsigned>(sample.exponent);
+    for (std::size_t i = 0; i < count_; ++i) {
+      total += width_of(samples_[i].size) + static_cast<unsigned>(samples_[i].exponent);
     }
     int best = static_cast<int>(total / count_);
     std::uint64_t least = cost(best);
-    for (const int direction : {-1, 1}) {
+    for (int direction = -1; direction <= 1; direction += 2) {
       const int start = best;
       for (int next = best + direction; next >= 0; next += direction) {
         const std::uint64_t bits = cost(next);
@@ -90,8 +92,8 @@ class PivotFit {
 
   [[nodiscard]] std::uint64_t cost(int pivot) const {
     std::uint64_t bits = 0;
-    for (const Sample& sample : std::span(samples_.data(), count_)) {
-      bits += size_code_bits(sample.size, Steps<Cell>::order(pivot, sample.exponent));
+    for (std::size_t i = 0; i < count_; ++i) {
+      bits += size_code_bits(samples_[i].size, Steps<Cell>::order(pivot, samples_[i].exponent));
     }
     return bits;
   }

@@ -3,14 +3,14 @@
 #include <cstdint>
 #include <span>
 
+#include "codec/rarity.h"
 #include "kernels/bits.h"
 
 // Codes which of `total` items are marked, as Golomb-coded gaps between the marked ones, or between
 // the others if those are fewer.
 namespace sparsesync {
 
-// Takes the subsets of one class after another. Marks are half as common at each higher exponent,
-// so each subset's rarity is predicted from the last. `span` is the class's number of exponents.
+// Takes the subsets of one class after another, as RarityCoder does.
 class SubsetCoder {
  public:
   // `marked` ascends.
@@ -20,7 +20,7 @@ class SubsetCoder {
                                 int span);
 
  private:
-  int expected_ = -5;
+  RarityCoder rarities_;
 };
 
 }  // namespace sparsesync

@@ -28,20 +28,11 @@ HWY_INLINE std::uint32_t make_codes(const Divisor divisor, const std::uint32_t* 
                                     std::size_t count, Codes& HWY_RESTRICT codes) {
   std::uint32_t longest = 0;
   for (std::size_t i = 0; i < count; ++i) {
-    const std::uint32_t gap = items[i + 1] - items[i] - 1;
-    std::uint32_t zeros = gap >> divisor.order;
-    std::uint32_t tail = gap - (zeros << divisor.order);
-    std::uint32_t length = divisor.order + 1;
-    if (divisor.has_thirds) {
-      const std::uint32_t third = zeros % 3;
-      zeros /= 3;
-      tail = third == 0 ? 2 * tail : 4 * tail + 2 * third - 1;
-      length += third == 0 ? 1 : 2;
-    }
-    codes.zeros[i] = zeros;
-    codes.tail[i] = tail;
-    codes.length[i] = zeros + length;
-    longest = std::max(longest, zeros + length);
+    const GapCode code = divisor.code_of(items[i + 1] - items[i] - 1);
+    codes.zeros[i] = code.zeros;
+    codes.tail[i] = code.tail;
+    codes.length[i] = code.zeros + 1 + code.tail_bits;
+    longest = std::max(longest, codes.length[i]);
   }
   return longest;
 }
@@ -74,8 +65,7 @@ void put_gaps(BitWriter& writer, const Divisor divisor, std::span<const std::uin
     const std::size_t count = std::min(kBatch, items.size() - 1 - first);
     put_codes(local, codes, count, make_codes(divisor, &items[first], count, codes) <= kShortBits);
   }
-  local.put_zeros(
-      divide_up<std::uint64_t>(total - (items.empty() ? 0 : items.back() + 1), divisor.value()));
+  local.put_zeros(divisor.closing_zeros(total - (items.empty() ? 0 : items.back() + 1)));
   writer = local;
 }
 
@@ -125,8 +115,7 @@ std::span<std::uint32_t> take_gaps(BitReader& reader, const Divisor divisor, std
       next += divisor.value();
       continue;
     }
-    const std::uint64_t third = divisor.has_thirds && local.take(1) == 1 ? 1 + local.take(1) : 0;
-    next += (third << divisor.order) + local.take(divisor.order);
+    next += divisor.take_tail(local);
     if (next >= total) fail_bad_chunk();
     *out++ = static_cast<std::uint32_t>(next++);
   }

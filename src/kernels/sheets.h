@@ -5,7 +5,7 @@
 
 // Cells are scanned and ranked by their place. Each whole sheet of a chunk is taken column by
 // column, so that a vector's lanes gather bit masks with no step across lanes. The cells after the
-// last whole sheet keep their positions.
+// last whole sheet keep their positions. Freestanding.
 namespace sparsesync::kernels {
 
 inline constexpr std::uint32_t kSheetRows = 16;

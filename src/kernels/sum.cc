@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/raw.h"
-#include "kernels/sum_keys.h"
+#include "kernels/word_keys.h"
 #include "tensor/tiles.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -65,8 +65,8 @@ HWY_INLINE void add_vectors(const std::uint8_t* words, std::size_t count, std::u
       if (kBlocks == 2) second[lane] += multiply_pairs(two, keys);
     }
   }
-  const LaneKeys first_keys = block_keys(first_word / kBlockWords);
-  const LaneKeys second_keys = block_keys(first_word / kBlockWords + 1);
+  const SumLanes first_keys = block_keys(first_word / kBlockWords);
+  const SumLanes second_keys = block_keys(first_word / kBlockWords + 1);
 #pragma GCC unroll 4
   for (std::size_t lane = 0; lane < Sum::kLanes; ++lane) {
     totals[lane] += first[lane] * first_keys[lane] + second[lane] * second_keys[lane];
@@ -96,8 +96,8 @@ Sum sum_words(const std::uint8_t* words, std::size_t count, std::uint64_t first_
     }
 #endif
     for (; i < in_block; ++i) {
-      const LaneKeys block = block_keys(first_word / kBlockWords);
-      const LaneKeys& keys = kWordKeys.by_word[first_key + i];
+      const SumLanes block = block_keys(first_word / kBlockWords);
+      const SumLanes& keys = kWordKeys.by_word[first_key + i];
       for (std::size_t lane = 0; lane < Sum::kLanes; ++lane) {
         sum.lanes[lane] += word_at<Word>(words, i) * keys[lane] * block[lane];
       }
@@ -126,7 +126,7 @@ Sum sum_cells(std::size_t cell_bytes, const std::uint8_t* cells, std::size_t cou
 
 constexpr std::size_t kWeighedAtOnce = 256;
 
-HWY_INLINE const std::uint32_t* keys_at(const LaneKeys* keys, std::uint32_t offset_bytes) {
+HWY_INLINE const std::uint32_t* keys_at(const SumLanes* keys, std::uint32_t offset_bytes) {
   return reinterpret_cast<const std::uint32_t*>(reinterpret_cast<const char*>(keys) + offset_bytes);
 }
 
@@ -134,7 +134,7 @@ template <typename Word, std::size_t kWordsPerCell>
 Sum sum_changed_words(std::span<const std::uint32_t> positions, const std::uint8_t* from,
                       const std::uint8_t* to, std::uint64_t first_cell) {
   const std::uint64_t first_word = first_cell * kWordsPerCell;
-  std::array<LaneKeys, kTileCells * kWordsPerCell / kBlockWords + 1> blocks;
+  std::array<SumLanes, kTileCells * kWordsPerCell / kBlockWords + 1> blocks;
   std::uint32_t last = 0;
   for (const std::uint32_t position : positions) last = std::max(last, position);
   for (std::size_t b = 0; b <= (first_word % kBlockWords + last * kWordsPerCell) / kBlockWords;
@@ -153,8 +153,8 @@ Sum sum_changed_words(std::span<const std::uint32_t> positions, const std::uint8
       const auto word = static_cast<std::uint32_t>(
           first_word % kBlockWords + positions[(first + i) / kWordsPerCell] * kWordsPerCell +
           i % kWordsPerCell);
-      word_offsets[i] = word % kBlockWords * sizeof(LaneKeys);
-      block_offsets[i] = word / kBlockWords * sizeof(LaneKeys);
+      word_offsets[i] = word % kBlockWords * sizeof(SumLanes);
+      block_offsets[i] = word / kBlockWords * sizeof(SumLanes);
       gains[i] = word_at<Word>(to, first + i) - word_at<Word>(from, first + i);
     }
     const hn::CappedTag<std::uint32_t, Sum::kLanes> d;

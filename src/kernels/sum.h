@@ -6,13 +6,14 @@
 #include <span>
 
 #include "kernels/read_ahead.h"
+#include "kernels/sum_keys.h"
 
 namespace sparsesync::kernels {
 
 // The keyed sum of a tensor's 16-bit words that docs/format.md defines. Sums of parts add up.
 struct Sum {
-  static constexpr std::size_t kLanes = 4;
-  std::array<std::uint32_t, kLanes> lanes{};
+  static constexpr std::size_t kLanes = kSumLanes;
+  SumLanes lanes{};
 
   Sum& operator+=(const Sum& other) {
     for (std::size_t lane = 0; lane < kLanes; ++lane) lanes[lane] += other.lanes[lane];

@@ -1,16 +1,17 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
-#include "kernels/sum.h"
-
 // Word i of a tensor is weighted by block_keys(i / 1024) times the word key of i % 1024.
+// Freestanding.
 namespace sparsesync::kernels {
 
 inline constexpr std::size_t kBlockWords = 1024;
+inline constexpr std::size_t kSumLanes = 4;
 
-using LaneKeys = std::array<std::uint32_t, Sum::kLanes>;
+using SumLanes = std::array<std::uint32_t, kSumLanes>;
 
 // Output n of SplitMix64, seeded with zero.
 constexpr std::uint64_t splitmix64(std::uint64_t n) {
@@ -20,29 +21,16 @@ constexpr std::uint64_t splitmix64(std::uint64_t n) {
   return z ^ (z >> 31);
 }
 
-constexpr LaneKeys block_keys(std::uint64_t block) {
+constexpr SumLanes block_keys(std::uint64_t block) {
   const std::uint64_t low = splitmix64(kBlockWords + 2 * block);
   const std::uint64_t high = splitmix64(kBlockWords + 2 * block + 1);
   return {static_cast<std::uint32_t>(low) | 1, static_cast<std::uint32_t>(low >> 32) | 1,
           static_cast<std::uint32_t>(high) | 1, static_cast<std::uint32_t>(high >> 32) | 1};
 }
 
-// The same keys twice: for many words of one lane, and for all lanes of one word.
-struct WordKeys {
-  alignas(64) std::array<std::array<std::int16_t, kBlockWords>, Sum::kLanes> by_lane{};
-  std::array<LaneKeys, kBlockWords> by_word{};
-};
-
-inline constexpr WordKeys kWordKeys = [] {
-  WordKeys keys;
-  for (std::size_t word = 0; word < kBlockWords; ++word) {
-    for (std::size_t lane = 0; lane < Sum::kLanes; ++lane) {
-      const auto key = static_cast<std::int16_t>(splitmix64(word) >> (16 * lane) | 1);
-      keys.by_lane[lane][word] = key;
-      keys.by_word[word][lane] = static_cast<std::uint32_t>(key);
-    }
-  }
-  return keys;
-}();
+// One lane's key, of the output of splitmix64 for the word's number within its block.
+constexpr std::int16_t word_key(std::uint64_t mixed, std::size_t lane) {
+  return static_cast<std::int16_t>(mixed >> (16 * lane) | 1);
+}
 
 }  // namespace sparsesync::kernels

@@ -5,18 +5,11 @@
 #include <string>
 
 #include "sparsesync/tensor.h"
+#include "tensor/cell_format.h"
 
 namespace sparsesync {
 
 inline constexpr std::size_t kDTypeCount = 22;
-
-// How the codec sees a cell. Its exponent is (cell >> exponent_shift) & exponent_mask.
-struct CellFormat {
-  std::size_t bytes = 1;
-  bool sign_magnitude = false;
-  int exponent_shift = 0;
-  std::uint8_t exponent_mask = 0;  // Zero for a dtype that is not sorted into classes.
-};
 
 CellFormat cell_format(DType dtype);
 int element_bits(DType dtype);

@@ -4,11 +4,9 @@
 #include <functional>
 
 #include "sparsesync/tensor.h"
+#include "tensor/cell_format.h"
 
 namespace sparsesync {
-
-// Part of the format. A BF16 tile is 256 KiB, which stays in L2.
-inline constexpr std::int64_t kTileCells = std::int64_t{1} << 17;
 
 // The fixed grid of a tensor. Each tile is both a box and a row-major range of the whole tensor.
 class TileGrid {
