@@ -19,6 +19,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
 include(cmake/kernels.cmake)
+include(cmake/embedded_kernels.cmake)
 
 if(SPARSESYNC_SANITIZE)
   add_compile_options(-fsanitize=${SPARSESYNC_SANITIZE} -fno-sanitize-recover=all -g1)
@@ -38,8 +39,8 @@ target_compile_definitions(sparsesync_internal INTERFACE ${kernel_definitions}
   SPARSESYNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(sparsesync_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
-file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cc)
-add_library(sparsesync STATIC ${library_sources})
+file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cc src/backend/*/*.cc)
+add_library(sparsesync STATIC ${library_sources} ${embedded_kernels})
 set_target_properties(sparsesync PROPERTIES UNITY_BUILD ${SPARSESYNC_UNITY} UNITY_BUILD_MODE GROUP)
 foreach(source ${library_sources})
   string(REGEX MATCH "[^/]+/[^/]+$" path ${source})
@@ -56,7 +57,7 @@ target_compile_features(sparsesync PUBLIC cxx_std_20)
 target_link_libraries(sparsesync
   PUBLIC Threads::Threads
   PRIVATE $<BUILD_INTERFACE:sparsesync_internal> fmt::fmt hwy::hwy CURL::libcurl sparsesync::zstd
-    sparsesync::xxhash)
+    sparsesync::xxhash ${CMAKE_DL_LIBS})
 
 add_subdirectory(cli)
 if(PROJECT_IS_TOP_LEVEL)
@@ -66,6 +67,7 @@ if(SPARSESYNC_PYTHON)
   add_subdirectory(python)
 endif()
 if(SPARSESYNC_DEVELOP)
+  add_subdirectory(tests/emulator)
   add_subdirectory(tests EXCLUDE_FROM_ALL)
   add_library(read_limit MODULE EXCLUDE_FROM_ALL benchmarks/read_limit.cc)
   target_compile_options(read_limit PRIVATE -march=native)

@@ -4,11 +4,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev libzstd-dev libxxhash-dev \
 	nlohmann-json3-dev libcli11-dev libfmt-dev libcurl4-openssl-dev libboost-dev \
-	libgtest-dev libgmock-dev librapidcheck-dev
+	libgtest-dev libgmock-dev librapidcheck-dev libboost-context-dev
 CLANG_PACKAGES := clang clang-format clang-tidy libclang-rt-dev
 CXX_FILES = $(shell find include src cli python tests benchmarks examples -name '*.cc' -o -name '*.h')
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
-	$(shell find cmake include src cli python/bindings python/CMakeLists.txt)
+	$(shell find cmake include src cli python/bindings python/CMakeLists.txt tests/emulator)
 ENGINES := build/engines
 CHAIN := build/chains/pretrained
 DIST ?= dist
@@ -142,7 +142,8 @@ $(BIN)/uv: | packages
 .venv/.sparsesync: $(LIBRARY_FILES) .venv/.build | packages
 	@echo "Building sparsesync. The first build takes a few minutes."
 	$(INSTALL) --no-build-isolation --reinstall-package sparsesync --editable . \
-		-C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
+		-C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON \
+		-C 'build.targets=_core;sparsesync_emulator' -C 'install.components=python;emulator'
 	@touch $@
 
 $(ENGINES)/.vllm: pyproject.toml | $(BIN)/uv

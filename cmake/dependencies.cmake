@@ -13,6 +13,7 @@ endif()
 if(SPARSESYNC_DEVELOP)
   sparsesync_find_package(libgmock-dev GTest)
   sparsesync_find_library(librapidcheck-dev rapidcheck rapidcheck.h)
+  sparsesync_find_library(libboost-context-dev boost_context boost/context/fiber.hpp)
 endif()
 
 if(sparsesync_missing)

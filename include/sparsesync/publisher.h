@@ -14,6 +14,8 @@
 
 namespace sparsesync {
 
+enum class SnapshotPlace : std::uint8_t { kHost, kDevice };
+
 struct PublisherOptions {
   // A checkpoint that is version 0. It sets the names, shapes and dtypes, and supplies side files.
   std::optional<std::filesystem::path> base;
@@ -36,6 +38,9 @@ struct PublisherOptions {
   std::shared_ptr<Group> group;
   // Takes the place of the snapshot.
   std::shared_ptr<Tracker> tracker;
+  // Where the copy of weights that are on a GPU is kept. On the host it crosses the bus at each
+  // publish. What a device has no room for stays on the host, with a warning in the report.
+  SnapshotPlace snapshot = SnapshotPlace::kHost;
 };
 
 struct PublishOptions {
@@ -58,8 +63,11 @@ struct Report {
   std::uint64_t anchor_bytes = 0;  // Of an anchor that was written beside the delta.
   double encode_seconds = 0;       // For which the weights had to stay still.
   double upload_seconds = 0;  // From then, or from the end of the upload before, to the commit.
-  // Why the anchor or the retention that followed the commit failed. Both are tried again.
+  // Why the anchor or the retention that followed the commit failed, both of which are tried again,
+  // or that a device had no room for the snapshot.
   std::string warning;
+  std::string backend = "host";  // "cuda" if any weights were computed on a GPU.
+  std::uint64_t bus_bytes = 0;   // What this rank copied between host and devices, either way.
 };
 
 // A version on its way to the store. Any thread may call.

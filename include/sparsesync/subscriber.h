@@ -46,6 +46,9 @@ struct UpdateInfo {
   std::vector<std::string> changed_tensors;  // Sorted. Those that change on this rank.
   std::uint64_t bytes = 0;                   // Downloaded.
   bool undoable = true;
+  std::string backend = "host";  // "cuda" if any weights were computed on a GPU.
+  // What this rank copied between host and devices, either way. The commit adds its own.
+  std::uint64_t bus_bytes = 0;
 };
 
 // A version that has been fetched, decoded and verified against the live weights.

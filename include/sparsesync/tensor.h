@@ -49,7 +49,7 @@ struct Box {
   friend bool operator==(const Box&, const Box&) = default;
 };
 
-// Host memory that the caller owns. It need not be aligned.
+// Memory that the caller owns. On the host it need not be aligned.
 struct TensorView {
   void* data = nullptr;
   DType dtype = DType::kBF16;

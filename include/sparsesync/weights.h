@@ -88,6 +88,19 @@ class Target : public Source {
 // Weights in host memory, which must outlive the result.
 std::shared_ptr<Target> open_arrays(std::vector<Shard> shards);
 
+struct DeviceShard {
+  Shard shard;
+  // The number of the CUDA device whose memory the view has. Absent for host memory.
+  std::optional<int> device;
+  // A cudaStream_t or CUstream of the device's primary context, or null for the default stream.
+  // Each call reads the weights after the work that is queued there.
+  void* stream = nullptr;
+};
+
+// Weights of which any may be on GPUs. The memory and the streams must outlive the result. Throws
+// UnsupportedError, with the reason, if the CUDA back end cannot run on one of the devices.
+std::shared_ptr<Target> open_device_arrays(std::vector<DeviceShard> shards);
+
 // A safetensors file, or a folder of them with or without an index. Nothing is mapped or loaded.
 std::shared_ptr<Source> open_checkpoint(const std::filesystem::path& path);
 

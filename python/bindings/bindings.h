@@ -13,6 +13,7 @@ namespace sparsesync::python {
 namespace nb = nanobind;
 
 void bind_errors(nb::module_& module);
+void bind_devices(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_engines(nb::module_& module);
 void bind_groups(nb::module_& module);

@@ -1,8 +1,8 @@
 #include <cstring>
 
-#include "delta/chunks.h"
 #include "python_arrays.h"
 #include "sync/loader.h"
+#include "tensor/chunks.h"
 
 namespace sparsesync::python {
 namespace {
@@ -38,12 +38,14 @@ class PythonEngine final : public PythonArrays, public Loader {
   }
   void trace(const std::shared_ptr<const Base>& copy, const std::vector<std::string>& names,
              bool is_subset) override {
+    drain();
     with_gil([&] { listing().attr("trace")(Copy{copy}, names, is_subset); });
   }
   void confirm_all_but(const std::vector<std::string>& names) override {
     with_gil([&] { listing().attr("confirm_all_but")(names); });
   }
   void reload(const std::shared_ptr<const Base>& copy) override {
+    drain();
     with_gil([&] { listing().attr("reload")(Copy{copy}); });
   }
 

@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("__version__") = SPARSESYNC_VERSION;
   bind_errors(module);
+  bind_devices(module);
   bind_weights(module);
   bind_engines(module);
   bind_groups(module);

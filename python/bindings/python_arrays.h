@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
+
+#include "backend/device_arrays.h"
 #include "bindings.h"
 #include "gil.h"
 #include "sparsesync/error.h"
-#include "tensor/device_arrays.h"
 
 namespace sparsesync::python {
 
@@ -22,7 +24,7 @@ inline Shard to_shard(nb::handle block) {
 }
 
 // The methods are those of Catalog in _weights.py.
-class PythonArrays : public Target, private Mover {
+class PythonArrays : public Target, public Resident, private Mover {
  public:
   enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
 
@@ -43,6 +45,10 @@ class PythonArrays : public Target, private Mover {
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override {
     return arrays_->read(shard, box, scratch);
   }
+  [[nodiscard]] std::optional<Residence> residence(std::size_t shard) const override {
+    return arrays_->residence(shard);
+  }
+  [[nodiscard]] std::uint64_t window_cells() const override { return arrays_->window_cells(); }
   bool advance() override { return use_ == Use::kInBatches && load(); }
   [[nodiscard]] bool is_one_pass() const override { return use_ == Use::kInBatches; }
   void choose_names(const std::function<bool(std::string_view)>& is_known) override {
@@ -59,6 +65,13 @@ class PythonArrays : public Target, private Mover {
   }
   void note_no_update() override { release(); }
   void finish() override { release(); }
+  void abort() noexcept override {
+    try {
+      release();
+    } catch (const std::exception&) {
+      // The failure that led here is the one to report.
+    }
+  }
   void vet(std::string_view metadata) override {
     const auto objection = with_gil([&] {
       return nb::cast<std::optional<std::string>>(
@@ -66,17 +79,19 @@ class PythonArrays : public Target, private Mover {
     });
     if (objection) throw MismatchError(*objection);
   }
-  void begin(bool /*undoable*/) override {
-    refresh();
-    if (!arrays_->is_all_on_host()) with_mover([&](nb::handle mover) { mover.attr("drain")(); });
-  }
+  void begin(bool /*undoable*/) override { refresh(); }
   std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override {
     return arrays_->write(patches, direction);
   }
-  [[nodiscard]] bool allows_concurrent_writes() const override { return arrays_->is_all_on_host(); }
+  [[nodiscard]] bool allows_concurrent_writes() const override {
+    return arrays_->allows_concurrent_writes();
+  }
 
  protected:
   [[nodiscard]] nb::handle catalog() const { return catalog_; }
+  void drain() override {
+    with_gil([&] { catalog_.attr("drain")(); });
+  }
 
  private:
   bool load() {
@@ -90,14 +105,24 @@ class PythonArrays : public Target, private Mover {
         return true;
       }
       std::vector<Shard> shards;
-      std::vector<int> devices;
+      std::vector<Placement> placements;
+      std::map<int, Placement> on_device;
       for (const nb::handle block : blocks) {
         shards.push_back(to_shard(block));
-        devices.push_back(nb::cast<int>(block[8]));
+        const int number = nb::cast<int>(block[8]);
+        if (!on_device.contains(number)) on_device[number] = placement_of(block);
+        const bool needs_mover = !DeviceArrays::suits_kernels(shards.back().view);
+        placements.push_back(needs_mover ? Placement{.moved_from = number} : on_device[number]);
       }
-      replace(std::move(shards), std::move(devices), std::move(blocks));
+      replace(std::move(shards), std::move(placements), std::move(blocks));
       return true;
     });
+  }
+
+  [[nodiscard]] Placement placement_of(nb::handle block) const {
+    const nb::object backend = catalog_.attr("backend_for")(block);
+    if (backend.is_none()) return {.moved_from = nb::cast<int>(block[8])};
+    return {nb::cast<cuda::Device*>(backend[0]), pointer_in(backend[1])};
   }
 
   // Otherwise an engine that offloads its weights between updates would not get the memory back.
@@ -109,9 +134,9 @@ class PythonArrays : public Target, private Mover {
     });
   }
 
-  void replace(std::vector<Shard> shards, std::vector<int> devices, nb::object blocks) {
-    arrays_ = std::make_unique<DeviceArrays>(std::move(shards), std::move(devices),
-                                             static_cast<Mover&>(*this));
+  void replace(std::vector<Shard> shards, std::vector<Placement> placements, nb::object blocks) {
+    arrays_ = std::make_unique<DeviceArrays>(std::move(shards), std::move(placements),
+                                             static_cast<Mover*>(this));
     blocks_ = std::move(blocks);
   }
 
@@ -134,8 +159,8 @@ class PythonArrays : public Target, private Mover {
   }
   std::uint64_t scatter(const Scatter& job, std::size_t bucket) override {
     return with_mover([&](nb::handle mover) {
-      return nb::cast<std::uint64_t>(mover.attr("scatter")(blocks_[job.shard], job.origin, job.span,
-                                                           job.cell_bytes, job.count, bucket));
+      return nb::cast<std::uint64_t>(mover.attr("scatter")(
+          blocks_[job.shard], job.origin, job.span, job.cell_bytes, job.count, job.runs, bucket));
     });
   }
 

@@ -21,6 +21,8 @@ nb::dict to_dict(const Report& report) {
   fields["anchor_bytes"] = report.anchor_bytes;
   fields["encode_seconds"] = report.encode_seconds;
   fields["upload_seconds"] = report.upload_seconds;
+  fields["backend"] = report.backend;
+  fields["bus_bytes"] = report.bus_bytes;
   fields["warning"] = report.warning;
   return fields;
 }
@@ -35,6 +37,9 @@ struct PublisherHolder {
 };
 
 void bind_publisher(nb::module_& module) {
+  nb::enum_<SnapshotPlace>(module, "SnapshotPlace")
+      .value("host", SnapshotPlace::kHost)
+      .value("device", SnapshotPlace::kDevice);
   nb::class_<PublisherOptions>(module, "PublisherOptions")
       .def(nb::init())
       .def_rw("base", &PublisherOptions::base)
@@ -47,6 +52,7 @@ void bind_publisher(nb::module_& module) {
       .def_rw("snapshot_dir", &PublisherOptions::snapshot_dir)
       .def_rw("group", &PublisherOptions::group)
       .def_rw("tracker", &PublisherOptions::tracker)
+      .def_rw("snapshot", &PublisherOptions::snapshot)
       .def("cast_to", [](PublisherOptions& self, const std::string& dtype) {
         self.dtype = parse_dtype(dtype).value();
       });
@@ -92,7 +98,9 @@ void bind_subscriber(nb::module_& module) {
       .def_ro("metadata", &UpdateInfo::metadata)
       .def_ro("changed_tensors", &UpdateInfo::changed_tensors)
       .def_ro("bytes", &UpdateInfo::bytes)
-      .def_ro("undoable", &UpdateInfo::undoable);
+      .def_ro("undoable", &UpdateInfo::undoable)
+      .def_ro("backend", &UpdateInfo::backend)
+      .def_ro("bus_bytes", &UpdateInfo::bus_bytes);
   nb::class_<Update>(module, "Update")
       .def("info", &Update::info, nb::rv_policy::copy)
       .def("commit",

@@ -30,7 +30,7 @@ class Shard:
 
 # As a block's device. Any other is a GPU's number, plus one.
 HOST = 0
-_NOWHERE = -1
+NOWHERE = -1
 
 
 class Block(NamedTuple):
@@ -76,7 +76,7 @@ class Computed:
         for offset, extent in self._boxes:
             address = owner.address + sum(map(operator.mul, offset, strides))
             blocks.append(
-                Block(name, address, dtype, extent, strides, False, shape, offset, _NOWHERE, owner)
+                Block(name, address, dtype, extent, strides, False, shape, offset, NOWHERE, owner)
             )
         return blocks
 
@@ -174,7 +174,7 @@ def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
 
 def _device_number(name: str, tensor: Any) -> int:
     if tensor.is_cpu:
-        return HOST
+        return 1 if _core.backend_choice() == _core.BackendChoice.emulated else HOST
     if tensor.is_cuda:
         return 1 + int(tensor.device.index)
     raise UnsupportedError(

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from sparsesync import _core
 from sparsesync._listing import Listable
@@ -34,6 +34,8 @@ class Report:
     anchor_bytes: int
     encode_seconds: float
     upload_seconds: float
+    backend: str = "host"
+    bus_bytes: int = 0
 
     def as_dict(self) -> dict[str, int | float | str]:
         """The fields, and two ratios of them, flat for loggers."""
@@ -77,6 +79,7 @@ class Publisher:
         profile: Profile = "smallest",
         keep: int | None = None,
         bucket_bytes: int | None = None,
+        snapshot: Literal["host", "device"] = "host",
         snapshot_dir: Path | None = None,
         group: Any = None,
         tracker: Tracker | None = None,
@@ -91,6 +94,9 @@ class Publisher:
         options.resume = bool(resume)
         options.profile = profile_named(profile)
         options.keep = count("keep", keep)
+        if snapshot not in ("host", "device"):
+            raise ValueError(f"snapshot must be 'host' or 'device', not {snapshot!r}")
+        options.snapshot = _core.SnapshotPlace[snapshot]
         options.snapshot_dir = path("snapshot_dir", snapshot_dir)
         options.threads = threads
         if (size := count("bucket_bytes", bucket_bytes)) is not None:

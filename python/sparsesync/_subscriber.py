@@ -24,6 +24,16 @@ class Update:
         self.bytes: int = info.bytes
         self.undoable: bool = info.undoable
 
+    @property
+    def backend(self) -> str:
+        """It is "cuda" if any of the weights were computed on a GPU, and otherwise "host"."""
+        return self._core.info().backend
+
+    @property
+    def bus_bytes(self) -> int:
+        """What has crossed between the host and devices for this version, so far."""
+        return self._core.info().bus_bytes
+
     def commit(self, *, timeout: float | None = None) -> None:
         """Writes the changed elements. Nothing may read the weights meanwhile."""
         self._core.commit(timeout)

@@ -8,7 +8,7 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from sparsesync import _core
-from sparsesync._arrays import HOST, Block, blocks_of
+from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of
 from sparsesync._errors import UnsupportedError
 from sparsesync._listing import Engine, Listable, Listing
 from sparsesync._options import Path
@@ -42,6 +42,19 @@ class Catalog:
             self.mover = self.mover or Mover()
             self.mover.follow_caller(devices)
         return blocks
+
+    def backend_for(self, block: Block) -> tuple[_core.Device, int] | None:
+        """The CUDA back end that computes on the block, and the stream that it must follow."""
+        if block.device in (HOST, NOWHERE):
+            return None
+        from sparsesync.torch._backend import open_backend
+
+        backend = open_backend(block.owner.device)
+        return None if backend is None else (backend, self.mover.stream(block.owner.device))
+
+    def drain(self) -> None:
+        if self.mover is not None:
+            self.mover.drain()
 
 
 class _Pairs(Listing):

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "delta/chunks.h"
+#include "tensor/chunks.h"
 
 namespace sparsesync {
 

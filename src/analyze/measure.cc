@@ -2,9 +2,10 @@
 
 #include "analyze/change_marks.h"
 #include "analyze/trial.h"
-#include "delta/bucket.h"
+#include "backend/host/reading.h"
 #include "delta/intake.h"
 #include "delta/survey.h"
+#include "format/bucket.h"
 
 namespace sparsesync {
 namespace {
@@ -61,7 +62,7 @@ class Meter {
     BucketBuilder buckets(result_.schema, 0, kGrowingBuckets,
                           [&](const Buffer& bucket) { totals.delta_bytes += bucket.size(); });
     map_chunks(
-        given_, parts_, work, "comparing the weights",
+        given_, parts_, work, {"comparing the weights"},
         [&](const Chunk& tile) { return measure_tile(step, tile); },
         [&](const Chunk& tile, const TileMeasurements& measured) {
           count(tile.tensor, measured, totals);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/host/reading.h"
 #include "base/raw.h"
 #include "delta/intake.h"
 

@@ -4,7 +4,7 @@
 
 #include "codec/changes.h"
 #include "codec/chunk.h"
-#include "delta/digest.h"
+#include "format/digest.h"
 
 namespace sparsesync {
 namespace {

@@ -1,4 +1,5 @@
 #include "base/thread_pool.h"
+#include "base/bus_meter.h"
 
 #include <algorithm>
 #include <utility>
@@ -32,7 +33,10 @@ void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& 
   }
   std::unique_lock lock(mutex_);
   while (helpers_.size() + 1 < std::min(size_, count)) {
-    helpers_.emplace_back([this, rounds_seen = round_] { serve(rounds_seen); });
+    helpers_.emplace_back([this, rounds_seen = round_, meter = BusMeter::current()] {
+      BusMeter::current() = meter;
+      serve(rounds_seen);
+    });
   }
   task_ = &task;
   count_ = count;

@@ -79,7 +79,8 @@ void DraftCheckpoint::install(const fs::path& folder) {
   for (std::size_t i = 0; i < names.size(); ++i) drafts_[i].replace(folder / names[i]);
 }
 
-std::size_t DraftCheckpoint::admit(const TensorSpec& tensor, const Box& /*block*/) {
+std::size_t DraftCheckpoint::admit(const TensorSpec& tensor, const Box& /*block*/,
+                                   cuda::Device* /*device*/) {
   return schema_.find(tensor.name).value();
 }
 

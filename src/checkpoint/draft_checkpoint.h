@@ -6,7 +6,7 @@
 
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
-#include "delta/chain.h"
+#include "delta/chain_source.h"
 #include "delta/survey.h"
 
 namespace sparsesync {
@@ -41,7 +41,7 @@ class DraftCheckpoint final : private Sink {
     const StoredTensor* tensor;
   };
 
-  std::size_t admit(const TensorSpec& tensor, const Box& block) override;
+  std::size_t admit(const TensorSpec& tensor, const Box& block, cuda::Device* device) override;
   void overwrite(std::size_t slot, const Box& box, Bytes cells) override;
 
   Split split_;

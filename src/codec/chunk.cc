@@ -58,6 +58,13 @@ Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
   return std::move(whole.empty() || relative.size() < whole.size() ? relative : whole);
 }
 
+Buffer encode_cells(DType dtype, Profile profile, Bytes old_cells, Bytes new_cells) {
+  thread_local ChangeScan scan;
+  scan.run(scan_format(dtype, profile), old_cells, new_cells);
+  ReadAhead ahead(old_cells);
+  return encode_chunk(scan, new_cells, ahead);
+}
+
 Buffer encode_whole_chunk(DType dtype, Bytes cells) {
   return encode_whole(cell_format(dtype), cells);
 }

@@ -18,6 +18,8 @@ inline bool is_small_payload(std::size_t payload_bytes, std::size_t chunk_bytes)
 // Codes a chunk that has changes by its cheapest route, or nearly so. A payload is never more than
 // one byte larger than the cells.
 Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead);
+// The same, for a chunk that has not been scanned.
+Buffer encode_cells(DType dtype, Profile profile, Bytes old_cells, Bytes new_cells);
 // The same, without old values.
 Buffer encode_whole_chunk(DType dtype, Bytes cells);
 

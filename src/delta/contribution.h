@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "delta/part_sums.h"
-#include "delta/table.h"
+#include "format/table.h"
 
 namespace sparsesync {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "delta/payloads.h"
+#include "format/payloads.h"
 #include "sparsesync/delta.h"
 
 // A delta as one sequence of bytes: its schema, its buckets and its table.

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "base/work.h"
-#include "delta/table.h"
+#include "format/table.h"
 
 namespace sparsesync {
 

@@ -1,5 +1,7 @@
 #include "delta/edition.h"
 
+#include "backend/host/reading.h"
+
 namespace sparsesync {
 
 Portion::Portion(const Source& source, const Schema& schema, std::span<const Part> parts)
@@ -20,6 +22,24 @@ LiveEdition::LiveEdition(const Source& source, const Expectation& expected, Tens
                          Share share)
     : portion_(source, *expected.schema, Intake(source, expected, share).take_batch()) {
   lay_out(portion_, {*expected.schema, std::move(digests)}, share);
+}
+
+Undone::Undone(const Edition& live, const ChangeLog& log)
+    : live_(live.layout().source()), log_(log) {
+  for (const ShardInfo& shard : shards())
+    tensors_.push_back(live.schema().find(shard.name).value());
+}
+
+Bytes Undone::read(std::size_t shard, const Box& box, Buffer& scratch) const {
+  const TileGrid grid(log_.scope()->schema.cells(tensors_[shard]));
+  return log_.undo({.tensor = tensors_[shard], .tile = grid.tile_at(box.offset), .box = box},
+                   live_.read(shard, box, scratch), scratch);
+}
+
+std::optional<Residence> Undone::residence(std::size_t shard) const {
+  std::optional<Residence> found = residence_of(live_, shard);
+  if (found) found->undone = &log_;
+  return found;
 }
 
 }  // namespace sparsesync

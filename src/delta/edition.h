@@ -31,13 +31,17 @@ class Edition {
 };
 
 // Some shards of a source, which must outlive every read, under the schema's names and dtypes.
-class Portion final : public Source {
+class Portion final : public Source, public Resident {
  public:
   // Leaves out the replicas.
   Portion(const Source& source, const Schema& schema, std::span<const Part> parts);
 
   [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
+  [[nodiscard]] std::optional<Residence> residence(std::size_t shard) const override {
+    return residence_of(source_, origins_[shard]);
+  }
+  [[nodiscard]] std::uint64_t window_cells() const override { return window_cells_of(source_); }
 
  private:
   const Source& source_;
@@ -56,6 +60,22 @@ class LiveEdition final : public Edition {
 
  private:
   Portion portion_;
+};
+
+// The shards of an edition with a log's changes taken back. Both must outlive it.
+class Undone final : public Source, public Resident {
+ public:
+  Undone(const Edition& live, const ChangeLog& log);
+
+  [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return live_.shards(); }
+  Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
+  [[nodiscard]] std::optional<Residence> residence(std::size_t shard) const override;
+  [[nodiscard]] std::uint64_t window_cells() const override { return window_cells_of(live_); }
+
+ private:
+  const Source& live_;
+  const ChangeLog& log_;
+  std::vector<std::size_t> tensors_;
 };
 
 }  // namespace sparsesync

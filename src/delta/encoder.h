@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "delta/bucket.h"
 #include "delta/contribution.h"
 #include "delta/intake.h"
 #include "delta/snapshot.h"
+#include "format/bucket.h"
 
 namespace sparsesync {
 
@@ -19,9 +19,8 @@ struct EncodeOptions {
   std::uint64_t bucket_bytes = kGrownBucketBytes;
   // For each tensor, whether its old values are lost, so that it goes whole. Empty for none.
   std::vector<bool> is_lost;
-  // Holds the old values, and is moved on to the new ones. After a failure, `undo` takes it back.
-  Snapshot* snapshot = nullptr;
-  UndoLog* undo = nullptr;
+  // Moves the snapshot that holds the old values on to the new ones.
+  SnapshotStep* step = nullptr;
 };
 
 // Collective. Reads the weights once, and gives this rank's buckets to `sink` on the calling

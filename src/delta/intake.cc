@@ -2,9 +2,6 @@
 
 #include <tuple>
 
-#include "base/raw.h"
-#include "kernels/cast.h"
-
 namespace sparsesync {
 namespace {
 
@@ -19,20 +16,6 @@ void require_no_overlap(const Schema& schema, std::span<const Part> parts) {
 }
 
 }  // namespace
-
-Bytes cast_to(DType to, DType from, Bytes cells, Buffer& scratch) {
-  if (to == from) return cells;
-  const std::size_t count = cells.size() / cell_bytes(from);
-  kernels::cast_cells(from, cells.data(), count, to, room_for(scratch, count * cell_bytes(to)));
-  return {scratch.data(), count * cell_bytes(to)};
-}
-
-Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
-              Buffer& scratch) {
-  const DType given = source.shards()[shard].dtype;
-  thread_local Buffer uncast;
-  return cast_to(dtype, given, source.read(shard, box, given == dtype ? scratch : uncast), scratch);
-}
 
 void require_expected(const std::vector<ShardInfo>& shards, const Expectation& expected) {
   Differences differences;

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "delta/chunks.h"
 #include "delta/division.h"
+#include "tensor/chunks.h"
 
 // Reads a caller's weights once, in whatever order and batches they come.
 namespace sparsesync {
@@ -19,12 +19,6 @@ struct Expectation {
 
 // Throws MismatchError unless the shards have just the expected names, dtypes and shapes.
 void require_expected(const std::vector<ShardInfo>& shards, const Expectation& expected);
-
-// The cells in another dtype: in `scratch`, or in place if it is the same.
-Bytes cast_to(DType to, DType from, Bytes cells, Buffer& scratch);
-// Source::read, with a cast if need be.
-Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
-              Buffer& scratch);
 
 // Matches one batch of shards after another to a schema.
 class Intake {

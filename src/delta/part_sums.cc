@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "backend/backend.h"
 #include "base/fail.h"
 #include "tensor/box.h"
 
@@ -43,18 +44,18 @@ TensorDigests add_up_tensors(const Schema& schema, std::span<const std::size_t> 
 }  // namespace
 
 std::vector<PartSum> sum_parts(const Layout& layout, std::span<const Part> parts, Work& work) {
-  const Schema& schema = layout.schema();
   std::vector<PartSum> sums;
-  sums.reserve(parts.size());
-  for (const Part& part : parts) sums.push_back({part.tensor, part.box});
-  map_chunks(
-      schema, parts, work, "reading the weights",
-      [&](const Chunk& chunk) {
-        thread_local Buffer scratch;
-        return BoxSums(schema[chunk.tensor], chunk.box)
-            .of_cells(layout.read(chunk.tensor, chunk.box, scratch));
-      },
-      [&](const Chunk& chunk, const Sum& sum) { sums[chunk.part].sum += sum; });
+  std::vector<Part> pieces;  // Each is of one shard, and its partner is the part that it is of.
+  for (const Part& part : parts) {
+    for (const std::size_t shard : layout.shards(part.tensor)) {
+      std::optional<Box> box = intersect(layout.source().shards()[shard].box, part.box);
+      if (!box || layout.is_replica(shard)) continue;
+      pieces.push_back({part.tensor, std::move(*box), shard, false, sums.size()});
+    }
+    sums.push_back({part.tensor, part.box});
+  }
+  const std::vector<Sum> found = backend().read({layout.source(), layout.schema()}, pieces, work);
+  for (std::size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].partner].sum += found[i];
   return sums;
 }
 

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "delta/chunks.h"
-#include "delta/digest.h"
+#include "format/digest.h"
+#include "tensor/chunks.h"
 
 // From the sums of blocks, which any number of ranks may hold, to the digests of tensors.
 namespace sparsesync {

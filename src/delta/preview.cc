@@ -31,7 +31,8 @@ std::vector<Chunk> Preview::next_tiles(const Staged& staged, std::size_t most) {
   const std::vector<std::size_t>& tensors = staged.tensors();
   for (auto tensor = std::lower_bound(tensors.begin(), tensors.end(), next_.first);
        tensor != tensors.end(); ++tensor) {
-    if (!staged.owns(*tensor)) continue;
+    // A device decodes a whole delta in less time than the host takes to fetch its cells.
+    if (!staged.owns(*tensor) || replaying_device(staged.layout(), *tensor) != nullptr) continue;
     next_ = std::max(next_, Place(*tensor, 0));
     const TileGrid grid(chain_.schema->cells(*tensor));
     for (; next_.second < grid.count(); ++next_.second) {

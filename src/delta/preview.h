@@ -3,8 +3,8 @@
 #include <deque>
 #include <optional>
 
+#include "backend/host/tile_patch.h"
 #include "delta/staged.h"
-#include "delta/tile_patch.h"
 
 namespace sparsesync {
 

@@ -1,55 +1,59 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/file.h"
+#include "backend/private_copy.h"
 #include "base/spool.h"
-#include "codec/changes.h"
 #include "delta/edition.h"
-#include "tensor/arrays.h"
 
 namespace sparsesync {
 
-// What takes a snapshot back over one delta.
-struct UndoLog {
-  explicit UndoLog(std::optional<fs::path> folder) : spool(std::move(folder)) {}
-
-  std::mutex mutex;
-  Spool spool;
-  std::vector<SharedBytes> records;
-};
-
-// A private copy of weights, in memory or in mapped, nameless files.
+// A private copy of weights, in memory, in mapped, nameless files, or on their devices.
 class Snapshot final : public Edition, public Sink {
  public:
   // Collective. Reads `source` once. A lone rank keeps whole tensors, so that its shards may be cut
-  // differently the next time. The files go in `folder`, if one is given.
-  Snapshot(Source& source, SurveyOptions options, std::optional<fs::path> folder, Work& work);
+  // differently the next time. `folder` and `prefers_devices` are a PrivateCopy's.
+  Snapshot(Source& source, SurveyOptions options, const std::optional<fs::path>& folder, Work& work,
+           bool prefers_devices = false);
 
-  [[nodiscard]] Target& weights() override { return arrays_; }
+  [[nodiscard]] Target& weights() override { return copy_.arrays(); }
+  bool take_lack_of_room() { return copy_.take_lack_of_room(); }
 
-  // Logs a chunk's changes, and then writes them. Any thread may call.
-  void patch(const Chunk& chunk, const ChangeScan& scan, Bytes new_cells, UndoLog& log);
-  void undo(const UndoLog& log);
-
-  std::size_t admit(const TensorSpec& tensor, const Box& block) override;
+  std::size_t admit(const TensorSpec& tensor, const Box& block, cuda::Device* device) override;
   void overwrite(std::size_t slot, const Box& box, Bytes cells) override;
+  [[nodiscard]] const Source* slots() const override { return copy_.slots(); }
 
  private:
-  std::uint8_t* allocate(std::uint64_t bytes);
+  friend class SnapshotStep;
 
   std::optional<fs::path> folder_;
   Share share_;
-  std::vector<std::shared_ptr<std::uint8_t>> segments_;
-  std::span<std::uint8_t> free_;
-  std::uint64_t allocated_bytes_ = 0;
   std::map<std::string, std::size_t> slots_;
-  Arrays arrays_;
+  PrivateCopy copy_;
+};
+
+// Moves a snapshot on over one delta, and can take it back. Each change is logged before it is
+// written. The snapshot must outlive this.
+class SnapshotStep final : public Baseline {
+ public:
+  explicit SnapshotStep(Snapshot& snapshot) : snapshot_(snapshot), spool_(snapshot.folder_) {}
+
+  // Comes before the parts are encoded.
+  void bring_near(const Source& weights, std::span<const Part> parts);
+  void advance(const BlockPatch& patch) override;
+  void advance(Patch patch) override;
+  void undo();
+
+ private:
+  Snapshot& snapshot_;
+  std::mutex mutex_;
+  Spool spool_;
+  std::vector<SharedBytes> records_;
+  std::vector<Patch> patches_;
 };
 
 }  // namespace sparsesync

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "tensor/patch.h"
 
 namespace sparsesync {
 namespace {
@@ -109,10 +108,7 @@ std::uint64_t Staged::least_patch_bytes(const Chain& chain, const Part& part,
 
 template <typename Predicate>
 void Staged::drop_patches_of(Predicate is_dropped) {
-  std::erase_if(patches_,
-                [&](const BlockPatch& patch) { return is_dropped(tensor_of_shard_[patch.shard]); });
-  patch_bytes_ = 0;
-  for (const BlockPatch& patch : patches_) patch_bytes_ += memory_bytes(patch);
+  patch_.drop_shards([&](std::size_t shard) { return is_dropped(tensor_of_shard_[shard]); });
 }
 
 void Staged::give_up_patches() {
@@ -122,28 +118,20 @@ void Staged::give_up_patches() {
 
 Staged::Sums Staged::make_patches(const Chain& chain, std::span<const Part> parts, Work& work,
                                   const ReplayHooks& hooks) {
+  const auto keep = [&](std::size_t tensor, ChunkPatch chunk) {
+    is_changed_[tensor] = true;
+    if (!undoable_ && !overlaps(tensor)) return;
+    patch_.add(std::move(chunk));
+    if (undoable_ && patch_.bytes() > budget_bytes_) give_up_patches();
+  };
+  const std::vector<ReplayedPart> replayed =
+      backend().replay({chain, layout_, "verifying the update", hooks, keep}, parts, work);
   Sums sums;
-  for (const Part& part : parts) sums.live.push_back({part.tensor, part.box});
-  sums.result = sums.live;
-  map_chunks(
-      *schema_, parts, work, "verifying the update",
-      [&](const Chunk& chunk) {
-        std::optional<TilePatch> known = hooks.recall ? hooks.recall(chain, chunk) : std::nullopt;
-        return known ? std::move(*known) : make_tile_patch(chain, layout_, chunk);
-      },
-      [&](const Chunk& chunk, TilePatch& result) {
-        sums.live[chunk.part].sum += result.live_sum;
-        sums.result[chunk.part].sum += result.new_sum;
-        if (!result.decodes) sums.result[chunk.part].is_known = false;
-        if (!result.patches.empty()) is_changed_[chunk.tensor] = true;
-        if (!undoable_ && !overlaps(chunk.tensor)) return;
-        for (BlockPatch& patch : result.patches) {
-          patch_bytes_ += memory_bytes(patch);
-          patches_.push_back(std::move(patch));
-        }
-        if (undoable_ && patch_bytes_ > budget_bytes_) give_up_patches();
-      },
-      hooks.before_wave);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    sums.live.push_back({parts[i].tensor, parts[i].box, replayed[i].live_sum});
+    sums.result.push_back(
+        {parts[i].tensor, parts[i].box, replayed[i].new_sum, replayed[i].is_sound});
+  }
   return sums;
 }
 
@@ -157,13 +145,14 @@ void Staged::replay(Chain chain, const std::vector<std::size_t>& tensors, Work& 
                     const ReplayHooks& hooks) {
   const std::vector<std::size_t> mine = own(tensors);
   std::vector<Part> parts = held_parts(layout_, mine);
-  std::uint64_t least_bytes = patch_bytes_;
+  std::uint64_t least_bytes = patch_.bytes();
   for (const Part& part : parts) least_bytes += least_patch_bytes(chain, part, hooks);
   if (least_bytes > budget_bytes_) give_up_patches();
 
   replayed_ = make_patches(chain, parts, work, hooks);
   remember_shared(replayed_, mine);
   legs_.push_back({std::move(chain), std::move(parts)});
+  patch_.lay_out(target_);
 }
 
 std::vector<std::size_t> Staged::verify(const std::vector<std::size_t>& tensors, Work& work) {

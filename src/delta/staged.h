@@ -6,20 +6,11 @@
 #include <optional>
 #include <vector>
 
-#include "delta/chain.h"
+#include "backend/backend.h"
+#include "delta/chain_source.h"
 #include "delta/part_sums.h"
-#include "delta/tile_patch.h"
 
 namespace sparsesync {
-
-// For a replay that overlaps the arrival of its payloads.
-struct ReplayHooks {
-  BeforeWave before_wave;     // It may add to the chain's payloads.
-  double changed_share = 0;   // In the last delta, for as long as its payloads cannot tell.
-  bool base_is_near = false;  // The live weights are likely to differ little from the chain's base.
-  // A tile's result, if it has been worked out already. Any thread calls it.
-  std::function<std::optional<TilePatch>(const Chain&, const Chunk&)> recall;
-};
 
 // An update that is verified against the live weights before anything is written. Calls that take
 // a Work are collective, and digests are those of what the ranks hold between them.
@@ -67,7 +58,7 @@ class Staged {
 
   [[nodiscard]] std::vector<std::size_t> changed_tensors() const;
   [[nodiscard]] bool is_undoable() const { return undoable_; }
-  [[nodiscard]] const std::vector<BlockPatch>& patches() const { return patches_; }
+  [[nodiscard]] const std::vector<BlockPatch>& patches() const { return patch_.on_host(); }
 
   // Neither stops for a deadline. If an undoable write fails, it is taken back.
   void commit(int threads);
@@ -95,7 +86,6 @@ class Staged {
                                          std::span<const std::size_t> tensors, Work& work) const;
 
   void transact(Direction direction, int threads);
-  std::uint64_t write(std::span<const BlockPatch> patches, Direction direction, Work& work);
   void write_leg(const Leg& leg, Work& work);
   void verify_overlaps(Work& work) const;
 
@@ -110,8 +100,7 @@ class Staged {
   std::vector<std::size_t> tensor_of_shard_;
   TensorDigests live_digests_;
   std::vector<bool> is_changed_;
-  std::vector<BlockPatch> patches_;
-  std::uint64_t patch_bytes_ = 0;
+  Patch patch_;
   std::vector<Leg> legs_;
   Sums replayed_;  // Of the last leg's parts, until it is verified.
   bool undoable_ = true;

@@ -1,15 +1,10 @@
-#include <atomic>
-
 #include "base/fail.h"
 #include "delta/part_sums.h"
 #include "delta/staged.h"
-#include "tensor/patch.h"
 
 // The half of Staged that writes. It exchanges nothing with other ranks.
 namespace sparsesync {
 namespace {
-
-constexpr std::size_t kPatchesPerWrite = 64;
 
 [[noreturn]] void fail_overwritten(std::string_view when) {
   fail<MismatchError>("something else wrote to the weights {}. Sync again to repair them.", when);
@@ -36,7 +31,7 @@ void Staged::transact(Direction direction, int threads) {
       fail<MismatchError>("the tensors changed names, shapes or ties after prepare. Sync again.");
     }
     has_written = true;
-    if (write(patches_, direction, work) != 0) {
+    if (patch_.write(target_, direction, work.pool) != 0) {
       fail_overwritten(is_forward ? "between prepare and commit" : "after the commit");
     }
     for (const Leg& leg : legs_) {
@@ -47,7 +42,7 @@ void Staged::transact(Direction direction, int threads) {
   } catch (...) {
     try {
       if (has_written && undoable_) {
-        write(patches_, is_forward ? Direction::kBackward : Direction::kForward, work);
+        patch_.write(target_, is_forward ? Direction::kBackward : Direction::kForward, work.pool);
       }
     } catch (...) {
       // The first failure is the one to report.
@@ -57,31 +52,13 @@ void Staged::transact(Direction direction, int threads) {
   }
 }
 
-std::uint64_t Staged::write(std::span<const BlockPatch> patches, Direction direction, Work& work) {
-  if (work.pool.size() == 1) return target_.write(patches, direction);
-  std::atomic<std::uint64_t> foreign = 0;
-  work.pool.run(divide_up(patches.size(), kPatchesPerWrite), [&](std::size_t batch) {
-    const auto rest = patches.subspan(batch * kPatchesPerWrite);
-    foreign += target_.write(rest.first(std::min(rest.size(), kPatchesPerWrite)), direction);
-  });
-  return foreign;
-}
-
 void Staged::write_leg(const Leg& leg, Work& work) {
-  std::vector<Sum> sums(leg.parts.size());
-  std::atomic<bool> decodes = true;
-  PatchWriter writer(target_);
-  map_chunks(
-      *schema_, leg.parts, work, "writing the update",
-      [&](const Chunk& chunk) {
-        TilePatch result = make_tile_patch(leg.chain, layout_, chunk);
-        if (!result.decodes) decodes = false;
-        writer.add(std::move(result.patches));
-        return result.new_sum;
-      },
-      [&](const Chunk& chunk, const Sum& sum) { sums[chunk.part] += sum; });
-  if (writer.finish() != 0 || !decodes || sums != leg.sums)
+  const std::vector<ReplayedPart> written = backend().replay(
+      {leg.chain, layout_, "writing the update", {}, {}, &target_}, leg.parts, work);
+  for (std::size_t i = 0; i < written.size(); ++i) {
+    if (written[i].is_sound && written[i].new_sum == leg.sums[i]) continue;
     fail_overwritten("between prepare and commit");
+  }
 }
 
 void Staged::verify_overlaps(Work& work) const {

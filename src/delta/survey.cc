@@ -25,28 +25,16 @@ DType cast_dtype(const ShardInfo& shard, const SurveyOptions& options) {
   return is_cast ? *options.dtype : shard.dtype;
 }
 
-void read_batch(const Source& source, const Schema& schema, std::span<const Part> parts, Sink* sink,
+void read_batch(const Source& source, const Schema& schema, std::vector<Part> parts, Sink* sink,
                 Work& work, std::vector<PartSum>& sums) {
-  const std::size_t first = sums.size();
-  std::vector<std::size_t> slots;
-  for (const Part& part : parts) {
-    sums.push_back({part.tensor, part.box});
-    if (sink != nullptr)
-      slots.push_back(part.is_replica ? 0 : sink->admit(schema[part.tensor], part.box));
+  for (Part& part : parts) {
+    if (sink == nullptr || part.is_replica) continue;
+    part.partner = sink->admit(schema[part.tensor], part.box, device_of(source, part.shard));
   }
-  map_chunks(
-      schema, parts, work, "reading the weights",
-      [&](const Chunk& chunk) {
-        const TensorSpec& tensor = schema[chunk.tensor];
-        thread_local Buffer scratch;
-        const Bytes cells =
-            read_as(source, parts[chunk.part].shard, chunk.box, tensor.dtype, scratch);
-        if (sink != nullptr && !parts[chunk.part].is_replica) {
-          sink->overwrite(slots[chunk.part], chunk.box, cells);
-        }
-        return BoxSums(tensor, chunk.box).of_cells(cells);
-      },
-      [&](const Chunk& chunk, const Sum& sum) { sums[first + chunk.part].sum += sum; });
+  const std::vector<Sum> found =
+      backend().read({.source = source, .schema = schema, .sink = sink}, parts, work);
+  for (std::size_t i = 0; i < parts.size(); ++i)
+    sums.push_back({parts[i].tensor, parts[i].box, found[i]});
 }
 
 Survey survey_expected(Source& source, Work& work, const SurveyOptions& options) {

@@ -3,21 +3,11 @@
 #include <optional>
 #include <vector>
 
-#include "delta/digest.h"
+#include "backend/backend.h"
 #include "delta/intake.h"
 
 // Finds the schema and the digests of some weights, in one pass that can also copy them.
 namespace sparsesync {
-
-// Receives a copy of the weights.
-class Sink {
- public:
-  virtual ~Sink() = default;
-  // Returns the block's slot. It may be asked about a tensor again.
-  virtual std::size_t admit(const TensorSpec& tensor, const Box& block) = 0;
-  // Several threads may write disjoint boxes at once.
-  virtual void overwrite(std::size_t slot, const Box& box, Bytes cells) = 0;
-};
 
 struct SurveyOptions {
   // Without a schema, the weights make their own. A tensor then takes the dtype that `preferred`

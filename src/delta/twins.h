@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "delta/chunks.h"
-#include "delta/table.h"
+#include "format/table.h"
+#include "tensor/chunks.h"
 #include "tensor/layout.h"
 
 // Finds tensors whose chunks would repeat another's, as tied embeddings do.

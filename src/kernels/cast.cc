@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "base/raw.h"
+#include "kernels/widen.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cast.cc"
@@ -128,16 +128,9 @@ namespace {
 HWY_EXPORT(narrow_f32);
 
 std::uint32_t f32_bits(DType from, const std::uint8_t* cells, std::size_t index) {
-  if (from == DType::kF64) {
-    return std::bit_cast<std::uint32_t>(static_cast<float>(load<double>(cells, index)));
-  }
+  if (from == DType::kF64) return f32_of_f64(load<std::uint64_t>(cells, index));
   const std::uint32_t bits = load<std::uint16_t>(cells, index);
-  if (from == DType::kBF16) return bits << 16;
-  const std::uint32_t sign = (bits & 0x8000) << 16;
-  const std::uint32_t magnitude = bits & 0x7FFF;
-  if (magnitude >= 0x7C00) return sign | 0x7F800000 | magnitude << 13;
-  if (magnitude >= 0x400) return sign | ((magnitude << 13) + (112U << 23));
-  return sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  return from == DType::kBF16 ? bits << 16 : f32_of_f16(bits);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "base/frame.h"
-#include "delta/bucket.h"
+#include "format/bucket.h"
 #include "store/builtin.h"
 #include "stream/keys.h"
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "delta/chain.h"
+#include "delta/chain_source.h"
 #include "stream/download.h"
 #include "stream/reader.h"
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/spool.h"
-#include "delta/payloads.h"
+#include "format/payloads.h"
 #include "stream/reader.h"
 
 namespace sparsesync {

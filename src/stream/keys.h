@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "delta/table.h"
+#include "format/table.h"
 #include "sparsesync/store.h"
 #include "stream/records.h"
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "delta/chain.h"
+#include "delta/chain_source.h"
 
 // Chooses the cheapest way to a version, tensor by tensor. It does no I/O of its own.
 namespace sparsesync {

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "checkpoint/side_files.h"
-#include "delta/table.h"
+#include "format/table.h"
 #include "sparsesync/store.h"
 #include "stream/records.h"
 

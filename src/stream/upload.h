@@ -5,7 +5,7 @@
 
 #include "base/transfers.h"
 #include "checkpoint/side_files.h"
-#include "delta/bucket.h"
+#include "format/bucket.h"
 #include "sparsesync/store.h"
 #include "stream/records.h"
 

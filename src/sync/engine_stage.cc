@@ -37,7 +37,7 @@ std::vector<std::string> find_unlike(const Layout& live, const Layout& copy, Wor
   }
   std::set<std::size_t> unlike;
   map_chunks(
-      live.schema(), parts, work, "checking the trace",
+      live.schema(), parts, work, {"checking the trace", window_cells_of(live.source())},
       [&](const Chunk& chunk) -> int {
         thread_local std::array<Buffer, 2> scratch;
         const Bytes found = live.source().read(parts[chunk.part].shard, chunk.box, scratch[0]);

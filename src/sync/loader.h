@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "delta/chain.h"
+#include "delta/chain_source.h"
 
 namespace sparsesync {
 

@@ -5,7 +5,7 @@
 namespace sparsesync {
 
 PreparedUpdate::PreparedUpdate(std::shared_ptr<LiveWeights> live, StagedVersion staged,
-                               std::uint64_t bytes, bool undoable)
+                               std::uint64_t bytes, bool undoable, const DeviceUse& device_use)
     : live_(std::move(live)),
       staged_(std::move(staged.staged)),
       before_(live_->held()),
@@ -16,7 +16,9 @@ PreparedUpdate::PreparedUpdate(std::shared_ptr<LiveWeights> live, StagedVersion 
             after_.manifest->metadata,
             std::move(staged.changed_tensors),
             bytes,
-            undoable},
+            undoable,
+            device_use.backend(),
+            device_use.bus_bytes},
       load_(std::move(staged.load)),
       reads_mirror_(load_ || (staged.reads_copy && !staged_->is_undoable())) {}
 
@@ -61,6 +63,7 @@ void PreparedUpdate::require_newest(std::string_view verb) const {
 void PreparedUpdate::write(Direction direction, const CallOptions& call, Work& work) {
   const bool is_forward = direction == Direction::kForward;
   const int threads = live_->options.threads;
+  const BusMeter meter;
   live_->disprove();
   std::exception_ptr failure;
   try {
@@ -81,6 +84,9 @@ void PreparedUpdate::write(Direction direction, const CallOptions& call, Work& w
   live_->hold(is_forward ? after_ : before_);
   generation_ = live_->generation;
   is_committed_ = is_forward;
+  // An engine's first update does all its work in the commit.
+  if (meter.use().has_computed) info_.backend = meter.use().backend();
+  info_.bus_bytes += meter.use().bus_bytes;
 }
 
 }  // namespace sparsesync

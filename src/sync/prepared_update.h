@@ -9,7 +9,7 @@ class PreparedUpdate final : public Update {
  public:
   // `undoable` holds for every rank.
   PreparedUpdate(std::shared_ptr<LiveWeights> live, StagedVersion staged, std::uint64_t bytes,
-                 bool undoable);
+                 bool undoable, const DeviceUse& device_use);
 
   [[nodiscard]] const UpdateInfo& info() const override { return info_; }
   void commit(const CallOptions& call) override;

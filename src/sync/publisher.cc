@@ -25,6 +25,10 @@ PublisherOptions checked(PublisherOptions options) {
                                 limits::kSmallestBucketBytes, limits::kBucketBytes,
                                 options.bucket_bytes);
   }
+  if (options.snapshot == SnapshotPlace::kDevice && options.tracker) {
+    fail<std::invalid_argument>(
+        "a tracker takes the place of the snapshot, so there is none to keep on a device");
+  }
   if (!options.base && !options.upload_base) {
     fail<std::invalid_argument>("without a base there is no upload of it to leave out");
   }
@@ -169,6 +173,7 @@ class Publisher::Impl {
   }
 
   Shipment read(Source& weights, const PublishOptions& options, bool is_async, Work& work) {
+    const BusMeter meter;
     require_valid_metadata(options.metadata);
     Shipment shipment{.metadata = options.metadata};
     if (options.side_files) {
@@ -196,6 +201,8 @@ class Publisher::Impl {
       if (is_full) shipment.kind = VersionKind::kAnchor;
     }
     shipment.encode_time = options_.runtime->now() - start;
+    shipment.device_use = meter.use() += recorder_.take_tracker_use();
+    shipment.warning = recorder_.take_warning();
     return shipment;
   }
 

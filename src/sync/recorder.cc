@@ -42,9 +42,7 @@ void Recorder::learn_base(const Source& base) {
 void Recorder::read_base(Source& base, Work& work) {
   share_out(base, work);
   if (!division_) {
-    edition_ = snapshot_ =
-        std::make_shared<Snapshot>(base, SurveyOptions{}, options_.snapshot_dir, work);
-    return;
+    return take_snapshot(base, {}, work);
   }
   // The trainer's shards will not be these, and the first publish reads the base again.
   const Expectation expected{&base_schema_.value(),
@@ -54,6 +52,21 @@ void Recorder::read_base(Source& base, Work& work) {
   require_expected(division_->tensors, expected);
   edition_ = std::make_shared<LiveEdition>(base, expected, TensorDigests(), share_of(work.team));
   edition_->set_digests(digest_together(edition_->layout(), base_schema_->all(), work));
+}
+
+void Recorder::take_snapshot(Source& weights, const SurveyOptions& how, Work& work) {
+  edition_ = snapshot_ = std::make_shared<Snapshot>(weights, how, options_.snapshot_dir, work,
+                                                    options_.snapshot == SnapshotPlace::kDevice);
+}
+
+DeviceUse Recorder::take_tracker_use() {
+  return log_ != nullptr ? std::exchange(log_->device_use, {}) : DeviceUse();
+}
+
+std::string Recorder::take_warning() {
+  if (!snapshot_ || !snapshot_->take_lack_of_room()) return {};
+  return "a GPU has no room for all of the snapshot, so some of it is in host memory and crosses "
+         "the bus at each publish.";
 }
 
 void Recorder::share_out(const Source& weights, Work& work) {
@@ -110,29 +123,24 @@ void Recorder::start_from(Source& weights, const Schema* stream, bool full, Work
   if (division_) require_expected(division_->tensors, how.expected);
   // One copy of the weights at a time.
   clear();
-  if (log_ == nullptr) {
-    edition_ = snapshot_ = std::make_shared<Snapshot>(weights, how, options_.snapshot_dir, work);
-    return;
-  }
+  if (log_ == nullptr) return take_snapshot(weights, how, work);
   edition_ = std::make_shared<LiveEdition>(weights, how.expected,
                                            survey(weights, work, how).digests, share_of(work.team));
-  log_->follow(edition_.get(), how.expected.casting);
+  log_->follow(&edition_->layout(), how.expected.casting);
   log_->missed.clear();
 }
 
 std::optional<EncodedDelta> Recorder::record_change(Source& weights, std::unique_ptr<Upload> upload,
                                                     Work& work) {
   if (division_) require_expected(division_->tensors, expect(&edition_->schema()));
-  Step& step = steps_.emplace_back(options_.snapshot_dir, edition_->digests());
+  Step& step = steps_.emplace_back(edition_->digests());
+  if (snapshot_) step.of_snapshot.emplace(*snapshot_);
   EncodedDelta delta;
   try {
-    delta =
-        log_ != nullptr
-            ? encode_tracked(weights, std::move(upload), work)
-            : encode_step(
-                  weights,
-                  {.old = &snapshot_->layout(), .snapshot = snapshot_.get(), .undo = &step.undo},
-                  std::move(upload), work);
+    delta = log_ != nullptr
+                ? encode_tracked(weights, std::move(upload), work)
+                : encode_step(weights, {.old = &snapshot_->layout(), .step = &*step.of_snapshot},
+                              std::move(upload), work);
   } catch (...) {
     take_back_last_step();
     throw;
@@ -205,7 +213,7 @@ EncodedDelta Recorder::encode_tracked(Source& weights, std::unique_ptr<Upload> u
 }
 
 void Recorder::take_back_last_step() {
-  if (snapshot_) snapshot_->undo(steps_.back().undo);
+  if (steps_.back().of_snapshot) steps_.back().of_snapshot->undo();
   if (log_ != nullptr) log_->give_back(std::move(steps_.back().tracked));
   edition_->set_digests(std::move(steps_.back().digests_before));
   steps_.pop_back();

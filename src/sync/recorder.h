@@ -3,7 +3,7 @@
 #include <deque>
 #include <memory>
 
-#include "delta/change_log.h"
+#include "backend/change_log.h"
 #include "delta/encoder.h"
 #include "sync/sender.h"
 
@@ -44,6 +44,10 @@ class Recorder {
   // depart from it.
   void start_from(Source& weights, const Schema* stream, bool full, Work& work);
 
+  // Each gives what has come up since it was last called.
+  DeviceUse take_tracker_use();
+  std::string take_warning();
+
   // Goes back to the weights of this digest. False if it never read them.
   bool return_to(const std::string& digest);
   // Keeps the means to go back over the newest `steps` changes only.
@@ -53,10 +57,9 @@ class Recorder {
 
  private:
   struct Step {
-    Step(const std::optional<fs::path>& folder, TensorDigests digests)
-        : undo(folder), digests_before(std::move(digests)) {}
+    explicit Step(TensorDigests digests) : digests_before(std::move(digests)) {}
 
-    UndoLog undo;
+    std::optional<SnapshotStep> of_snapshot;
     ChangeLog::Pages tracked;
     TensorDigests digests_before;
   };
@@ -67,6 +70,7 @@ class Recorder {
   EncodedDelta encode_step(Source& weights, EncodeOptions how, std::unique_ptr<Upload> upload,
                            Work& work);
   EncodedDelta encode_tracked(Source& weights, std::unique_ptr<Upload> upload, Work& work);
+  void take_snapshot(Source& weights, const SurveyOptions& how, Work& work);
   void take_back_last_step();
 
   const PublisherOptions& options_;

@@ -44,6 +44,7 @@ std::unique_ptr<Upload> Sender::start_upload(bool is_delta, const Deadline& dead
 }
 
 Report Sender::send(Shipment& shipment, Work& work) {
+  const BusMeter meter;
   if (shipment.kind != VersionKind::kDelta && !shipment.side_files.empty())
     owed_side_files_.clear();
   for (const auto& [name, content] : shipment.side_files) owed_side_files_[name] = content;
@@ -56,7 +57,11 @@ Report Sender::send(Shipment& shipment, Work& work) {
     } catch (const Error& error) {
       report->warning = error.what();
     }
+    if (report->warning.empty()) report->warning = shipment.warning;
     courier_.finish(report->version);
+    shipment.device_use += meter.use();
+    report->backend = shipment.device_use.backend();
+    report->bus_bytes = shipment.device_use.bus_bytes;
     return *report;
   }
   fail<StoreError>("late commits keep taking the next version in {}. Publish again.",

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/bus_meter.h"
 #include "delta/contribution.h"
 #include "delta/edition.h"
 #include "sparsesync/publisher.h"
@@ -29,6 +30,8 @@ struct Shipment {
   std::string metadata = "{}";
   SideFiles side_files;
   Seconds encode_time{0};
+  DeviceUse device_use;  // Before it was sent.
+  std::string warning;
 };
 
 // The half of a Publisher that talks to the store. One thread at a time may call, and calls that

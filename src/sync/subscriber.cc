@@ -109,6 +109,7 @@ StageOptions Subscriber::Impl::stage_options(bool is_retry, Work& work) {
 }
 
 std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_retry, Work& work) {
+  const BusMeter meter;
   StreamReader& reader = courier_.reader();
   disprove_unless_common(work);
   const ManifestPtr head = common_head(work);
@@ -150,8 +151,8 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_r
   courier_.finish(target->version);
   search.has_verified = true;
   if (is_held()) return nullptr;
-  return std::make_shared<PreparedUpdate>(live_, std::move(staged),
-                                          reader.downloaded_bytes() - search.bytes, undoable);
+  return std::make_shared<PreparedUpdate>(
+      live_, std::move(staged), reader.downloaded_bytes() - search.bytes, undoable, meter.use());
 }
 
 std::shared_ptr<PreparedUpdate> Subscriber::Impl::look_patiently(Search& search, Seconds end,
@@ -206,7 +207,7 @@ std::shared_ptr<Update> Subscriber::Impl::obtain(const SyncOptions& options, boo
   std::optional<Turnstile::Turn> turn(std::in_place, live_->turnstile, work.deadline);
   work.team.meet(describe_search(options, commits, options_), work.deadline);
   std::shared_ptr<PreparedUpdate> update;
-  work.team.together(work.deadline, [&] {
+  const auto search_until_done = [&] {
     while (true) {
       search.bytes = courier_.reader().downloaded_bytes();
       update = look_patiently(search, end, work);
@@ -217,7 +218,14 @@ std::shared_ptr<Update> Subscriber::Impl::obtain(const SyncOptions& options, boo
       wait(search, insists ? patience.remaining() : end - options_.runtime->now(), work, patience);
       if (is_alone) turn.emplace(live_->turnstile, work.deadline);
     }
-  });
+  };
+  try {
+    work.team.together(work.deadline, search_until_done);
+  } catch (...) {
+    // Without the turn, another thread may be using the weights. It will let go of them.
+    if (turn) live_->weights->note_no_update();
+    throw;
+  }
   if (!update) live_->weights->note_no_update();
   if (update && commits) update->commit_in_turn(options.call, work);
   return update;

@@ -1,11 +1,10 @@
 #include "sparsesync/tracker.h"
 
-#include <variant>
+#include <algorithm>
 
+#include "backend/private_copy.h"
 #include "base/fail.h"
-#include "base/memory.h"
 #include "delta/tracked_cast.h"
-#include "tensor/arrays.h"
 
 namespace sparsesync {
 
@@ -14,73 +13,67 @@ class Tracker::Impl {
   explicit Impl(int threads) : threads_(threads) { require_thread_count(threads); }
 
   void begin_step(Source& weights, const CallOptions& call) {
-    Work work(threads_, Deadline(call));
-    const Turnstile::Turn turn(log.turnstile, work.deadline);
-    before_.reset();
-    if (!log.scope()) return;
-    auto before = std::make_unique<Copy>(Copy{log.scope()});
-    const std::vector<Part> parts = parts_of(weights);
-    const Portion live(weights, before->scope->schema, parts);
-    // Pages of its own, so that the system gets them back when the step ends.
-    before->memory = allocate_pages(bytes_in(live.shards()) + 1);
-    std::uint8_t* next = before->memory.get();
-    for (const ShardInfo& shard : live.shards()) {
-      before->arrays.add(shard, std::exchange(next, next + bytes_in({&shard, 1})));
-    }
-    map_chunks(
-        before->scope->schema, parts, work, "copying the weights",
-        [&](const Chunk& chunk) {
-          thread_local Buffer scratch;
-          before->arrays.overwrite(chunk.part, chunk.box,
-                                   live.read(chunk.part, chunk.box, scratch));
-          return std::monostate();
-        },
-        [](const Chunk&, std::monostate) {});
-    before_ = std::move(before);
+    take_turn(call, [&](Work& work) {
+      before_.reset();
+      if (!log.scope()) return;
+      auto before = std::make_unique<Copy>(log.scope());
+      const Schema& schema = before->scope->schema;
+      before->parts = parts_of(weights);
+      for (Part& part : before->parts) {
+        part.partner =
+            before->cells.admit(schema[part.tensor], part.box, device_of(weights, part.shard));
+      }
+      backend().read({weights, schema, "copying the weights", &before->cells, false}, before->parts,
+                     work);
+      before_ = std::move(before);
+    });
   }
 
   void end_step(Source& weights, const CallOptions& call) {
-    Work work(threads_, Deadline(call));
-    const Turnstile::Turn turn(log.turnstile, work.deadline);
-    const std::unique_ptr<Copy> before = std::move(before_);
-    if (!before || before->scope != log.scope()) return;
-    const std::vector<Part> parts = parts_of(weights);
-    const Portion live(weights, before->scope->schema, parts);
-    if (live.shards() != before->arrays.shards()) {
-      fail<std::invalid_argument>("a step must end with the tensors that it began with");
-    }
-    map_chunks(
-        before->scope->schema, parts, work, "comparing the weights",
-        [&](const Chunk& chunk) {
-          thread_local Buffer old_scratch;
-          thread_local Buffer new_scratch;
-          return log.compare(chunk, before->arrays.read(chunk.part, chunk.box, old_scratch),
-                             live.read(chunk.part, chunk.box, new_scratch));
-        },
-        [&](const Chunk& chunk, std::optional<BlockPatch>& entry) {
-          log.keep(chunk, std::move(entry));
-        });
+    take_turn(call, [&](Work& work) {
+      const std::unique_ptr<Copy> before = std::move(before_);
+      if (!before || before->scope != log.scope()) return;
+      std::vector<Part> parts = parts_of(weights);
+      const auto is_same = [](const Part& a, const Part& b) {
+        return a.tensor == b.tensor && a.box == b.box;
+      };
+      if (!std::ranges::equal(parts, before->parts, is_same)) {
+        fail<std::invalid_argument>("a step must end with the tensors that it began with");
+      }
+      for (std::size_t i = 0; i < parts.size(); ++i) parts[i].partner = before->parts[i].partner;
+      backend().note({before->cells.arrays(), weights, log}, parts, work);
+    });
   }
 
   void cast(Source& master, Target& working, const CallOptions& call) {
-    Work work(threads_, Deadline(call));
-    const Turnstile::Turn turn(log.turnstile, work.deadline);
-    if (log.scope()) {
-      choose_names(working, log.scope()->schema);
-      choose_names(master, log.scope()->schema);
-    }
-    working.refresh();
-    cast_and_note(master, working, log, work);
+    take_turn(call, [&](Work& work) {
+      if (log.scope()) {
+        choose_names(working, log.scope()->schema);
+        choose_names(master, log.scope()->schema);
+      }
+      working.refresh();
+      cast_and_note(master, working, log, work);
+    });
   }
 
   ChangeLog log;
 
  private:
   struct Copy {
+    explicit Copy(std::shared_ptr<const ChangeLog::Scope> of) : scope(std::move(of)) {}
+
     std::shared_ptr<const ChangeLog::Scope> scope;
-    std::shared_ptr<std::uint8_t> memory;
-    Arrays arrays{std::vector<Shard>()};
+    std::vector<Part> parts;
+    PrivateCopy cells{std::nullopt, true};
   };
+
+  void take_turn(const CallOptions& call, const std::function<void(Work&)>& act) {
+    const BusMeter meter;
+    Work work(threads_, Deadline(call));
+    const Turnstile::Turn turn(log.turnstile, work.deadline);
+    act(work);
+    log.device_use += meter.use();
+  }
 
   [[nodiscard]] std::vector<Part> parts_of(Source& weights) const {
     if (weights.is_one_pass()) {

@@ -14,6 +14,7 @@ class Arrays : public Target {
 
   // Adds a shard that shares memory with no other.
   void add(ShardInfo info, void* row_major_data);
+  void relocate(std::size_t shard, void* data) { views_[shard].data = data; }
 
   [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;

@@ -5,11 +5,13 @@ project(kernel_tests LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)
 set(top ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 include(${top}/cmake/kernels.cmake)
+include(${top}/cmake/embedded_kernels.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS ${top}/src/kernels/*.cc)
-foreach(layer base tensor codec delta checkpoint)
+foreach(layer base tensor codec format backend backend/host backend/cuda delta checkpoint)
   file(GLOB files CONFIGURE_DEPENDS ${top}/src/${layer}/*.cc)
-  set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${layer})
+  cmake_path(GET layer FILENAME group)
+  set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${group})
   list(APPEND sources ${files})
 endforeach()
 set(tests support/model.cc unit/digest_test.cc unit/property_test.cc unit/simd_test.cc
@@ -17,7 +19,7 @@ set(tests support/model.cc unit/digest_test.cc unit/property_test.cc unit/simd_t
 list(TRANSFORM tests PREPEND ${top}/tests/)
 set_source_files_properties(${tests} PROPERTIES UNITY_GROUP tests)
 
-add_executable(kernel_tests ${sources} ${tests})
+add_executable(kernel_tests ${sources} ${embedded_kernels} ${tests})
 set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(kernel_tests PRIVATE -O2)
 # NEON is the baseline here, so the scalar target that it is compared with must be asked for.

@@ -16,7 +16,7 @@ def test_no_include_points_down():
     wrong = [
         f"{file.relative_to(ROOT)} includes {header}"
         for depth, layer in enumerate(LAYERS)
-        for file in layer.iterdir()
+        for file in layer.rglob("*.*")
         for header in re.findall(r'#include "(.*)"', file.read_text())
         if header.partition("/")[0] not in [above.name for above in LAYERS[: depth + 1]]
     ]

@@ -1,4 +1,4 @@
-#include "delta/digest.h"
+#include "format/digest.h"
 
 #include <gtest/gtest.h>
 

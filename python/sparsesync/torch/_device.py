@@ -14,7 +14,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Mover:
-    """The Python half of Mover in src/tensor/device_arrays.h. A CPU serves as a device too."""
+    """The Python half of Mover in src/tensor/moved_cells.h. A CPU serves as a device too."""
 
     def __init__(self) -> None:
         self._devices: set[Any] = set()
@@ -25,6 +25,10 @@ class Mover:
         for device in devices:
             _side_stream(device).wait_stream(torch.get_device_module(device).current_stream(device))
         self._devices = devices
+
+    def stream(self, device: Any) -> int:
+        """The handle of the stream that follows the caller."""
+        return int(_side_stream(device).cuda_stream) if device.type == "cuda" else 0
 
     def drain(self) -> None:
         """Waits for every stream, since an engine's queued kernels still read the old weights."""
@@ -54,14 +58,17 @@ class Mover:
             rest = rest[len(packed) :]
 
     def scatter(
-        self, block: Block, origin: int, span: int, width: int, count: int, bucket: int
+        self, block: Block, origin: int, span: int, width: int, count: int, runs: int, bucket: int
     ) -> int:
         device, integer = block.owner.device, _INTEGERS[width]
         with _on(device):
-            staged = self._buckets[bucket][: count * (8 + 2 * width)]
+            index_bytes = 16 * runs or 8 * count
+            staged = self._buckets[bucket][: index_bytes + 2 * width * count]
             staged = staged.to(device, non_blocking=True, copy=True)
-            indices = staged[: count * 8].view(torch.int64)
-            wanted, new = staged[count * 8 :].view(integer).view(2, count)
+            indices = staged[:index_bytes].view(torch.int64)
+            if runs:
+                indices = _spell_out(*indices.view(runs, 2).T, count)
+            wanted, new = staged[index_bytes:].view(integer).view(2, count)
             # It spans many allocations, and only the cells at the indices are touched.
             everything = torch._C._construct_storage_from_data_pointer(origin, device, span * width)
             cells = torch.empty(0, dtype=integer, device=device).set_(everything, 0, (span,), (1,))
@@ -79,8 +86,17 @@ def _side_stream(device: Any) -> Any:
 
 @contextlib.contextmanager
 def _on(device: Any) -> Iterator[None]:
-    with torch.no_grad(), torch.get_device_module(device).stream(_side_stream(device)):
+    # A new thread's current device is 0, and entering a stream would make a context there.
+    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with torch.no_grad(), current, torch.get_device_module(device).stream(_side_stream(device)):
         yield
+
+
+def _spell_out(starts: Any, lengths: Any, count: int) -> Any:
+    """Every index of some runs."""
+    shifts = starts - (lengths.cumsum(0) - lengths)
+    indices = torch.arange(count, device=starts.device)
+    return indices.add_(shifts.repeat_interleave(lengths, output_size=count))
 
 
 def _bytes_of(block: Block) -> Any:

@@ -1,0 +1,94 @@
+#include "backend/backend.h"
+
+#include "backend/cuda/cuda_backend.h"
+#include "backend/host/host_backend.h"
+#include "base/bus_meter.h"
+
+namespace sparsesync {
+namespace {
+
+// Calls run(backend, parts) for each run of neighbours that locate(part) puts in one place.
+template <typename Locate, typename Run>
+void for_each_run(Backend::Parts parts, Locate locate, Run run) {
+  while (!parts.empty()) {
+    cuda::Device* const device = locate(parts[0]);
+    std::size_t count = 1;
+    while (count < parts.size() &&
+           (volume(parts[count].box.extent) == 0 || locate(parts[count]) == device)) {
+      ++count;
+    }
+    if (device == nullptr) {
+      HostBackend host;
+      run(host, parts.first(count));
+    } else {
+      BusMeter::note_computing();
+      cuda::CudaBackend on_device(*device);
+      run(on_device, parts.first(count));
+    }
+    parts = parts.subspan(count);
+  }
+}
+
+template <typename Result, typename Job, typename Locate>
+std::vector<Result> join_runs(std::vector<Result> (Backend::*call)(const Job&, Backend::Parts,
+                                                                   Work&),
+                              const Job& job, Backend::Parts parts, Work& work, Locate locate) {
+  std::vector<Result> all;
+  for_each_run(parts, locate, [&](Backend& one, Backend::Parts run) {
+    const std::vector<Result> some = (one.*call)(job, run, work);
+    all.insert(all.end(), some.begin(), some.end());
+  });
+  return all;
+}
+
+auto device_in(const Source& source) {
+  return [&source](const Part& part) { return device_of(source, part.shard); };
+}
+
+class NearestBackend final : public Backend {
+ public:
+  std::vector<Sum> read(const ReadJob& job, Parts parts, Work& work) override {
+    return join_runs(&Backend::read, job, parts, work, device_in(job.source));
+  }
+
+  std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts, Work& work) override {
+    return join_runs(&Backend::encode, job, parts, work, device_in(job.weights));
+  }
+
+  std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts, Work& work) override {
+    return join_runs(&Backend::replay, job, parts, work,
+                     [&](const Part& part) { return replaying_device(job.live, part.tensor); });
+  }
+
+  void note(const NoteJob& job, Parts parts, Work& work) override {
+    for_each_run(parts, device_in(job.after),
+                 [&](Backend& one, Parts run) { one.note(job, run, work); });
+  }
+
+  void cast(const CastJob& job, Parts parts, Work& work) override {
+    for_each_run(parts, device_in(job.working),
+                 [&](Backend& one, Parts run) { one.cast(job, run, work); });
+  }
+};
+
+}  // namespace
+
+Backend& backend() {
+  static NearestBackend nearest;
+  return nearest;
+}
+
+// Shards that overlap must be written one after the other, which a device's patch is not.
+cuda::Device* replaying_device(const Layout& live, std::size_t tensor) {
+  std::optional<cuda::Device*> common;
+  for (const std::size_t shard : live.shards(tensor)) {
+    const ShardInfo& info = live.source().shards()[shard];
+    if (volume(info.box.extent) == 0) continue;
+    cuda::Device* const device = device_of(live.source(), shard);
+    if (info.overlaps || common.value_or(device) != device) return nullptr;
+    common = device;
+  }
+  return common.value_or(nullptr);
+}
+
+}  // namespace sparsesync

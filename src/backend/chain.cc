@@ -1,0 +1,95 @@
+#include "backend/chain.h"
+
+#include "base/fail.h"
+#include "codec/chunk.h"
+
+namespace sparsesync {
+namespace {
+
+void decode_over(DType dtype, Bytes payload, std::span<std::uint8_t> cells) {
+  thread_local DecodedChunk decoded;
+  ReadAhead ahead(cells);
+  decode_chunk(dtype, payload, cells, ahead, decoded);
+  if (decoded.is_sparse) {
+    decoded.changes.apply_to(cells.data(), cell_bytes(dtype));
+  } else {
+    std::memcpy(cells.data(), decoded.changes.new_bits.data(), cells.size());
+  }
+}
+
+// Decodes what a delta has for a chunk, over the chunk's cells.
+void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::uint8_t> cells) {
+  const TensorSpec& tensor = (*delta.schema())[chunk.tensor];
+  const std::size_t width = cell_bytes(tensor.dtype);
+  for (const Payload& payload : delta.at(chunk.tensor, chunk.tile)) {
+    const Box box = box_of(payload, *delta.schema());
+    if (box == chunk.box) {
+      decode_over(tensor.dtype, payload.bytes, cells);
+      continue;
+    }
+    if (!intersect(box, chunk.box)) continue;
+    if (!contains(chunk.box, box) && !is_sliceable(payload.bytes)) {
+      fail<CorruptError>("a chunk of tensor {} needs old values that another rank holds.",
+                         quote(tensor.name));
+    }
+    // Zeros stand in for the cells that are not at hand.
+    thread_local Buffer coded;
+    coded.assign(volume(box.extent) * width, 0);
+    copy_shared_cells(chunk.box, cells.data(), box, coded.data(), width);
+    decode_over(tensor.dtype, payload.bytes, coded);
+    copy_shared_cells(box, coded.data(), chunk.box, cells.data(), width);
+  }
+}
+
+}  // namespace
+
+Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
+               std::shared_ptr<const Base> base) {
+  const std::shared_ptr<const Payloads> last = deltas.back();
+  const Start start{base ? Origin::kBase : Origin::kLive};
+  return {last->schema(),
+          last->table().digests,
+          std::vector<Start>(last->schema()->size(), start),
+          std::move(base),
+          nullptr,
+          std::move(deltas)};
+}
+
+Box box_of(const Payload& payload, const Schema& schema) {
+  const Box tile = TileGrid(schema.cells(payload.tensor)).tile(payload.tile);
+  return payload.shard == nullptr ? tile : intersect(tile, *payload.shard).value();
+}
+
+Bytes Chain::replay(const Chunk& chunk, Bytes live, Buffer& scratch) const {
+  const Start start = starts[chunk.tensor];
+  const std::size_t width = cell_bytes((*schema)[chunk.tensor].dtype);
+  const std::size_t bytes = volume(chunk.box.extent) * width;
+  const std::span<std::uint8_t> cells(room_for(scratch, bytes), bytes);
+  if (start.origin != Origin::kLive && start.first_delta < deltas.size()) {
+    // The whole tile is at hand, and with it the deltas decode in any profile.
+    Chunk tile = chunk;
+    tile.box = TileGrid(schema->cells(chunk.tensor)).tile(chunk.tile);
+    if (tile.box != chunk.box) {
+      thread_local Buffer whole;
+      copy_shared_cells(tile.box, replay(tile, {}, whole).data(), chunk.box, cells.data(), width);
+      return cells;
+    }
+  }
+  Bytes current = live;
+  if (start.origin == Origin::kBase) {
+    current = base->layout.read(chunk.tensor, chunk.box, scratch);
+  } else if (start.origin == Origin::kAnchor) {
+    std::memset(cells.data(), 0, bytes);
+    apply_payloads(*anchor, chunk, cells);
+    current = cells;
+  }
+  for (std::size_t delta = start.first_delta; delta < deltas.size(); ++delta) {
+    if (deltas[delta]->at(chunk.tensor, chunk.tile).empty()) continue;
+    if (current.data() != cells.data()) std::memcpy(cells.data(), current.data(), bytes);
+    apply_payloads(*deltas[delta], chunk, cells);
+    current = cells;
+  }
+  return current;
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,40 @@
+#include "backend/host/reading.h"
+
+#include "backend/host/host_backend.h"
+#include "kernels/cast.h"
+
+namespace sparsesync {
+
+Bytes cast_to(DType to, DType from, Bytes cells, Buffer& scratch) {
+  if (to == from) return cells;
+  const std::size_t count = cells.size() / cell_bytes(from);
+  kernels::cast_cells(from, cells.data(), count, to, room_for(scratch, count * cell_bytes(to)));
+  return {scratch.data(), count * cell_bytes(to)};
+}
+
+Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
+              Buffer& scratch) {
+  const DType given = source.shards()[shard].dtype;
+  thread_local Buffer uncast;
+  return cast_to(dtype, given, source.read(shard, box, given == dtype ? scratch : uncast), scratch);
+}
+
+std::vector<Sum> HostBackend::read(const ReadJob& job, Parts parts, Work& work) {
+  std::vector<Sum> sums(parts.size());
+  map_chunks(
+      job.schema, parts, work, {job.doing, window_cells_of(job.source)},
+      [&](const Chunk& chunk) {
+        const Part& part = parts[chunk.part];
+        const TensorSpec& tensor = job.schema[chunk.tensor];
+        thread_local Buffer scratch;
+        const Bytes cells = read_as(job.source, part.shard, chunk.box, tensor.dtype, scratch);
+        if (job.sink != nullptr && !part.is_replica) {
+          job.sink->overwrite(part.partner, chunk.box, cells);
+        }
+        return job.wants_sums ? BoxSums(tensor, chunk.box).of_cells(cells) : Sum();
+      },
+      [&](const Chunk& chunk, const Sum& sum) { sums[chunk.part] += sum; });
+  return sums;
+}
+
+}  // namespace sparsesync
