@@ -11,13 +11,15 @@ LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt tests/emulator)
 ENGINES := build/engines
 CHAIN := build/chains/pretrained
+KIT := build/gpu-kit
 DIST ?= dist
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 # Containers often set it, and each process of the tests would then compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo study wheel test test-gpu test-install test-engines test-aarch64 bench bench-pause \
+.PHONY: setup demo study wheel test test-gpu gpu-kit test-gpu-kit \
+	test-install test-engines test-aarch64 bench bench-pause \
 	bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
@@ -46,8 +48,19 @@ test: setup .venv/.test
 test-gpu: setup .venv/.test
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
 	$(BIN)/pytest --quiet -m gpu
+	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/tracking.py --device cuda
 	$(BIN)/python benchmarks/pause.py --device cuda
+
+gpu-kit: $(BIN)/uv | packages
+	tools/gpu_kit/make $(BIN)/uv $(KIT)
+
+# With no network, and no more packages than the kit may count on.
+test-gpu-kit: gpu-kit
+	$(BIN)/uv venv --quiet --allow-existing --python $(KIT)-build/venv/bin/python $(KIT)-host
+	$(BIN)/uv pip install --quiet --python $(KIT)-host/bin/python --group gpu-host
+	PATH="$(CURDIR)/$(KIT)-host/bin:$$PATH" unshare --map-root-user --net $(KIT)/run --emulated \
+		--report $(KIT)-report.txt
 
 test-install: setup .venv/.test
 	@tools/install_packages git

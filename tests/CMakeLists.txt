@@ -15,10 +15,10 @@ function(add_test_program name)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ${SPARSESYNC_UNITY})
 endfunction()
 
-set(fuzz_sources fuzz/targets.cc fuzz/network_targets.cc)
-file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cc streams/*.cc simulation/*.cc)
+set(fuzz_sources fuzz/targets.cc fuzz/network_targets.cc fuzz/device_targets.cc support/placed.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cc backends/*.cc streams/*.cc simulation/*.cc)
 add_test_program(sparsesync_tests ${test_sources} support/faulty_disk.cc ${fuzz_sources})
-target_link_libraries(sparsesync_tests PRIVATE GTest::gtest_main sparsesync::rapidcheck)
+target_link_libraries(sparsesync_tests PRIVATE GTest::gtest_main sparsesync::rapidcheck sparsesync_emulator)
 foreach(call open opendir pwrite fsync rename renameat2 link unlink flock)
   target_link_options(sparsesync_tests PRIVATE -Wl,--wrap=${call})
 endforeach()
@@ -29,6 +29,7 @@ add_test_program(sparsesync_thread_tests
 target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
 
 add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc ${fuzz_sources})
+target_link_libraries(sparsesync_fuzzer PRIVATE sparsesync_emulator)
 target_link_options(sparsesync_fuzzer PRIVATE -fsanitize=fuzzer)
 
 add_test_program(make_golden golden/make_golden.cc)

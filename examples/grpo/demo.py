@@ -14,7 +14,7 @@ from worker import Workers, fingerprint
 
 WORKERS = 2
 GROUPS_PER_WORKER = 2
-ROW = "{:>4} {:>7} {:>8} {:>12} {:>9} {:>9}  {}"
+ROW = "{:>4} {:>7} {:>8} {:>12} {:>9} {:>9} {:>8}  {}"
 
 
 def dense_bytes(model: transformers.PreTrainedModel) -> int:
@@ -40,6 +40,7 @@ def sync(
         f"{report.bytes:,}",
         f"{dense_bytes(model) / report.bytes:.1f}x",
         f"{1000 * max(pauses):.1f} ms",
+        f"{report.bus_bytes / dense_bytes(model):.2%}" if report.bus_bytes else "-",
         " ".join("yes" if same else "NO" for same in equal),
     )
     print(row, flush=True)
@@ -55,13 +56,18 @@ def train(store: str, options: argparse.Namespace) -> None:
         model, tokenizer = load_trainer_model(options.model), load_tokenizer(options.model)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load the model {options.model!r}: {error}")
+    model.to(options.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=0)
-    workers = Workers(WORKERS, store, options.model)
+    workers = Workers(WORKERS, store, options.model, options.device)
     print(f"{options.model or 'A small Llama'}, {model.num_parameters():,} parameters")
-    print(ROW.format("step", "reward", "changed", "bytes", "vs dense", "pause", "workers equal"))
+    print(
+        ROW.format(
+            "step", "reward", "changed", "bytes", "vs dense", "pause", "bus", "workers equal"
+        )
+    )
 
     reports = []
-    with sparsesync.Publisher(store, dtype=torch.bfloat16) as publisher:
+    with sparsesync.Publisher(store, dtype=torch.bfloat16, snapshot="device") as publisher:
         sync(publisher, model, workers, 0, "")
         for step in range(1, options.steps + 1):
             questions = [
@@ -83,6 +89,7 @@ def train(store: str, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a hub name or a folder (default: a small, random Llama)")
+    parser.add_argument("--device", default="cpu", help="such as cuda, for trainer and workers")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--lr", type=float, help="default: 5e-7, or 3e-6 with --model")
     options = parser.parse_args()

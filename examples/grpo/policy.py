@@ -73,7 +73,7 @@ def reward(text: str, answer: int) -> float:
 
 @torch.no_grad()
 def sample_group(model: torch.nn.Module, question: Question) -> Group:
-    prompts = torch.tensor([question.prompt] * GROUP_SIZE)
+    prompts = torch.tensor([question.prompt] * GROUP_SIZE, device=model.device)
     output = model.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
@@ -106,8 +106,9 @@ def grpo_step(
         rewards = torch.tensor([reward(tokenizer.decode(c), answer) for c in group.completions])
         advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
         tokens = torch.tensor([prompt + completion for completion in group.completions])
+        tokens = tokens.to(model.device)
         logits = model(tokens, use_cache=False).logits[:, len(prompt) - 1 : -1]
-        log_probs = log_probs_of(tokens[:, len(prompt) :], logits)
+        log_probs = log_probs_of(tokens[:, len(prompt) :], logits).cpu()
         ratio = (log_probs - torch.tensor(group.log_probs)).exp()
         objective = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
         (-objective.mean() / len(groups)).backward()

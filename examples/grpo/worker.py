@@ -23,17 +23,17 @@ def fingerprint(tensors: dict[str, torch.Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         served = tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor
         digest.update(name.encode())
-        digest.update(served.reshape(-1).view(torch.uint8).numpy())
+        digest.update(served.reshape(-1).view(torch.uint8).cpu().numpy())
     return digest.hexdigest()
 
 
-def serve(trainer: Connection, store: str, model_name: str | None, seed: int) -> None:
+def serve(trainer: Connection, store: str, model_name: str | None, seed: int, device: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     # It starts with random weights, and gets the real ones from the stream.
     config = load_config(model_name)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    subscriber = sparsesync.Subscriber(store, model)
+    subscriber = sparsesync.Subscriber(store, model.to(device))
     for request, argument in iter(trainer.recv, None):
         if request == "generate":
             trainer.send([sample_group(model, question) for question in argument])
@@ -50,13 +50,13 @@ def serve(trainer: Connection, store: str, model_name: str | None, seed: int) ->
 
 
 class Workers:
-    def __init__(self, count: int, store: str, model_name: str | None) -> None:
+    def __init__(self, count: int, store: str, model_name: str | None, device: str = "cpu") -> None:
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
         for seed in range(1, count + 1):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=serve, args=(theirs, store, model_name, seed), daemon=True
+                target=serve, args=(theirs, store, model_name, seed, device), daemon=True
             )
             process.start()
             theirs.close()

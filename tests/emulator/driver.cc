@@ -115,9 +115,10 @@ int cuCtxRecordEvent(Context* context, Event* event) {
   return kOk;
 }
 
-int cuModuleLoadData(void** module, const void* /*image*/) {
+int cuModuleLoadData(void** module, const char* image) {
   const Call call;
   Call::spare_captures();
+  if (image != nullptr && std::memcmp(image + 1, "ELF", 3) != 0) return kBadValue;
   *module = &Call::context();
   return kOk;
 }

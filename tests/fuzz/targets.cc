@@ -7,6 +7,7 @@
 #include "codec/chunk.h"
 #include "delta/delta_file.h"
 #include "delta/encoder.h"
+#include "fuzz/device_targets.h"
 #include "fuzz/network_targets.h"
 #include "sparsesync/error.h"
 #include "stream/keys.h"
@@ -349,6 +350,7 @@ std::vector<Buffer> valid_journals() {
 const std::vector<FuzzTarget>& fuzz_targets() {
   static const std::vector<FuzzTarget> targets = {
       {"chunk", parse_chunk, valid_chunks},
+      {"device_chunk", parse_chunk_on_device, valid_device_chunks},
       {"delta", parse_delta, valid_deltas},
       {"schema_and_table", parse_schema_and_table, valid_schemas_and_tables},
       {"contribution", parse_contribution, valid_contributions},

@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 import services
+from basic_fixtures import device, store  # noqa: F401
 from helpers import COMMAND
 from mocks import Link
 
@@ -39,11 +40,6 @@ os.environ |= {
     "RAY_worker_niceness": "0",
     "no_proxy": "127.0.0.1",
 }
-
-
-@pytest.fixture
-def store(tmp_path):
-    return tmp_path / "store"
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,22 @@ def test_the_last_version_outlives_the_trainer_and_then_silence_is_an_error():
     assert bits_of(live) == bits_of(weights)
     with pytest.raises(sparsesync.StoreError, match="no later version can come"):
         subscriber.sync(version=2, timeout=60)
+
+
+def test_a_group_that_cannot_carry_host_tensors_serves_as_nccl_would():
+    import torch.distributed as dist
+
+    from sparsesync.torch import broadcast_store
+
+    board = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        sending, inbox = pool.map(
+            lambda rank: broadcast_store(dist.ProcessGroup(board, rank, 2)), range(2)
+        )
+    _, weights = publish_steps(sending, 2)
+    live = make_weights(7)
+    sparsesync.Subscriber(inbox, live).sync(version=1)
+    assert bits_of(live) == bits_of(weights)
 
 
 def test_a_rank_that_does_not_join_hangs_nobody():

@@ -1,18 +1,23 @@
 import subprocess
 import sys
 
+import pytest
+
 from helpers import ROOT
 
 
-def test_two_worker_processes_stay_equal_to_a_real_trainer():
+@pytest.mark.parametrize("backend", ["auto", "emulated"])
+def test_two_worker_processes_stay_equal_to_a_real_trainer(backend, monkeypatch):
+    monkeypatch.setenv("SPARSESYNC_BACKEND", backend)
     demo = [sys.executable, ROOT / "examples/grpo/demo.py", "--steps", "4"]
     done = subprocess.run(demo, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     steps = [line.split() for line in done.stdout.splitlines() if line.endswith("yes yes")]
     assert [step[0] for step in steps] == list("01234")
-    for _, _, changed, _, ratio, *_ in steps[1:]:
+    for _, _, changed, _, ratio, _, _, bus, *_ in steps[1:]:
         assert 0.2 < float(changed.rstrip("%")) < 5
         assert float(ratio.rstrip("x")) > 50
+        assert bus == "-" if backend == "auto" else float(bus.rstrip("%")) < 3
 
 
 def test_the_study_finds_dense_sync_and_ours_identical(tmp_path):

@@ -1,4 +1,4 @@
-"""These run on CPU tensors that are treated as a GPU's, and under `make test-gpu` on a real one."""
+"""What holds for tensors on a device, whether kernels compute on them or they are moved to the host."""
 
 from collections import Counter
 
@@ -8,18 +8,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsesync
+from basic_fixtures import on_gpu, when_moved
 from models import bits, make_model, train_step
 from sparsesync import _arrays
 from sparsesync.torch._device import Mover
 
 BUCKET_BYTES = 16 << 20
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cpu":
-        monkeypatch.setattr(_arrays, "_device_number", lambda name, _: int("host" not in name))
-    return request.param
 
 
 class Launches(TorchDispatchMode):
@@ -72,6 +66,7 @@ def awkward(device, seed):
         "fp4": random_bits((3, 3), torch.float4_e2m1fn_x2, device, seed),
         "scalar": random_bits((), torch.int64, device, seed),
         "empty": torch.empty(0, 4, device=device),
+        "six dimensions": random_bits((2, 3, 2, 3, 2, 3), torch.bfloat16, device, seed),
         "on the host": random_bits((9,), torch.float32, "cpu", seed),
     }
     return weights, storages
@@ -98,6 +93,7 @@ def test_every_layout_and_dtype_arrives_and_its_neighbours_stay(
         assert bits_by_name(worker) == before
 
 
+@when_moved
 @pytest.mark.parametrize("tensors", [3, 600])
 def test_copies_and_launches_are_paid_per_bucket_and_a_commit_moves_only_the_patch(
     device, tensors, store
@@ -119,14 +115,34 @@ def test_copies_and_launches_are_paid_per_bucket_and_a_commit_moves_only_the_pat
         update.commit()
     assert bits_by_name(worker) == bits_by_name(trainer)
     for reading in (publishing, preparing):
-        assert reading.copied_bytes == report.dense_bytes
+        assert reading.copied_bytes == report.dense_bytes == report.bus_bytes
         assert reading.counts["copy_"] == -(-report.dense_bytes // BUCKET_BYTES) == 3
         assert reading.counts.total() <= 2 * 3
     assert committing.copied_bytes == 12 * report.changed
     assert committing.counts["_to_copy"] == committing.counts["index_put_"] == 1
     assert committing.counts.total() <= 8
+    assert (update.backend, update.bus_bytes) == ("host", report.dense_bytes + 12 * report.changed)
 
 
+@when_moved
+def test_a_pass_copies_each_byte_once_however_many_threads_read(device, store):
+    masters = {f"w{i}": torch.ones(10_000_000, device=device) for i in range(6)}
+    with sparsesync.Publisher(store, dtype=torch.bfloat16, threads=64) as publisher:
+        assert [publisher.publish(masters).bus_bytes for _ in range(2)] == [240_000_000] * 2
+
+
+@when_moved
+def test_a_first_load_sends_no_indices(device, store):
+    trainer, worker = ({"w": random_bits((2000, 5000), torch.bfloat16, device, s)} for s in (0, 1))
+    dense_bytes = sparsesync.Publisher(store).publish(trainer).dense_bytes
+    update = sparsesync.Subscriber(store, worker).prepare()
+    with Launches() as committing:
+        update.commit()
+    assert bits_by_name(worker) == bits_by_name(trainer)
+    assert 2 * dense_bytes < committing.copied_bytes < 2.001 * dense_bytes
+
+
+@when_moved
 def test_staging_is_bounded_and_pinned_for_a_gpu(device, monkeypatch):
     movers, make = [], Mover.__init__
     monkeypatch.setattr(Mover, "__init__", lambda self: movers.append(self) or make(self))
@@ -169,6 +185,19 @@ def test_weights_may_move_to_the_device_before_the_commit_and_are_not_held_after
     assert memory.expired()
 
 
+@pytest.mark.parametrize("failing", ["prepare", "commit"])
+def test_weights_are_not_held_after_a_failure(device, failing, store):
+    sparsesync.Publisher(store).publish({"w": torch.ones(8)})
+    worker = {"w": torch.zeros(9 if failing == "prepare" else 8, device=device)}
+    subscriber = sparsesync.Subscriber(store, worker)
+    update = None if failing == "prepare" else subscriber.prepare()
+    worker["w"][0] = 5
+    with pytest.raises(sparsesync.MismatchError):
+        subscriber.prepare() if update is None else update.commit()
+    memory = StorageWeakRef(worker.pop("w").untyped_storage())
+    assert memory.expired()
+
+
 def test_a_tracked_model_feeds_an_engine_that_runs_in_inference_mode(device, store):
     trainer = make_model("moe").to(device)
     optimizer = torch.optim.AdamW(trainer.parameters(), lr=1e-5)
@@ -188,8 +217,8 @@ def test_a_tracked_model_feeds_an_engine_that_runs_in_inference_mode(device, sto
         assert torch.equal(mine, master.bfloat16())
 
 
-@pytest.mark.gpu
-def test_reads_follow_the_callers_stream_and_a_commit_follows_every_stream(store):
+@on_gpu
+def test_reads_follow_the_callers_stream_and_a_commit_follows_every_stream(device, store):
     trainer, worker = ({"w": torch.zeros(1 << 20, device="cuda")} for _ in range(2))
     publisher, subscriber = sparsesync.Publisher(store), sparsesync.Subscriber(store, worker)
     torch.cuda.synchronize()

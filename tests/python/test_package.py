@@ -1,6 +1,7 @@
 """The Python layer: its arguments, threads, signals and exit."""
 
 import ast
+import enum
 import gc
 import json
 import threading
@@ -32,7 +33,7 @@ def test_the_stub_has_the_names_of_the_extension():
     stub = ast.parse((ROOT / "python/sparsesync/_core.pyi").read_text()).body
     assert names(stub) == public(_core)
     for node in stub:
-        if isinstance(node, ast.ClassDef) and node.name != "Profile":
+        if isinstance(node, ast.ClassDef) and not issubclass(getattr(_core, node.name), enum.Enum):
             assert names(node.body) == public(getattr(_core, node.name))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import sparsesync
+from basic_fixtures import COMPUTING
 from groups import gloo_groups
 from models import bits
 from odd_engines import (
@@ -33,11 +34,7 @@ from sparsesync.torch import traced
 from toy_engine import Engine, cold, layer, make_checkpoint, stepped
 
 LAST = ["last.scale", "last.weight"]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+on_any_device = pytest.mark.parametrize("device", ["host", *COMPUTING], indirect=True)
 
 
 class Run:
@@ -62,6 +59,7 @@ def weights_of(engine):
 
 @pytest.mark.parametrize("place", [(0, 1), (0, 2), (1, 2)])
 @pytest.mark.parametrize("in_inference_mode", [False, True])
+@on_any_device
 def test_a_plain_loader_is_never_called_again(store, device, place, in_inference_mode):
     with torch.inference_mode(in_inference_mode):
         run = Run(store, Engine(*place).to(device))
@@ -99,6 +97,7 @@ def test_a_plain_loader_is_never_called_again(store, device, place, in_inference
         (LoadsOnAnotherThread, LAST, "another thread"),
     ],
 )
+@on_any_device
 def test_what_cannot_be_patched_is_reloaded_with_its_relatives(
     store, device, kind, reloaded, reason
 ):

@@ -5,7 +5,6 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -13,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from sparsesync import _core
-from sparsesync._errors import StoreError
+from sparsesync._errors import StoreError, TimeoutError
 from sparsesync._options import Path, count
 from sparsesync._store import as_store
-from sparsesync.torch._group import reason
+from sparsesync.torch._group import private_gloo_group, reason
 
 # Added to the count of messages by a rank that leaves.
 _LEFT = 1 << 40
@@ -35,8 +34,8 @@ def broadcast_store(
 ) -> _core.Store:
     """A store that rank `source` of `group` publishes into, and that fills the other ranks' memory.
 
-    Every rank of the group calls this, with the same arguments. Nothing else may use the group.
-    The default is a new gloo group of all ranks. Each worker holds the newest `keep` versions.
+    Every rank of the group calls this, with the same arguments. The default is all ranks. The
+    bytes go over gloo, whatever the group's backend. Each worker holds the newest `keep` versions.
     `fallback` is a store that also gets everything, for what a worker has missed. A broadcast that
     takes longer than `timeout` seconds ends all broadcasting.
     """
@@ -45,7 +44,7 @@ def broadcast_store(
     if not count("keep", keep):
         raise ValueError("keep must be 1 or more")
     backing = None if fallback is None else as_store(fallback)
-    group = dist.new_group(backend="gloo") if group is None else group
+    group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError("group must be a process group that this rank belongs to")
     if not 0 <= source < group.size():
@@ -66,21 +65,21 @@ def broadcast_store(
 class _Channel:
     """Messages are announced in the group's key-value store before they are broadcast.
 
-    A collective that waited for the next version would time out, and under NCCL occupy the GPU.
+    A collective that waited for the next version would time out. They go over a private gloo group,
+    because they start and end on the host, and NCCL aborts the process at a timeout.
     """
 
     def __init__(self, group: Any, source: int, timeout: float) -> None:
-        self._group = group
         self._source = source
         self._process = os.getpid()
         self._timeout = timedelta(seconds=timeout)
-        self._stream = torch.cuda.Stream() if group.name().lower() == "nccl" else None
         # A connection of its own, which no wait of the trainer's can block.
         self._board = group.get_group_store().clone()
         nonce = bytearray(secrets.token_bytes(8))
         try:
+            self._group = private_gloo_group(group, timeout)
             self._broadcast(nonce)
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             raise StoreError(
                 f"not every rank of the group called broadcast_store in time: {reason(error)}"
             ) from None
@@ -103,7 +102,7 @@ class _Channel:
         self._broadcast(header)
         length = int.from_bytes(header, "little")
         if not 0 < length <= _LONGEST_MESSAGE:
-            raise RuntimeError("something else uses its process group")
+            raise RuntimeError("the ranks are out of step")
         message = bytearray(length)
         self._broadcast(message)
         return message
@@ -118,20 +117,8 @@ class _Channel:
         options = dist.BroadcastOptions()
         options.rootRank = self._source
         options.timeout = self._timeout
-        host = torch.frombuffer(content, dtype=torch.uint8)
-        with self._staged(host) as tensor:
-            self._group.broadcast([tensor], options).wait(self._timeout)
-
-    @contextlib.contextmanager
-    def _staged(self, host: Any) -> Iterator[Any]:
-        if self._stream is None:
-            yield host
-            return
-        # The current device is a thread's own, and the default stream is the engine's.
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            tensor = host.to(self._stream.device)
-            yield tensor
-            host.copy_(tensor)
+        tensor = torch.frombuffer(content, dtype=torch.uint8)
+        self._group.broadcast([tensor], options).wait(self._timeout)
 
 
 class _Sender:

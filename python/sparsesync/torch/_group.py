@@ -36,19 +36,7 @@ class Exchange:
             )
         self.rank: int = group.rank()
         self.size: int = group.size()
-        # Unlike new_group(), this needs nothing of the ranks outside the group.
-        board = group.get_group_store().clone()
-        seconds = 600 if timeout is None else min(timeout, _PATIENCE.total_seconds())
-        number = _await_all(board, self.size, seconds)
-        try:
-            self._gloo = dist.ProcessGroupGloo(
-                dist.PrefixStore(f"sparsesync/group-{number}", board),
-                self.rank,
-                self.size,
-                _CONNECTING_TIME,
-            )
-        except RuntimeError as error:
-            raise StoreError(f"the ranks cannot connect to each other: {reason(error)}.") from None
+        self._gloo = private_gloo_group(group, timeout)
 
     def send(self, message: bytes) -> None:
         self._under_way.append(self._all_gather(message))
@@ -98,6 +86,18 @@ class Exchange:
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._gloo))
         work.wait()
         return [memoryview(everyones)[at : at + size] for at in range(0, len(everyones), size)]
+
+
+def private_gloo_group(group: Any, timeout: float | None) -> Any:
+    """The same ranks, whatever the backend of `group`. Every one of them calls this."""
+    # Unlike new_group(), this needs nothing of the ranks outside the group.
+    board = group.get_group_store().clone()
+    seconds = 600 if timeout is None else min(timeout, _PATIENCE.total_seconds())
+    board = dist.PrefixStore(f"sparsesync/group-{_await_all(board, group.size(), seconds)}", board)
+    try:
+        return dist.ProcessGroupGloo(board, group.rank(), group.size(), _CONNECTING_TIME)
+    except RuntimeError as error:
+        raise StoreError(f"the ranks cannot connect to each other: {reason(error)}.") from None
 
 
 def _await_all(board: Any, size: int, seconds: float) -> int:

@@ -76,8 +76,20 @@ struct alignas(sizeof(Cell) == 1 ? 8 : 16) Group {
   }
 };
 
-// Keeps in registers what it takes to load most groups with one or two wide loads.
+// Inlined into every loop that loads groups, it would double the time that the kernels compile in.
 template <typename Cell>
+__noinline__ Group<Cell> load_one_by_one(const View& view, std::uint32_t first) {
+  Group<Cell> group{};
+  SPARSESYNC_NO_UNROLL
+  for (std::uint32_t position = first; position < first + kGroupCells; ++position) {
+    group.shift_in(position < view.cells ? load_cell<Cell>(view, position) : Cell{0});
+  }
+  return group;
+}
+
+// Keeps in registers what it takes to load most groups with one or two wide loads. Without
+// kCastsWide, a view that is cast is read a cell at a time.
+template <typename Cell, bool kCastsWide = true>
 class GroupReader {
  public:
   explicit GroupReader(const View& view)
@@ -87,7 +99,7 @@ class GroupReader {
         to_(view.to),
         is_strided_(view.dimensions != 0),
         is_wide_((!is_strided_ || view.run % kGroupCells == 0) &&
-                 (to_ == Float::kNone || view.from == Float::kF32)) {}
+                 (to_ == Float::kNone || (kCastsWide && view.from == Float::kF32))) {}
 
   // Of the group at `first`, if one aligned access reaches it, and otherwise zero.
   [[nodiscard]] Address address_of(std::uint32_t first) const {
@@ -100,25 +112,21 @@ class GroupReader {
   // `first` is a multiple of eight. Cells past the end are zeros.
   [[nodiscard]] Group<Cell> load(std::uint32_t first) const {
     const Address address = address_of(first);
-    if (address != 0 && !is_cast()) return at<Group<Cell>>(address);
+    if (address == 0) return load_one_by_one<Cell>(view_, first);
+    if (!is_cast()) return at<Group<Cell>>(address);
+    const Group<std::uint32_t> wide = at<Group<std::uint32_t>>(address);
     Group<Cell> group{};
-    if (address != 0) {
-      const Group<std::uint32_t> wide = at<Group<std::uint32_t>>(address);
-      SPARSESYNC_UNROLL
-      for (std::uint32_t i = 0; i < kGroupCells; ++i) {
-        group.words[i / 2 % group.kWords] |= narrow(wide.cell(i), to_) << (i % 2 * 16);
-      }
-      return group;
-    }
-    SPARSESYNC_NO_UNROLL
-    for (std::uint32_t position = first; position < first + kGroupCells; ++position) {
-      group.shift_in(position < cells_ ? load_cell<Cell>(view_, position) : Cell{0});
+    SPARSESYNC_UNROLL
+    for (std::uint32_t i = 0; i < kGroupCells; ++i) {
+      group.words[i / 2 % group.kWords] |= narrow(wide.cell(i), to_) << (i % 2 * 16);
     }
     return group;
   }
 
  private:
-  [[nodiscard]] bool is_cast() const { return sizeof(Cell) == 2 && to_ != Float::kNone; }
+  [[nodiscard]] bool is_cast() const {
+    return kCastsWide && sizeof(Cell) == 2 && to_ != Float::kNone;
+  }
 
   const View& view_;
   Address address_;

@@ -14,6 +14,7 @@ using kernels::kMostClasses;
 
 inline std::uint32_t class_of(const ClassBoundaries& boundaries, std::uint32_t exponent) {
   std::uint32_t cls = 0;
+  SPARSESYNC_NO_UNROLL
   for (std::size_t i = 0; i + 1 < boundaries.classes; ++i) {
     cls += boundaries.at[i] <= exponent ? 1 : 0;
   }
@@ -30,7 +31,7 @@ class ClassIndex {
     spread_[threadIdx.x] = (mine & 1) | (mine & 2) << 15 | (mine & 4) << 30;
     if (threadIdx.x == 0) cells_ = cells.cells;
     __syncthreads();
-    const GroupReader<Cell> reader(cells);
+    const GroupReader<Cell, false> reader(cells);
     const std::uint32_t whole = cells.cells / kernels::kSheetCells * kernels::kSheetCells;
     for (std::uint32_t strip = threadIdx.x; strip * kStripCells < whole; strip += kBlockThreads) {
       add_strip(reader, coding, strip);
@@ -38,6 +39,7 @@ class ClassIndex {
     const std::uint32_t rest = whole + threadIdx.x * 64;
     if (rest < cells.cells) add_rest(reader, coding, rest);
     __syncthreads();
+    SPARSESYNC_NO_UNROLL
     for (std::uint32_t cls = 0; cls < kMostClasses; ++cls) {
       std::uint32_t count = 0;
       for (std::uint32_t i = 0; i < kSheetWords; ++i) {
@@ -94,7 +96,8 @@ class ClassIndex {
   static constexpr std::uint32_t kSheetStrips = kernels::kSheetCells / kStripCells;
 
   template <typename Cell>
-  void add_strip(const GroupReader<Cell>& reader, const Steps<Cell> coding, std::uint32_t strip) {
+  void add_strip(const GroupReader<Cell, false>& reader, const Steps<Cell> coding,
+                 std::uint32_t strip) {
     const std::uint32_t first =
         strip / kSheetStrips * kernels::kSheetCells + strip % kSheetStrips * kGroupCells;
     std::array<std::uint64_t, kGroupCells> columns{};
@@ -123,20 +126,23 @@ class ClassIndex {
 
   // One word of the cells after the last whole sheet, whose places are their positions.
   template <typename Cell>
-  void add_rest(const GroupReader<Cell>& reader, const Steps<Cell> coding, std::uint32_t first) {
-    const auto quarter = [&](std::uint32_t number) {
-      std::uint64_t bits = 0;
-      SPARSESYNC_NO_UNROLL
-      for (std::uint32_t half = 0; half < 16; half += kGroupCells) {
-        const Group<Cell> group = reader.load(first + 16 * number + half);
-        SPARSESYNC_UNROLL
-        for (std::uint32_t i = 0; i < kGroupCells; ++i) {
-          bits |= spread_[coding.exponent(group.cell(i))] << (half + i);
-        }
-      }
-      return bits;
-    };
-    set_word(first / 64, quarter(0), quarter(1), quarter(2), quarter(3));
+  void add_rest(const GroupReader<Cell, false>& reader, const Steps<Cell> coding,
+                std::uint32_t first) {
+    std::array<std::uint64_t, kClassBits> bits{};
+    SPARSESYNC_NO_UNROLL
+    for (std::uint32_t offset = 0; offset < 64; offset += kGroupCells) {
+      const Group<Cell> group = reader.load(first + offset);
+      std::uint64_t spread = 0;
+      SPARSESYNC_UNROLL
+      for (std::uint32_t i = 0; i < kGroupCells; ++i)
+        spread |= spread_[coding.exponent(group.cell(i))] << i;
+      SPARSESYNC_UNROLL
+      for (std::uint32_t plane = 0; plane < kClassBits; ++plane)
+        bits[plane] |= (spread >> (16 * plane) & 0xFF) << offset;
+    }
+    SPARSESYNC_UNROLL
+    for (std::uint32_t plane = 0; plane < kClassBits; ++plane)
+      planes_[plane][first / 64] = bits[plane];
   }
 
   // Each quarter has 16 bits of each plane.

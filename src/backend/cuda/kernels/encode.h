@@ -110,13 +110,13 @@ class Ranker {
   const Steps<Cell> coding_;
 };
 
-template <typename Cell>
 class Coder {
  public:
   explicit Coder(const EncodeTask& task)
       : state_(at<ChunkState>(task.state)),
         tags_(task.tags),
         sizes_(task.sizes),
+        cell_bytes_(task.format.bytes),
         writer_(task.payload) {
     writer_.put(static_cast<std::uint8_t>(Route::kSparse), kRouteBits);
     writer_.put(task.format.exponent_mask != 0 ? 1 : 0, 1);
@@ -137,6 +137,7 @@ class Coder {
       const std::uint32_t end = state_.starts[cls + 1];
       put_subset(writer_, rarities, end - first, state_.class_sizes[cls],
                  span_of(state_.boundaries, cls), [&](auto visit) {
+                   SPARSESYNC_NO_UNROLL
                    for (std::uint32_t i = first; i < end; ++i) visit(Tag::item(at(tags_, i)));
                  });
     }
@@ -160,6 +161,7 @@ class Coder {
 
   template <typename Visit>
   void for_each_large(std::uint32_t first, std::uint32_t end, Visit visit) const {
+    SPARSESYNC_NO_UNROLL
     for (std::uint32_t i = first; i < end; ++i) {
       if (Tag::is_large(at(tags_, i)) != 0) visit(i);
     }
@@ -183,13 +185,20 @@ class Coder {
                  });
       all_large += large;
     }
-    const int pivot = fit_pivot(large_end, all_large);
+    with_coded_cell(cell_bytes_,
+                    [&](auto cell) { put_large_sizes<decltype(cell)>(large_end, all_large); });
+  }
+
+  template <typename Cell>
+  void put_large_sizes(std::uint32_t large_end, std::uint32_t large) {
+    const int pivot = fit_pivot<Cell>(large_end, large);
     writer_.put(static_cast<std::uint64_t>(pivot), kPivotBits);
     for_each_large(0, large_end, [&](std::uint32_t i) {
       writer_.put_size(at(sizes_, i) - 2, Steps<Cell>::order(pivot, Tag::exponent(at(tags_, i))));
     });
   }
 
+  template <typename Cell>
   [[nodiscard]] int fit_pivot(std::uint32_t large_end, std::uint32_t large) const {
     PivotFit<Cell> fit;
     const auto stride = static_cast<std::uint32_t>(PivotFit<Cell>::stride(large));
@@ -205,6 +214,7 @@ class Coder {
   const ChunkState& state_;
   const Array<std::uint32_t> tags_;
   const Array<std::uint32_t> sizes_;
+  const std::size_t cell_bytes_;
   WordWriter writer_;
 };
 

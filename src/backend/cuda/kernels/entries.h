@@ -39,10 +39,7 @@ SPARSESYNC_KERNEL(rank_changes, Kernel::kRank, 2) {
 SPARSESYNC_KERNEL(code_changes, Kernel::kCode, 8) {
   const std::uint32_t index = blockIdx.x * shape_of(Kernel::kCode).tasks_per_block + threadIdx.x;
   if (index >= launch.count) return;
-  const auto& task = at<EncodeTask>(launch.tasks, index);
-  with_coded_cell(task.format.bytes, [&](auto cell) {
-    at<std::uint32_t>(launch.results, index) = Coder<decltype(cell)>(task).run();
-  });
+  at<std::uint32_t>(launch.results, index) = Coder(at<EncodeTask>(launch.tasks, index)).run();
 }
 
 SPARSESYNC_KERNEL(locate_changes, Kernel::kLocate, 2) {

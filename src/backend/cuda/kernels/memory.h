@@ -12,9 +12,8 @@ namespace sparsesync::cuda {
 
 template <typename Item>
 Item& at(Address address, std::int64_t index = 0) {
-  Item* items = reinterpret_cast<Item*>(address);
-  __builtin_assume(__isGlobal(items));
-  return items[index];
+  // Saying that the memory is global, with __cvta_global_to_generic, hangs every NVRTC 12.
+  return reinterpret_cast<Item*>(address)[index];
 }
 
 inline void* shared_memory() {

@@ -22,9 +22,11 @@ void put_subset(WordWriter& writer, RarityCoder& rarities, std::uint32_t marked,
   if (rarity.lists_others()) {
     std::uint32_t other = 0;
     for_each_marked([&](std::uint32_t item) {
+      SPARSESYNC_NO_UNROLL
       for (; other < item; ++other) list(other);
       ++other;
     });
+    SPARSESYNC_NO_UNROLL
     for (; other < total; ++other) list(other);
   } else {
     for_each_marked(list);
