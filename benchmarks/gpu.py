@@ -204,9 +204,9 @@ def main() -> None:
     ours = next(iter(ways.values()))
     report, update = ours.report, ours.update
     print(
-        f"{report.dense_bytes / 1e9:.2f} GB, {report.changed / report.elements:.2%} changed, on the "
-        f"{report.backend} back end. Of the model, {report.bus_bytes / report.dense_bytes:.2%} "
-        f"crossed the bus to publish and {update.bus_bytes / report.dense_bytes:.2%} to update."
+        f"{report.dense_bytes / 1e9:.2f} GB, {report.changed / report.elements:.2%} changed, on "
+        f"{report.backend}. Of the model, {report.bus_bytes / report.dense_bytes:.2%} crossed the "
+        f"bus to publish, and {update.bus_bytes / report.dense_bytes:.2%} to update."
     )
     if torch.device(options.device).type != "cuda":
         print(

@@ -23,7 +23,8 @@ class Call {
 
   [[nodiscard]] static Context& context() { return *pushed_contexts.back(); }
 
-  static Stream& stream(Stream* given) {
+  static Stream& stream(void* handle) {
+    auto* given = static_cast<Stream*>(handle);
     if (given == nullptr) return context().streams.front();
     if (given->device != context().device) fault("a stream is of another context");
     return *given;
@@ -82,17 +83,17 @@ int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
   return attribute == 75 || attribute == 76 ? kOk : kBadValue;
 }
 
-int cuDevicePrimaryCtxRetain(Context** context, int device) {
+int cuDevicePrimaryCtxRetain(void** context, int device) {
   *context = &context_of(device);
   return kOk;
 }
 
-int cuCtxPushCurrent_v2(Context* context) {
-  pushed_contexts.push_back(context);
+int cuCtxPushCurrent_v2(void* context) {
+  pushed_contexts.push_back(static_cast<Context*>(context));
   return kOk;
 }
 
-int cuCtxPopCurrent_v2(Context** context) {
+int cuCtxPopCurrent_v2(void** context) {
   const Call call;
   *context = &Call::context();
   pushed_contexts.pop_back();
@@ -109,37 +110,38 @@ int cuCtxSynchronize() {
   return Call::wait_for(Call::context().all_work());
 }
 
-int cuCtxRecordEvent(Context* context, Event* event) {
+int cuCtxRecordEvent(void* context, void* event) {
   const Call call;
-  *event = context->all_work();
+  *static_cast<Event*>(event) = static_cast<Context*>(context)->all_work();
   return kOk;
 }
 
-int cuModuleLoadData(void** module, const char* image) {
+int cuModuleLoadData(void** module, const void* image) {
   const Call call;
   Call::spare_captures();
-  if (image != nullptr && std::memcmp(image + 1, "ELF", 3) != 0) return kBadValue;
+  if (image != nullptr && std::memcmp(image, "\177ELF", 4) != 0) return kBadValue;
   *module = &Call::context();
   return kOk;
 }
 
-int cuModuleGetFunction(Function** function, void* /*module*/, const char* name) {
+int cuModuleGetFunction(void** function, void* /*module*/, const char* name) {
   const Call call;
   *function = find_function(name);
   return *function != nullptr ? kOk : kNotFound;
 }
 
 // The limit is that of the smallest GPUs that PyTorch supports.
-int cuFuncSetAttribute(Function* function, int attribute, int value) {
+int cuFuncSetAttribute(void* function, int attribute, int value) {
   const Call call;
   if (attribute != 8 || value > 64 * 1024) return kBadValue;
-  function->most_shared_bytes = static_cast<std::uint32_t>(value);
+  static_cast<Function*>(function)->most_shared_bytes = static_cast<std::uint32_t>(value);
   return kOk;
 }
 
-int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+int cuLaunchKernel(void* handle, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                    unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
-                   Stream* stream, void** arguments, void** extra) {
+                   void* stream, void** arguments, void** extra) {
+  const auto* function = static_cast<const Function*>(handle);
   const Call call;
   if (blocks == 0 || blocks_y * blocks_z * threads_y * threads_z != 1 || threads == 0 ||
       threads > function->shape.threads || shared_bytes > function->most_shared_bytes ||
@@ -207,7 +209,7 @@ int cuMemHostUnregister(void* pages) {
   return kOk;
 }
 
-int cuMemcpyAsync(std::uint64_t to, std::uint64_t from, std::size_t bytes, Stream* stream) {
+int cuMemcpyAsync(std::uint64_t to, std::uint64_t from, std::size_t bytes, void* stream) {
   const Call call;
   const int device = Call::context().device;
   AddressSpace& space = address_space();
@@ -236,36 +238,36 @@ int cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
 }
 
 // Only streams that do not wait for the default stream are emulated.
-int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int /*priority*/) {
+int cuStreamCreateWithPriority(void** stream, unsigned flags, int /*priority*/) {
   const Call call;
   *stream = &Call::context().make_stream();
   return flags == 1 ? kOk : kBadValue;
 }
 
-int cuStreamSynchronize(Stream* stream) {
+int cuStreamSynchronize(void* stream) {
   const Call call;
   Event event;
   event.add(Call::stream(stream));
   return Call::wait_for(event);
 }
 
-int cuEventCreate(Event** event, unsigned /*flags*/) {
+int cuEventCreate(void** event, unsigned /*flags*/) {
   const Call call;
   *event = &Call::context().events.emplace_back();
   return kOk;
 }
 
-int cuEventRecord(Event* event, Stream* stream) {
+int cuEventRecord(void* event, void* stream) {
   const Call call;
-  *event = {};
-  event->add(Call::stream(stream));
+  Event& recorded = *static_cast<Event*>(event) = {};
+  recorded.add(Call::stream(stream));
   return kOk;
 }
 
-int cuStreamWaitEvent(Stream* stream, Event* event, unsigned /*flags*/) {
+int cuStreamWaitEvent(void* stream, void* event, unsigned /*flags*/) {
   const Call call;
   if (state().settings.ignores_events) return kOk;
-  Call::stream(stream).enqueue([recorded = *event] { recorded.await(); });
+  Call::stream(stream).enqueue([recorded = *static_cast<Event*>(event)] { recorded.await(); });
   return kOk;
 }
 

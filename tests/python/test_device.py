@@ -1,4 +1,4 @@
-"""What holds for tensors on a device, whether kernels compute on them or they are moved to the host."""
+"""What holds for tensors on a device, whether kernels or the host compute on them."""
 
 from collections import Counter
 

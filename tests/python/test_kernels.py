@@ -37,27 +37,22 @@ def test_the_first_use_compiles_and_later_processes_use_the_cache_if_it_is_sound
     """The emulated driver stands in under the real one's name, so that it is given a real image."""
     emulator = Path(_core.__file__).with_name("libsparsesync_emulator.so")
     shutil.copy(emulator, tmp_path / "libcuda.so.1")
-    folders = [tmp_path, load_compiler(13).parent]
+    # NVRTC 13 would call into the driver too, for more than the emulated one has.
+    script = f"""
+import ctypes, sparsesync
+ctypes.CDLL({str(load_compiler(12))!r})
+sparsesync._core.open_device(0, lambda *_: None)
+"""
+    environment = os.environ | dict.fromkeys(("LD_LIBRARY_PATH", "XDG_CACHE_HOME"), str(tmp_path))
 
     def open_device():
-        return subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                "from sparsesync._core import *; open_device(0, lambda *_: None)",
-            ],
-            env=os.environ
-            | {"LD_LIBRARY_PATH": ":".join(map(str, folders)), "XDG_CACHE_HOME": str(tmp_path)},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=300)
 
-    assert open_device().stderr == ""
+    open_device()
     (cached,) = (tmp_path / "sparsesync").iterdir()
     sound, inode = cached.read_bytes(), cached.stat().st_ino
-    assert open_device().stderr == ""
+    open_device()
     assert cached.stat().st_ino == inode
     cached.write_bytes(b"\0" + sound[1:-100])
-    assert open_device().stderr == ""
+    open_device()
     assert (cached.read_bytes()[:4], cached.stat().st_size) == (b"\x7fELF", len(sound))

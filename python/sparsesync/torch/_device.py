@@ -67,7 +67,7 @@ class Mover:
             staged = staged.to(device, non_blocking=True, copy=True)
             indices = staged[:index_bytes].view(torch.int64)
             if runs:
-                indices = _spell_out(*indices.view(runs, 2).T, count)
+                indices = _spell_out(indices[::2], indices[1::2], count)
             wanted, new = staged[index_bytes:].view(integer).view(2, count)
             # It spans many allocations, and only the cells at the indices are touched.
             everything = torch._C._construct_storage_from_data_pointer(origin, device, span * width)
