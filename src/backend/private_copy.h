@@ -25,7 +25,7 @@ class PrivateCopy final : public Sink {
   [[nodiscard]] DeviceArrays& arrays() { return arrays_; }
 
   // Readies a slot that is on the host for comparisons on a device: it moves there, or is pinned.
-  void bring_near(std::size_t slot, cuda::Device& device);
+  void bring_near(std::size_t number, cuda::Device& device);
   // Whether a device has had no room for a block since the last time this was asked.
   bool take_lack_of_room() { return std::exchange(lacked_room_, false); }
 

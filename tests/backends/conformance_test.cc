@@ -25,7 +25,7 @@ class Conformance : public ::testing::TestWithParam<Where> {
   static std::string backend_name() { return GetParam() ? "cuda" : "host"; }
 
   // From none to all, and back to few.
-  static void expect_the_hosts_stream(PublisherOptions options) {
+  static void expect_the_hosts_stream(const PublisherOptions& options) {
     PlacedTrainer reference(mixed(), kOnHost, {.profile = options.profile});
     PlacedTrainer trainer(mixed(), GetParam(), options);
     PlacedWorker worker(trainer.store, mixed(1), GetParam(), {.threads = options.threads});

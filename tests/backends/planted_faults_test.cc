@@ -44,7 +44,7 @@ bool is_caught(int status) {
 TEST(PlantedFaultDeathTest, EachBarrierThatIsTakenOutIsCaught) {
   ASSERT_TRUE(agrees_with_the_host(0));
   EXPECT_EXIT(exit_with_verdict({}), ::testing::ExitedWithCode(0), "");
-  const std::set<std::string> barriers = emulator::barriers_reached();
+  const std::set<std::string>& barriers = emulator::barriers_reached();
   EXPECT_EQ(barriers.size(), 17);
   for (const std::string& barrier : barriers) {
     EXPECT_EXIT(exit_with_verdict({.skipped_barrier = barrier}), is_caught, "") << barrier;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "tensor/arrays.h"
 #include "tensor/dtype.h"

@@ -38,7 +38,7 @@ struct TileRegion {
 };
 
 // TileGrid::for_each_chunk.
-void for_each_chunk(const Shape& cells, const Box& block,
+void for_each_chunk(const Shape& cells, const Box& box,
                     const std::function<void(const TileRegion&)>& visit);
 
 // The memory of a block of a tensor.

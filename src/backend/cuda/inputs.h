@@ -11,7 +11,7 @@ namespace sparsesync::cuda {
 
 // A shard of a source, in some dtype, as a device can get at it.
 struct Operand {
-  Operand(const Device& device, const Source& source, std::size_t shard, DType dtype);
+  Operand(const Device& device, const Source& from, std::size_t number, DType as);
 
   const Source& source;
   std::size_t shard;
