@@ -3,7 +3,7 @@ from typing import Any
 from sparsesync import _core
 from sparsesync._options import Profile, cast_dtype, profile_named
 from sparsesync._ranks import failing_together, join
-from sparsesync._weights import LiveTarget, LiveWeights, Weights, open_source
+from sparsesync._weights import LiveTarget, MutableWeights, Weights, open_source
 
 
 def digest(
@@ -41,7 +41,7 @@ def diff(
 
 
 def apply(
-    weights: LiveWeights,
+    weights: MutableWeights,
     delta: bytes | bytearray | memoryview,
     *,
     threads: int = 1,

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 from sparsesync import _core
-from sparsesync._listing import Listable
 from sparsesync._options import Path, Profile, cast_dtype, count, path, profile_named
+from sparsesync._providers import WeightsView
 from sparsesync._ranks import failing_together, join
 from sparsesync._store import as_store
 from sparsesync._tracker import Tracker
@@ -172,7 +172,7 @@ class Publisher:
     ) -> Iterator[tuple[_core.Source, str, Path | None]]:
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
-        if not isinstance(weights, Listable):
+        if not isinstance(weights, WeightsView):
             is_folder = isinstance(weights, str | os.PathLike) and os.path.isdir(weights)
             text = _as_json(metadata or {})
             yield open_source(weights), text, cast(Path, weights) if is_folder else None

@@ -35,7 +35,7 @@ def open_backend(url: str, options: dict[str, str]) -> Backend:
     return _RayBackend(name)
 
 
-class _Catalogue:
+class _ObjectIndex:
     """Owns the objects, so that they outlive the trainer that wrote them."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class _Catalogue:
 
 
 # Each worker that waits for a version holds one of the actor's slots.
-_CatalogueActor = ray.remote(num_cpus=0, max_concurrency=100_000)(_Catalogue)
+_IndexActor = ray.remote(num_cpus=0, max_concurrency=100_000)(_ObjectIndex)
 
 
 class _RayBackend:
@@ -103,7 +103,7 @@ class _RayBackend:
             raise StoreError(f"{self.name!r} cannot be reached: Ray has been shut down.")
         actor = (
             self._actor
-            or _CatalogueActor.options(
+            or _IndexActor.options(
                 name=self._actor_name, namespace=_NAMESPACE, lifetime="detached", get_if_exists=True
             ).remote()
         )

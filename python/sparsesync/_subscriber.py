@@ -3,11 +3,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._listing import Engine, Listable
 from sparsesync._options import Path, count, path
+from sparsesync._providers import Engine, WeightsView
 from sparsesync._ranks import join
 from sparsesync._store import as_store
-from sparsesync._weights import EngineTarget, LiveTarget, LiveWeights
+from sparsesync._weights import EngineTarget, LiveTarget, MutableWeights
 
 
 class Update:
@@ -57,7 +57,7 @@ class Subscriber:
     def __init__(
         self,
         store: Path | _core.Store,
-        weights: LiveWeights | Engine,
+        weights: MutableWeights | Engine,
         *,
         base: Path | None = None,
         only: Iterable[str] | None = None,
@@ -71,7 +71,7 @@ class Subscriber:
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
         ranks = join(group, timeout)
         opened = as_store(store)
-        stamp = weights.stamp(group, threads, timeout) if isinstance(weights, Listable) else None
+        stamp = weights.stamp(group, threads, timeout) if isinstance(weights, WeightsView) else None
         self._target = (
             EngineTarget(weights) if isinstance(weights, Engine) else LiveTarget(weights, stamp)
         )

@@ -3,7 +3,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._weights import LiveTarget, LiveWeights, Weights, is_module, open_source
+from sparsesync._weights import LiveTarget, MutableWeights, Weights, is_module, open_source
 
 
 class Tracker:
@@ -13,12 +13,12 @@ class Tracker:
     A write that goes around it is caught at publish, and that tensor is sent whole.
     """
 
-    def __init__(self, weights: LiveWeights, *, threads: int = 1) -> None:
+    def __init__(self, weights: MutableWeights, *, threads: int = 1) -> None:
         self._weights = weights
         self._core = _core.Tracker(threads)
 
     @contextlib.contextmanager
-    def step(self, part: LiveWeights | None = None) -> Iterator[None]:
+    def step(self, part: MutableWeights | None = None) -> Iterator[None]:
         """Surrounds a write to the weights, or to a `part` of them, which is copied meanwhile."""
         weights = self._weights if part is None else self._named_alike(part)
         self._core.begin_step(open_source(weights))
@@ -53,9 +53,9 @@ class Tracker:
         """The tensors that the newest publish had to send whole."""
         return self._core.missed()
 
-    def _named_alike(self, tensors: LiveWeights) -> LiveWeights:
+    def _named_alike(self, tensors: MutableWeights) -> MutableWeights:
         if not is_module(self._weights):
             return tensors
-        from sparsesync.torch._module import Like
+        from sparsesync.torch._module import SubsetView
 
-        return Like(self._weights, tensors)
+        return SubsetView(self._weights, tensors)

@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeAlias
 from sparsesync import _core
 from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._listing import Engine, Listable, Listing
 from sparsesync._options import Path
+from sparsesync._providers import BlockProvider, Engine, WeightsView
 
 
 class Module(Protocol):
@@ -20,17 +20,17 @@ class Module(Protocol):
     def named_modules(self) -> Iterator[tuple[str, Any]]: ...
 
 
-LiveWeights: TypeAlias = Module | Mapping[str, Any] | Listable
-Weights: TypeAlias = LiveWeights | Iterable[tuple[str, Any]] | Path
+MutableWeights: TypeAlias = Module | Mapping[str, Any] | WeightsView
+Weights: TypeAlias = MutableWeights | Iterable[tuple[str, Any]] | Path
 
 
-class Catalog:
+class WeightsBridge:
     """What the C++ side asks of weights."""
 
-    def __init__(self, listing: Listing) -> None:
-        self.listing = listing
-        self.choose_names = listing.choose_names
-        self.release = listing.release
+    def __init__(self, provider: BlockProvider) -> None:
+        self.listing = provider  # The bindings find an engine's provider by this name.
+        self.choose_names = provider.choose_names
+        self.release = provider.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.mover: Any = None
 
@@ -57,7 +57,7 @@ class Catalog:
             self.mover.drain()
 
 
-class _Pairs(Listing):
+class _Pairs(BlockProvider):
     def __init__(self, pairs: Callable[[], Iterable[Any] | None]) -> None:
         self._pairs = pairs
 
@@ -77,11 +77,11 @@ class _Pairs(Listing):
 def open_source(weights: Weights) -> _core.Source:
     if isinstance(weights, str | os.PathLike):
         return _core.open_checkpoint(weights)
-    listing = _listing(weights, is_live=False)
-    if listing is None and isinstance(weights, list | tuple | ItemsView):
-        listing = _Pairs(lambda: weights)
-    if listing is not None:
-        return _core.open_source(Catalog(listing), False)
+    provider = _provider_of(weights, is_live=False)
+    if provider is None and isinstance(weights, list | tuple | ItemsView):
+        provider = _Pairs(lambda: weights)
+    if provider is not None:
+        return _core.open_source(WeightsBridge(provider), False)
     if not isinstance(weights, Iterable) or isinstance(weights, bytes) or hasattr(weights, "shape"):
         raise TypeError(
             "weights must be a module, a mapping of names to arrays, an iterable of pairs or a "
@@ -89,34 +89,34 @@ def open_source(weights: Weights) -> _core.Source:
         )
     # One pair at a time, because a generator may yield every tensor from the same buffer.
     batches = map(lambda pair: [pair], weights)  # noqa: C417 - a genexpr keeps the pair
-    return _core.open_source(Catalog(_Pairs(lambda: next(batches, None))), True)
+    return _core.open_source(WeightsBridge(_Pairs(lambda: next(batches, None))), True)
 
 
 class LiveTarget:
     """Weights to patch. `core` works for as long as this object lives."""
 
-    def __init__(self, weights: LiveWeights, stamp: dict[str, Any] | None = None) -> None:
-        listing = _listing(weights, is_live=True)
-        if listing is None:
+    def __init__(self, weights: MutableWeights, stamp: dict[str, Any] | None = None) -> None:
+        provider = _provider_of(weights, is_live=True)
+        if provider is None:
             raise TypeError(
                 "weights that are updated in place must be a module or a mapping of names to "
                 f"arrays, not a {type(weights).__name__}"
             )
         if isinstance(weights, Mapping) and not isinstance(weights, dict):
-            _require_same_memory(listing.blocks() or [], listing.blocks() or [])
-        self._catalog = Catalog(listing)
-        if stamp and isinstance(weights, Listable):
-            self._catalog.object_to = lambda text: weights.object_to(stamp, json.loads(text))
+            _require_same_memory(provider.blocks() or [], provider.blocks() or [])
+        self._bridge = WeightsBridge(provider)
+        if stamp and isinstance(weights, WeightsView):
+            self._bridge.object_to = lambda text: weights.object_to(stamp, json.loads(text))
         # Weakly, or a model that holds its own Subscriber could never be collected.
-        self.core = _core.open_target(weakref.proxy(self._catalog))
+        self.core = _core.open_target(weakref.proxy(self._bridge))
 
 
 class EngineTarget:
     """The same for an engine."""
 
     def __init__(self, engine: Engine) -> None:
-        self._catalog = Catalog(engine.engine_listing())
-        self.core = _core.open_engine(weakref.proxy(self._catalog))
+        self._bridge = WeightsBridge(engine.engine_provider())
+        self.core = _core.open_engine(weakref.proxy(self._bridge))
 
 
 def _require_same_memory(first: list[Block], second: list[Block]) -> None:
@@ -133,13 +133,13 @@ def is_module(weights: object) -> bool:
     return torch is not None and isinstance(weights, torch.nn.Module)
 
 
-def _listing(weights: object, *, is_live: bool) -> Listing | None:
+def _provider_of(weights: object, *, is_live: bool) -> BlockProvider | None:
     if isinstance(weights, Engine):
         raise TypeError("a traced engine can only be given to a Subscriber")
-    if isinstance(weights, Listable):
-        return weights.listing(is_live=is_live)
+    if isinstance(weights, WeightsView):
+        return weights.provider(is_live=is_live)
     if is_module(weights):
-        from sparsesync.torch._module import ModuleListing
+        from sparsesync.torch._module import ModuleProvider
 
-        return ModuleListing(weights, is_live=is_live)
+        return ModuleProvider(weights, is_live=is_live)
     return _Pairs(weights.items) if isinstance(weights, Mapping) else None

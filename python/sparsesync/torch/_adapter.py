@@ -5,8 +5,8 @@ from typing import Any
 from sparsesync import _core
 from sparsesync._delta import digest
 from sparsesync._errors import UnsupportedError
-from sparsesync._listing import Listable, Listing
-from sparsesync.torch._module import ModuleListing, own_tensors
+from sparsesync._providers import BlockProvider, WeightsView
+from sparsesync.torch._module import ModuleProvider, own_tensors
 from sparsesync.torch._peft import NamedTensors, base_model, plain_tensors
 
 _KEY = "peft_adapter"
@@ -22,7 +22,7 @@ _SETTINGS = (
 )
 
 
-def adapter(model: Any, *, dtype: object = None) -> Listable:
+def adapter(model: Any, *, dtype: object = None) -> WeightsView:
     """The active LoRA adapter of a model, under the names that save_pretrained gives it.
 
     Each version carries the adapter's config and the digest of the frozen base, and a worker that
@@ -32,7 +32,7 @@ def adapter(model: Any, *, dtype: object = None) -> Listable:
     return _Adapter(model, dtype)
 
 
-class _Adapter(Listable):
+class _Adapter(WeightsView):
     def __init__(self, root: Any, dtype: object) -> None:
         from peft.tuners.lora import LoraLayer
 
@@ -47,8 +47,8 @@ class _Adapter(Listable):
         self._dtype = dtype
         self.identity = (model, self.name, dtype)
 
-    def listing(self, *, is_live: bool) -> Listing:
-        return _AdapterListing(self, is_live=is_live)
+    def provider(self, *, is_live: bool) -> BlockProvider:
+        return _AdapterProvider(self, is_live=is_live)
 
     def stamp(self, group: Any, threads: int, timeout: float | None) -> dict[str, Any]:
         base = digest(_Base(self), group=group, dtype=self._dtype, threads=threads, timeout=timeout)
@@ -95,7 +95,7 @@ class _Adapter(Listable):
         return trains and name.endswith("bias")
 
 
-class _AdapterListing(ModuleListing):
+class _AdapterProvider(ModuleProvider):
     def __init__(self, owner: _Adapter, *, is_live: bool) -> None:
         super().__init__(owner.model, is_live=is_live, root=owner.root, has_checkpoint_names=False)
         self._owner = owner
@@ -113,15 +113,15 @@ class _AdapterListing(ModuleListing):
                     yield saved, tensor
 
 
-class _Base(Listable):
+class _Base(WeightsView):
     def __init__(self, owner: _Adapter) -> None:
         self._owner = owner
 
-    def listing(self, *, is_live: bool) -> Listing:
-        return _BaseListing(self._owner)
+    def provider(self, *, is_live: bool) -> BlockProvider:
+        return _BaseProvider(self._owner)
 
 
-class _BaseListing(ModuleListing):
+class _BaseProvider(ModuleProvider):
     def __init__(self, owner: _Adapter) -> None:
         super().__init__(owner.model, is_live=False, root=owner.root)
         self._owner = owner

@@ -38,11 +38,11 @@ def trace(model: Any, signature: Signature) -> dict[str, list[Slice]]:
         name: torch.empty(shape, dtype=kind, device="meta") for name, shape, kind in signature
     }
     origins = {tensor.untyped_storage()._cdata: name for name, tensor in inputs.items()}
-    with _WithoutCopies() as watcher:
+    with _WithoutCopies() as mode:
         outputs = revert_weight_conversion(model, dict(inputs))
     traced: dict[str, list[Slice]] = {}
     for name, output in outputs.items():
-        for view, offset in watcher.parts_of(output):
+        for view, offset in mode.parts_of(output):
             origin = origins.get(view.untyped_storage()._cdata)
             place = Slice(name, tuple(output.shape), offset, tuple(view.shape))
             if origin is not None and (piece := _located(place, view, inputs[origin])):

@@ -5,7 +5,7 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of, in_elements
-from sparsesync._listing import Engine, Listing
+from sparsesync._providers import BlockProvider, Engine
 from sparsesync._weights import is_module
 from sparsesync.torch._layers import Slot, extras_of, layout_of, lineage
 from sparsesync.torch._routes import Plan, Route
@@ -18,8 +18,8 @@ class Traced(Engine):
         #: For each tensor of the stream. It is empty until the first commit.
         self.routes: dict[str, Route] = {}
 
-    def engine_listing(self) -> Listing:
-        return EngineListing(self._model, self._tracer, self.routes)
+    def engine_provider(self) -> BlockProvider:
+        return EngineProvider(self._model, self._tracer, self.routes)
 
 
 def traced(model: Any, load_weights: LoadWeights, *, frozen: Iterable[str] = ()) -> Traced:
@@ -39,8 +39,8 @@ def traced(model: Any, load_weights: LoadWeights, *, frozen: Iterable[str] = ())
     return Traced(model, load_weights, tuple(frozen))
 
 
-class EngineListing(Listing):
-    """The Python half of Loader in src/sync/loader.h."""
+class EngineProvider(BlockProvider):
+    """The Python half of the loader in python/bindings/engines.cc."""
 
     def __init__(self, model: Any, tracer: Tracer, routes: dict[str, Route]) -> None:
         self._model, self._tracer, self._routes = model, tracer, routes

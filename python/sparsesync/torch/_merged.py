@@ -8,15 +8,15 @@ import torch
 
 from sparsesync._arrays import Computed, is_dtensor
 from sparsesync._errors import UnsupportedError
-from sparsesync._listing import Listable, Listing
+from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._dtensor import local_blocks
-from sparsesync.torch._module import ModuleListing, own_tensors
+from sparsesync.torch._module import ModuleProvider, own_tensors
 from sparsesync.torch._peft import NamedTensors, base_model, plain_tensors
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def merged(model: Any) -> Listable:
+def merged(model: Any) -> WeightsView:
     """A LoRA model as the weights that merge_and_unload() would leave, under the base's names.
 
     Each layer is merged into a copy as it is read, so the model itself is never written to.
@@ -24,19 +24,19 @@ def merged(model: Any) -> Listable:
     return _Merged(model)
 
 
-class _Merged(Listable):
+class _Merged(WeightsView):
     def __init__(self, model: Any) -> None:
         self._root, self._model = model, base_model(model)
 
-    def listing(self, *, is_live: bool) -> Listing:
+    def provider(self, *, is_live: bool) -> BlockProvider:
         if is_live:
             raise TypeError(
                 "merged(model) can only be read. A worker follows its stream with the plain model."
             )
-        return _MergedListing(self._model, is_live=False, root=self._root)
+        return _MergedProvider(self._model, is_live=False, root=self._root)
 
 
-class _MergedListing(ModuleListing):
+class _MergedProvider(ModuleProvider):
     def tensors(self) -> NamedTensors:
         # Two, because a checkpoint's experts alternate between fused tensors.
         merge = lru_cache(maxsize=2)(_merge_copy)

@@ -9,11 +9,11 @@ import torch
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._listing import Listable, Listing
+from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._checkpoint_names import CheckpointNames
 
 
-class ModuleListing(Listing):
+class ModuleProvider(BlockProvider):
     """`root` is the outermost module, if `module` is only a part of what the caller passed."""
 
     def __init__(
@@ -71,17 +71,17 @@ class ModuleListing(Listing):
         self._tensors, self._unconverted, self._converted = None, [], []
 
 
-class Like(Listable):
+class SubsetView(WeightsView):
     """Some of a module's tensors, or others in their place, cut and renamed as the module's are."""
 
     def __init__(self, module: Any, others: Any) -> None:
         self._module, self._others = module, others
 
-    def listing(self, *, is_live: bool) -> Listing:
-        return _LikeListing(self._module, self._others)
+    def provider(self, *, is_live: bool) -> BlockProvider:
+        return _SubsetProvider(self._module, self._others)
 
 
-class _LikeListing(ModuleListing):
+class _SubsetProvider(ModuleProvider):
     def __init__(self, module: Any, others: Any) -> None:
         super().__init__(module, is_live=True)
         self._others = others
@@ -89,7 +89,7 @@ class _LikeListing(ModuleListing):
     def stand_ins(self, tensors: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
         if isinstance(self._others, Mapping):
             return [(_core.checkpoint_name(name), t) for name, t in self._others.items()]
-        wanted = {id(tensor) for _, tensor in ModuleListing(self._others, is_live=True).tensors()}
+        wanted = {id(tensor) for _, tensor in ModuleProvider(self._others, is_live=True).tensors()}
         if wanted - {id(tensor) for _, tensor in tensors}:
             raise ValueError("the part has tensors that the tracked model has not")
         return [(name, tensor) for name, tensor in tensors if id(tensor) in wanted]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sparsesync.torch._layers import Slot
-from sparsesync.torch._ledger import Ledger, storage_key
 from sparsesync.torch._pieces import Piece, range_of
+from sparsesync.torch._provenance import Provenance, storage_key
 
 
 @dataclass(frozen=True)
@@ -24,25 +24,27 @@ class Route:
 
 
 class Plan:
-    def __init__(self, names: list[str], ledger: Ledger, slots: list[tuple[Slot, Any]]) -> None:
+    def __init__(
+        self, names: list[str], provenance: Provenance, slots: list[tuple[Slot, Any]]
+    ) -> None:
         self.names = names
-        self.doubts = dict(ledger.doubts)
+        self.doubts = dict(provenance.doubts)
         self.needs_all = False  # The loader is never to be given only some of the tensors.
         # Each piece's start counts from its slot's tensor.
         self.pieces: dict[str, list[tuple[Slot, Piece]]] = defaultdict(list)
         self.holders: dict[str, set[Slot]] = defaultdict(set)  # Of pieces, or of what is computed.
-        self._find_pieces(ledger, slots)
+        self._find_pieces(provenance, slots)
         for name in names:
-            if name in ledger.used and name not in self.pieces:
+            if name in provenance.used and name not in self.pieces:
                 self.doubts.setdefault(name, "the trace lost sight of it")
             elif _overlap(piece for _, piece in self.pieces.get(name, ())):
                 self.doubts.setdefault(name, "the engine holds overlapping parts of it")
 
-    def _find_pieces(self, ledger: Ledger, slots: list[tuple[Slot, Any]]) -> None:
+    def _find_pieces(self, provenance: Provenance, slots: list[tuple[Slot, Any]]) -> None:
         holders = defaultdict(list)
         for slot, tensor in slots:
             holders[storage_key(tensor)].append((slot, tensor))
-        for key, contents in ledger.survivors().items():
+        for key, contents in provenance.survivors().items():
             for name in contents.names():
                 self.holders[name].update(slot for slot, _ in holders[key])
             weights = [(slot, t, range_of(t)) for slot, t in holders[key] if slot.is_weight]

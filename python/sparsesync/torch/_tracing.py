@@ -13,8 +13,8 @@ from sparsesync import _core
 from sparsesync._dtypes import library_dtype_name
 from sparsesync._errors import Error, MismatchError, UnsupportedError
 from sparsesync.torch._layers import Slot, layout_of, lineage, remember, slots_of
+from sparsesync.torch._observer import LoadObserver
 from sparsesync.torch._routes import Plan
-from sparsesync.torch._watcher import Watcher
 
 LoadWeights: TypeAlias = Callable[[Iterable[tuple[str, Any]]], object]
 
@@ -30,11 +30,16 @@ class Tracer:
         self._model, self._load_weights, self._frozen = model, load_weights, frozen
         self._last_given: str | None = None
 
-    def load(self, copy: _core.Copy, names: list[str], watcher: Watcher | None = None) -> None:
+    def load(
+        self, copy: _core.Copy, names: list[str], observer: LoadObserver | None = None
+    ) -> None:
         def pairs() -> Iterator[tuple[str, Any]]:
             for name in names:
                 self._last_given = name
-                yield name, watcher.admit(name, _read(copy, name)) if watcher else _read(copy, name)
+                yield (
+                    name,
+                    observer.admit(name, _read(copy, name)) if observer else _read(copy, name),
+                )
             self._last_given = None
 
         weights = list(self._model.parameters())
@@ -43,7 +48,7 @@ class Tracer:
         del weights
         self._last_given = ""
         _synchronize(devices)
-        watching = watcher.watching() if watcher else contextlib.nullcontext()
+        watching = observer.watching() if observer else contextlib.nullcontext()
         with torch.inference_mode(is_inference), torch.no_grad(), watching:
             self._load_weights(pairs())
         _synchronize(devices)
@@ -52,12 +57,12 @@ class Tracer:
 
     def rehearse(self, copy: _core.Copy, names: list[str], is_subset: bool) -> None:
         """Finds out whether the tensors fit the engine, before any weight is written."""
-        restore, watcher = remember(self._model), self._watcher(rehearses=True)
+        restore, observer = remember(self._model), self._observer(rehearses=True)
         try:
-            self.load(copy, names, watcher)
-            if not is_subset and not watcher.saw_other_threads:
-                self._require_all_loaded(names, watcher)
-            self._require_copies_refreshed(watcher)
+            self.load(copy, names, observer)
+            if not is_subset and not observer.saw_other_threads:
+                self._require_all_loaded(names, observer)
+            self._require_copies_refreshed(observer)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             restore()
@@ -73,14 +78,14 @@ class Tracer:
                 f"{type(error).__name__}: {str(error).rstrip('.')}. Check the loader, and that "
                 "the stream is of this model."
             )
-            raise (MismatchError if watcher.has_left_anything() else Refused)(message) from error
+            raise (MismatchError if observer.has_left_anything() else Refused)(message) from error
 
     def trace(self, copy: _core.Copy, names: list[str], lazy_layers: set[str]) -> Plan:
-        watcher = self._watcher()
-        self.load(copy, names, watcher)
+        observer = self._observer()
+        self.load(copy, names, observer)
         # Again, for a copy that only the loader's first run makes.
-        self._require_copies_refreshed(watcher)
-        plan = Plan(names, watcher.ledger, slots_of(self._model))
+        self._require_copies_refreshed(observer)
+        plan = Plan(names, observer.provenance, slots_of(self._model))
         for name in plan.patched():
             if any(lazy_layers.intersection(lineage(path)) for path in plan.layers(name)):
                 plan.doubts[name] = "its layer, or one around it, makes a value while it serves"
@@ -89,8 +94,8 @@ class Tracer:
             self.load(copy, names)
         return plan
 
-    def _watcher(self, *, rehearses: bool = False) -> Watcher:
-        return Watcher([tensor for _, tensor in slots_of(self._model)], rehearses=rehearses)
+    def _observer(self, *, rehearses: bool = False) -> LoadObserver:
+        return LoadObserver([tensor for _, tensor in slots_of(self._model)], rehearses=rehearses)
 
     def _try_reload(self, copy: _core.Copy, plan: Plan) -> str | None:
         """Why the loader cannot be given only the tensors that need it."""
@@ -99,35 +104,37 @@ class Tracer:
             return None
         others = {slot for name in plan.pieces.keys() - some for slot, _ in plan.pieces[name]}
         layouts = {slot: layout_of(slot.weight()) for slot in others}
-        watcher = self._watcher()
+        observer = self._observer()
         try:
-            self.load(copy, some, watcher)
+            self.load(copy, some, observer)
         except Exception as error:
             return f"given only some tensors, the loader raises {type(error).__name__}"
         for slot, layout in layouts.items():
-            if layout_of(slot.weight()) != layout or not watcher.is_untouched(slot.weight()):
+            if layout_of(slot.weight()) != layout or not observer.is_untouched(slot.weight()):
                 return f"given only other tensors, the loader also writes to {slot}"
         reached = {slot for name in plan.doubts for slot in plan.holders[name]}
-        seen = watcher.ledger.used | watcher.ledger.doubts.keys()
+        seen = observer.provenance.used | observer.provenance.doubts.keys()
         is_idle = not plan.doubts.keys() <= seen or any(
-            slot in reached and watcher.is_untouched(tensor)
+            slot in reached and observer.is_untouched(tensor)
             for slot, tensor in slots_of(self._model)
         )
         if is_idle:
             return "given only some tensors, the loader does not load them"
         return None
 
-    def _left_alone(self, watcher: Watcher) -> list[tuple[Slot, Any]]:
+    def _left_alone(self, observer: LoadObserver) -> list[tuple[Slot, Any]]:
         return [
             (slot, tensor)
             for slot, tensor in slots_of(self._model)
-            if tensor.numel() > 1 and watcher.is_untouched(tensor) and not self._is_frozen(slot)
+            if tensor.numel() > 1 and observer.is_untouched(tensor) and not self._is_frozen(slot)
         ]
 
-    def _require_all_loaded(self, names: list[str], watcher: Watcher) -> None:
-        if missing := [slot for slot, _ in self._left_alone(watcher) if slot.is_parameter]:
-            ledger = watcher.ledger
-            used = ledger.used.union(*(held.names() for held in ledger.survivors().values()))
+    def _require_all_loaded(self, names: list[str], observer: LoadObserver) -> None:
+        if missing := [slot for slot, _ in self._left_alone(observer) if slot.is_parameter]:
+            provenance = observer.provenance
+            used = provenance.used.union(
+                *(held.names() for held in provenance.survivors().values())
+            )
             unused = [name for name in names if name not in used]
             raise MismatchError(
                 f"the loader wrote nothing to the engine's {_some(missing)}"
@@ -136,17 +143,17 @@ class Tracer:
                 "ties. Name parameters that are never trained in `frozen`."
             )
 
-    def _require_copies_refreshed(self, watcher: Watcher) -> None:
+    def _require_copies_refreshed(self, observer: LoadObserver) -> None:
         """A tensor of a weight's size, in its layer or the one above, is taken to be a copy."""
         loaded = {
             (path, tensor.numel())
             for slot, tensor in slots_of(self._model)
-            if slot.is_weight and not watcher.is_untouched(tensor)
+            if slot.is_weight and not observer.is_untouched(tensor)
             for path in lineage(slot.path)[:2]
         }
         if copies := [
             slot
-            for slot, tensor in self._left_alone(watcher)
+            for slot, tensor in self._left_alone(observer)
             if not slot.is_parameter
             and tensor.is_floating_point()
             and (slot.path, tensor.numel()) in loaded

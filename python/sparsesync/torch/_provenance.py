@@ -36,7 +36,7 @@ def storage_key(tensor: Any) -> int | None:
     return int(tensor.untyped_storage()._cdata)
 
 
-class Ledger:
+class Provenance:
     """`live` is the model's tensors."""
 
     def __init__(self, live: list[Any]) -> None:

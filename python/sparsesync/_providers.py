@@ -6,7 +6,7 @@ from typing import Any
 from sparsesync._arrays import Block
 
 
-class Listing:
+class BlockProvider:
     """The blocks of some weights, as they are at each call."""
 
     def blocks(self) -> list[Block] | None:
@@ -20,13 +20,13 @@ class Listing:
         """Lets go of any memory that it has remembered."""
 
 
-class Listable:
+class WeightsView:
     """Weights that are a part of a model, or are computed from one."""
 
     # Weights of the same identity have the same stamp.
     identity: object = None
 
-    def listing(self, *, is_live: bool) -> Listing:
+    def provider(self, *, is_live: bool) -> BlockProvider:
         raise NotImplementedError
 
     def stamp(self, group: Any, threads: int, timeout: float | None) -> dict[str, Any]:
@@ -44,5 +44,5 @@ class Listable:
 class Engine:
     """Weights that need their own loader beside patches, which only a Subscriber can drive."""
 
-    def engine_listing(self) -> Listing:
+    def engine_provider(self) -> BlockProvider:
         raise NotImplementedError

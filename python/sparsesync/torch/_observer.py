@@ -1,4 +1,4 @@
-"""Watches one thread run a loader, and enters each of its operations in a ledger."""
+"""Watches one thread run a loader, and notes what each operation does with the checkpoint."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparsesync.torch._ledger import Ledger, storage_key
+from sparsesync.torch._provenance import Provenance, storage_key
 
 _COPIES = {
     "clone",
@@ -28,12 +28,12 @@ _READ_NO_VALUES = {"record_stream", "is_pinned", "is_same_size", "is_set_to"}
 _ESCAPES = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}
 
 
-class Watcher(TorchDispatchMode):  # type: ignore[misc]
+class LoadObserver(TorchDispatchMode):  # type: ignore[misc]
     """`live` is the model's tensors. In a rehearsal, writes to them are left out."""
 
     def __init__(self, live: list[Any], *, rehearses: bool = False) -> None:
         super().__init__()
-        self.ledger = Ledger(live)
+        self.provenance = Provenance(live)
         self._written: set[int | None] = set()
         self.saw_other_threads = False
         self._has_escapes = False
@@ -55,7 +55,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def admit(self, name: str, tensor: Any) -> Any:
         """The tensor to give to the loader in place of this one."""
         with torch._C.DisableTorchFunction():
-            self.ledger.note_input(name, tensor)
+            self.provenance.note_input(name, tensor)
         return self.tag(name, tensor)
 
     def tag(self, name: str, tensor: Any) -> Any:
@@ -64,20 +64,20 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return tensor
 
     def is_untouched(self, tensor: Any) -> bool:
-        return self.ledger.is_live(tensor) and storage_key(tensor) not in self._written
+        return self.provenance.is_live(tensor) and storage_key(tensor) not in self._written
 
     def has_left_anything(self) -> bool:
         is_blind = self.saw_other_threads or self._has_escapes
-        return is_blind or self.ledger.holds_any_outside_model()
+        return is_blind or self.provenance.holds_any_outside_model()
 
     def note_thread(self, name: str) -> None:
         if threading.get_ident() != self._thread:
             self.saw_other_threads = True
-            self.ledger.doubts.setdefault(name, "the loader hands it to another thread")
+            self.provenance.doubts.setdefault(name, "the loader hands it to another thread")
 
     def note_escape(self, tensor: Any, how: str) -> None:
         self._written.add(storage_key(tensor))
-        if self.ledger.note_read([tensor], f"the loader takes its memory with {how}()"):
+        if self.provenance.note_read([tensor], f"the loader takes its memory with {how}()"):
             self._has_escapes = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,7 +97,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _write(self, func: Any, args: Any, kwargs: Any, changed: list[Any]) -> Any:
-        spared = [one for one in changed if self._rehearses and self.ledger.is_live(one)]
+        spared = [one for one in changed if self._rehearses and self.provenance.is_live(one)]
         if spared and func is torch.ops.aten.copy_.default:
             args[1].expand(args[0].shape)  # It raises as the copy would.
             return args[0]
@@ -116,9 +116,9 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             return
         self._written.update(map(storage_key, changed))
         if is_copy:
-            self.ledger.note_copy(inputs[1], inputs[0])
+            self.provenance.note_copy(inputs[1], inputs[0])
         elif name in _FILLS and len(inputs) == 1:
-            self.ledger.overwrite(inputs[0], [])
+            self.provenance.overwrite(inputs[0], [])
         else:
             self._note_computation(name, inputs, changed)
 
@@ -126,28 +126,28 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self, name: str, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any]
     ) -> None:
         if name in _COPIES and len(inputs) == 1:
-            self.ledger.note_copy(inputs[0], outputs[0])
+            self.provenance.note_copy(inputs[0], outputs[0])
         elif name in ("cat", "stack") and all(tensor.numel() for tensor in inputs):
             dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             sizes = [1 if name == "stack" else tensor.shape[dim] for tensor in inputs]
             for source, part in zip(inputs, outputs[0].split(sizes, dim), strict=True):
-                self.ledger.note_copy(source, part)
+                self.provenance.note_copy(source, part)
         else:
             self._note_computation(name, inputs, outputs)
 
     def _note_computation(self, name: str, inputs: list[Any], outputs: list[Any]) -> None:
-        read = self.ledger.note_read(inputs, f"the loader computes {name} on it")
-        self.ledger.note_computed(outputs, read)
+        read = self.provenance.note_read(inputs, f"the loader computes {name} on it")
+        self.provenance.note_computed(outputs, read)
 
 
 class _Escapes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, observer: LoadObserver) -> None:
         super().__init__()
-        self._watcher = watcher
+        self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _ESCAPES:
-            self._watcher.note_escape(args[0], name)
+            self._observer.note_escape(args[0], name)
         return func(*args, **(kwargs or {}))
 
 
@@ -159,8 +159,8 @@ class _Input(torch.Tensor):  # type: ignore[misc]
         given = _tensors_in((args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             origins = {storage_key(one): one._origin for one in given if isinstance(one, _Input)}
-            for watcher, name in origins.values():
-                watcher.note_thread(name)
+            for observer, name in origins.values():
+                observer.note_thread(name)
             result = func(*args, **(kwargs or {}))
             for view in _tensors_in(result):
                 is_new = type(view) is torch.Tensor and not any(view is one for one in given)
