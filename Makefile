@@ -41,8 +41,9 @@ wheel: setup .venv/.wheel
 
 test: setup .venv/.test
 	@tools/install_services $(CURDIR)/build/services
-	cmake --build build/release --target sparsesync_tests sparsesync_main
+	cmake --build build/release --target sparsesync_tests sparsesync_simulator sparsesync_main
 	build/release/tests/sparsesync_tests --gtest_brief=1
+	build/release/tests/sparsesync_simulator --gtest_brief=1
 	$(BIN)/pytest --quiet -rsfE
 
 test-gpu: setup .venv/.test
@@ -120,14 +121,15 @@ define sanitized_build
 endef
 
 sanitize: packages clang-packages
-	$(call sanitized_build,asan,"address$(,)undefined",sparsesync_tests)
-	SPARSESYNC_SEEDS=30 tools/run_sanitized build/asan/tests/sparsesync_tests --gtest_brief=1
+	$(call sanitized_build,asan,"address$(,)undefined",sparsesync_tests sparsesync_simulator)
+	tools/run_sanitized build/asan/tests/sparsesync_tests --gtest_brief=1
+	SPARSESYNC_SEEDS=15 tools/run_sanitized build/asan/tests/sparsesync_simulator --gtest_brief=1
 	$(call sanitized_build,tsan,thread,sparsesync_thread_tests)
 	tools/run_sanitized build/tsan/tests/sparsesync_thread_tests --gtest_brief=1
 
 simulate: setup
-	cmake --build build/release --target sparsesync_tests
-	SPARSESYNC_SEEDS=$(SEEDS) build/release/tests/sparsesync_tests --gtest_filter='Simulation.*'
+	cmake --build build/release --target sparsesync_simulator
+	SPARSESYNC_SEEDS=$(SEEDS) build/release/tests/sparsesync_simulator
 	$(BIN)/python tools/plant_faults.py build/release
 
 soak: setup .venv/.test

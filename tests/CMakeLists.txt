@@ -5,8 +5,7 @@ target_link_libraries(test_options INTERFACE sparsesync sparsesync_internal)
 target_compile_options(test_options INTERFACE -O0)
 
 if(NOT SPARSESYNC_SANITIZE)
-  set_source_files_properties(support/model.cc simulation/simulation.cc simulation/flaky_store.cc
-    PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(support/model.cc PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 function(add_test_program name)
@@ -16,12 +15,21 @@ function(add_test_program name)
 endfunction()
 
 set(fuzz_sources fuzz/targets.cc fuzz/network_targets.cc fuzz/device_targets.cc support/placed.cc)
-file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cc backends/*.cc streams/*.cc simulation/*.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cc backends/*.cc streams/*.cc)
 add_test_program(sparsesync_tests ${test_sources} support/faulty_disk.cc ${fuzz_sources})
 target_link_libraries(sparsesync_tests PRIVATE GTest::gtest_main sparsesync::rapidcheck sparsesync_emulator)
 foreach(call open opendir pwrite fsync rename renameat2 link unlink flock)
   target_link_options(sparsesync_tests PRIVATE -Wl,--wrap=${call})
 endforeach()
+
+file(GLOB simulator_sources CONFIGURE_DEPENDS simulation/*.cc)
+add_test_program(sparsesync_simulator ${simulator_sources})
+set_target_properties(sparsesync_simulator PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(sparsesync_simulator PRIVATE GTest::gtest_main)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS simulation/thread_calls.cc)
+file(STRINGS simulation/thread_calls.cc wrapped REGEX "^WRAP")
+list(TRANSFORM wrapped REPLACE "^WRAP.([^,]+).*" "-Wl,--wrap=\\1")
+target_link_options(sparsesync_simulator PRIVATE ${wrapped})
 
 add_test_program(sparsesync_thread_tests
   streams/threads_test.cc streams/async_test.cc streams/pipeline_test.cc streams/relay_test.cc

@@ -4,31 +4,37 @@
 #include <map>
 #include <memory>
 
+#include "simulation/scheduler.h"
+#include "sparsesync/group.h"
 #include "sparsesync/store.h"
-#include "support/model.h"
 
 namespace sparsesync::test {
 
 // Ends the process that made the request. Nothing in the library handles it.
 struct Killed {};
 
-// A store behind a bad network. Everything that it does follows from the seed.
+// A store, and groups of ranks, behind a bad network. Everything that it does follows from the
+// seed.
 class FlakyNetwork {
  public:
-  FlakyNetwork(std::shared_ptr<Store> truth, Runtime& runtime, Random& random);
-
-  // Called between any two requests, so that other processes can act in the middle of a call.
-  std::function<void()> interleave;
+  FlakyNetwork(std::shared_ptr<Store> truth, Scheduler& scheduler, Random& random);
 
   // One process's connection. After Killed, every request on it throws that again.
   std::shared_ptr<Store> connect();
+  // A Group for each rank. A lone rank gets null.
+  std::vector<std::shared_ptr<Group>> make_group(int ranks);
   // Lands what is still on its way, and makes no more faults.
   void heal();
   [[nodiscard]] bool is_healed() const { return is_healed_; }
-  [[nodiscard]] const std::map<std::string, std::uint64_t>& faults() const { return counts_; }
+  [[nodiscard]] const std::map<std::string, std::uint64_t>& events() const { return counts_; }
+  // The object did not exist before this time.
+  [[nodiscard]] Seconds first_request_to_create(const std::string& key) const {
+    return first_creates_.at(key);
+  }
 
  private:
   class Link;
+  class Rank;
 
   // An object that was written, but that readers see as absent or cut short for a while.
   struct Veil {
@@ -37,17 +43,20 @@ class FlakyNetwork {
   };
 
   bool strikes(const std::string& fault);
+  void delay(Seconds duration, const Deadline& deadline, const void* unless = nullptr);
   Seconds soon();
   void land_until(Seconds time);
 
   std::shared_ptr<Store> truth_;
-  Runtime& runtime_;
+  Scheduler& scheduler_;
   Random& random_;
+  int parallel_transfers_;
   bool is_healed_ = false;
   std::map<std::string, std::uint64_t> per_mille_;
   std::map<std::string, std::uint64_t> counts_;
   std::multimap<Seconds, std::function<void()>> on_their_way_;
   std::map<std::string, Veil> veils_;
+  std::map<std::string, Seconds> first_creates_;
 };
 
 }  // namespace sparsesync::test

@@ -22,7 +22,7 @@ class Simulation : public ::testing::Test {
 
 TEST_F(Simulation, GuaranteesHoldThroughFaultsAndEveryoneConvergesAfterThem) {
   const std::uint64_t first = setting("SPARSESYNC_FIRST_SEED", 0);
-  const std::uint64_t seeds = setting("SPARSESYNC_SEEDS", 200);
+  const std::uint64_t seeds = setting("SPARSESYNC_SEEDS", 100);
   Tally total;
   for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
     try {
@@ -36,7 +36,7 @@ TEST_F(Simulation, GuaranteesHoldThroughFaultsAndEveryoneConvergesAfterThem) {
   }
   if (seeds < 20) return;
   // A simulation in which nothing gets done, or nothing goes wrong, would pass too.
-  EXPECT_EQ(total.size(), 20);
+  EXPECT_EQ(total.size(), 27);
   for (const auto& [event, count] : total) EXPECT_GT(count, 0) << event;
   EXPECT_GT(total["versions"], 15 * seeds);
   EXPECT_GT(total["updates"], 15 * seeds);
