@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from helpers import ROOT, wait_until
@@ -13,11 +14,34 @@ from helpers import ROOT, wait_until
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LASTING = re.compile(r"sparsesync (serve|follow) |--watch|--follow")
 ELSEWHERE = re.compile(r"https?://(?!127\.0\.0\.1:)|0\.0\.0\.0|s3://bucket|(gs|az|ray)://")
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NOT_EXAMPLES = ("", "text", "mermaid")  # Formulas and diagrams.
 
 
 def examples_in(name):
     [page] = [page for page in PAGES if page.stem == name]
-    return re.findall(r"^```\w+\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    blocks = FENCED.findall(page.read_text())
+    return [code for language, code in blocks if language not in NOT_EXAMPLES]
+
+
+def anchors_in(page):
+    """As GitHub makes them from the headings, with a number after each repeated one."""
+    anchors, seen = set(), Counter()
+    for heading in re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.MULTILINE):
+        anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+        anchors.add(f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor)
+        seen[anchor] += 1
+    return anchors
+
+
+def broken_links_in(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_in(target))
+
+    links = re.findall(r"\]\((?!https://)([^)]*)\)", FENCED.sub("", page.read_text()))
+    return [link for link in links if not resolves(link)]
 
 
 def lines_of(example):
@@ -38,6 +62,10 @@ class Reader:
             "/tmp/ready": "ready",
         }
         self.environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}"} | environment
+        self._lines_run = set()
+
+    def has_run(self, example):
+        return self._lines_run >= set(lines_of(example))
 
     def python(self, example, **names):
         exec(self._local(example), names)
@@ -66,4 +94,5 @@ class Reader:
         pattern = "|".join(map(re.escape, sorted(self.stand_ins, key=len, reverse=True)))
         local = re.sub(pattern, lambda found: str(self.stand_ins[found[0]]), example)
         assert not ELSEWHERE.search(local), "this would reach past loopback"
+        self._lines_run.update(lines_of(example))
         return local

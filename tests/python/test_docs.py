@@ -1,12 +1,17 @@
-"""Every example in the docs. test_install.py has those of the pages on installing and C++."""
+"""The docs' examples, links and references."""
 
 import contextlib
+import functools
+import inspect
 import json
 import re
 import shlex
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +26,38 @@ from grpo_trainer import make_trainer
 from helpers import ROOT, bits_of, copy_of, load_bits, make_weights, run, save, trained
 from mock_servers import MockSglang, MockVllm
 from models import make_model, memory_bits, train_step
-from pages import PAGES, Reader, examples_in, lines_of
+from pages import PAGES, Reader, broken_links_in, examples_in, lines_of
+
+# An example is its page's name, and its number on that page from 0.
+RUN_HERE = set()
+RUN_ELSEWHERE = {
+    ("README", 0),  # test_demo.py
+    ("vllm", 0),  # tests/engines
+    ("cpp", 0),  # test_install.py, like the rest
+    *(("install", number) for number in range(3)),
+}
+
+
+def runs(page, *numbers):
+    """Gives a test these examples. It fails unless its reader then runs every line of them."""
+    RUN_HERE.update((page, number) for number in numbers)
+
+    def decorate(test):
+        @pytest.mark.parametrize("examples", [(page, numbers)], ids=[page], indirect=True)
+        @functools.wraps(test)
+        def checked(examples, reader, **fixtures):
+            test(examples, reader, **fixtures)
+            assert [example for example in examples if not reader.has_run(example)] == []
+
+        return checked
+
+    return decorate
+
+
+@pytest.fixture
+def examples(request):
+    page, numbers = request.param
+    return [examples_in(page)[number] for number in numbers]
 
 
 @pytest.fixture
@@ -51,28 +87,43 @@ def digest_of_stream(store="run"):
     return json.loads(run("log", store, "--json"))["versions"][-1]["digest"]
 
 
-def test_every_page_with_an_example_is_run():
-    tests = "".join((ROOT / f"tests/python/test_{n}.py").read_text() for n in ("docs", "install"))
-    with_examples = {page.stem for page in PAGES if examples_in(page.stem)}
-    assert set(re.findall(r'examples_in\("(\w+)"\)', tests)) == with_examples
+def test_every_example_has_a_test():
+    found = {(page.stem, n) for page in PAGES for n in range(len(examples_in(page.stem)))}
+    assert found == RUN_HERE | RUN_ELSEWHERE
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_make_targets_exist(page):
-    text = page.read_text()
-    for path, anchor in re.findall(r"\]\((?!https:)([^)# ]*)#?([^) ]*)\)", text):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in headings]
+    assert broken_links_in(page) == []
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
+    assert set(re.findall(r"`make ([\w-]+)", page.read_text())) <= set(targets)
+    for example in examples_in(page.stem):
+        assert set(re.findall(r"^make ([\w-]+)", example, re.MULTILINE)) <= set(targets)
 
 
-def test_readme(reader, newest, capsys):
-    # test_demo.py runs the demo.
-    _make, library, commands = examples_in("README")
+def test_the_check_of_links_finds_broken_ones(tmp_path):
+    broken = ["gone.md", "#a-comment", "#twice-2", "page.md#gone"]
+    sound = ["page.md", "#twice", "page.md#twice-1"]
+    links = " ".join(f"[text]({link})" for link in broken + sound)
+    page = tmp_path / "page.md"
+    page.write_text(f"# Twice\n## Twice\n```sh\n# A comment\n```\n{links}\n")
+    assert broken_links_in(page) == broken
+
+
+@pytest.mark.parametrize("name", ["Publisher", "Tracker", "Subscriber", "Follower"])
+def test_the_reference_has_every_call_and_option(name):
+    page = (ROOT / "docs/python.md").read_text()
+    [section] = [text for text in page.split("\n## ") if text.startswith(f"{name}\n")]
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", section))))
+    kind = getattr(sparsesync, name)
+    calls = {call for call in vars(kind) if not call.startswith("_")}
+    # One section describes the timeout of every call.
+    assert (calls | set(inspect.signature(kind).parameters)) - {"timeout"} <= documented
+
+
+@runs("README", 1, 2)
+def test_readme(examples, reader, newest, capsys):
+    library, commands = examples
     for _ in range(2):
         reader.python(library)
         assert capsys.readouterr().out.split()[1::2] == ["True"] * 3
@@ -80,8 +131,9 @@ def test_readme(reader, newest, capsys):
     assert "Deltas pay" in reader.shell(commands, until=has_reloaded(newest))
 
 
-def test_guide_in_python(reader):
-    _, trainer, worker, *_ = examples_in("guide")
+@runs("guide", 1, 2)
+def test_guide_in_python(examples, reader):
+    trainer, worker = examples
     model, worker_model = make_model("dense"), make_model("dense", 1, torch.bfloat16)
     make_model("dense", dtype=torch.bfloat16).save_pretrained("start")
     optimizer = torch.optim.AdamW(model.parameters())
@@ -95,29 +147,33 @@ def test_guide_in_python(reader):
     assert memory_bits(worker_model) == memory_bits(model.bfloat16())
 
 
-def test_guide_with_commands(reader, newest):
-    analyze, _, _, sync, check = examples_in("guide")
+@runs("guide", 0, 3, 4)
+def test_guide_with_commands(examples, reader, newest):
+    analyze, sync, check = examples
     assert "Deltas pay" in reader.shell(analyze)
     assert "Deltas pay" in Path("report.html").read_text()
     reader.shell(sync, until=has_reloaded(newest))
     assert reader.shell(check).count(newest) == 2
 
 
-def test_analyze(reader, newest):
-    [example] = examples_in("analyze")
+@runs("analyze", 0)
+def test_analyze(examples, reader, newest):
+    [example] = examples
     run("publish", "run", *sorted(Path("checkpoints").iterdir()))
     assert reader.shell(example).count("Deltas pay") == 3
 
 
-def test_python(reader):
-    [example] = examples_in("python")
+@runs("python", 0)
+def test_python(examples, reader):
+    [example] = examples
     old, new = make_weights(), trained(make_weights())
     names = reader.python(example, sparsesync=sparsesync, old=old, new=new, weights=copy_of(old))
     assert bits_of(names["weights"]) == bits_of(new)
 
 
-def test_pytorch(reader):
-    [example] = examples_in("pytorch")
+@runs("pytorch", 0)
+def test_pytorch(examples, reader):
+    [example] = examples
     model = make_model("dense")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
     given = {"sparsesync": sparsesync, "torch": torch, "model": model, "optimizer": optimizer}
@@ -128,8 +184,9 @@ def test_pytorch(reader):
     assert (report.digest, names["tracker"].missed) == (sparsesync.digest(model.bfloat16()), [])
 
 
-def test_sharding_trainers(reader):
-    example, _ = examples_in("sharding")
+@runs("sharding", 0)
+def test_sharding_trainers(examples, reader):
+    [example] = examples
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         given = {"sparsesync": sparsesync, "torch": torch, "dist": dist, "fully_shard": fully_shard}
@@ -139,8 +196,9 @@ def test_sharding_trainers(reader):
     assert digest_of_stream() == sparsesync.digest(make_model("dense").bfloat16())
 
 
-def test_sharding_workers(reader):
-    _, example = examples_in("sharding")
+@runs("sharding", 1)
+def test_sharding_workers(examples, reader):
+    [example] = examples
     matrix, live = torch.randn(4096, 1024).bfloat16(), torch.zeros(4096, 1024).bfloat16()
     sparsesync.Publisher("run").publish({"w": matrix})
 
@@ -153,8 +211,9 @@ def test_sharding_workers(reader):
     assert torch.equal(live, matrix)
 
 
-def test_stores_over_https(reader, serve, tmp_path):
-    example, _, _ = examples_in("stores")
+@runs("stores", 0)
+def test_stores_over_https(examples, reader, serve, tmp_path):
+    [example] = examples
     weights, worker = make_weights(), make_weights(1)
     sparsesync.Publisher("run").publish(weights)
     Path("token").write_text("a-token\n")
@@ -167,8 +226,9 @@ def test_stores_over_https(reader, serve, tmp_path):
     assert bits_of(worker) == bits_of(weights)
 
 
-def test_stores_on_s3(reader, newest, s3):
-    _, example, _ = examples_in("stores")
+@runs("stores", 1)
+def test_stores_on_s3(examples, reader, newest, s3):
+    [example] = examples
     reader.stand_ins |= {
         "https://storage.example.com": s3["endpoint"],
         "ID=...": f"ID={s3['access_key_id']}",
@@ -181,8 +241,9 @@ def test_stores_on_s3(reader, newest, s3):
     assert sparsesync.digest(worker) == newest
 
 
-def test_stores_by_broadcast(reader):
-    _, _, example = examples_in("stores")
+@runs("stores", 2)
+def test_stores_by_broadcast(examples, reader):
+    [example] = examples
     weights, model = make_weights(), make_weights(1)
     with ThreadPoolExecutor(2) as pool:
         ranks = pool.map(
@@ -194,8 +255,9 @@ def test_stores_by_broadcast(reader):
     assert bits_of(model) == bits_of(weights)
 
 
-def test_serving(reader, newest):
-    [example] = examples_in("serving")
+@runs("serving", 0)
+def test_serving(examples, reader, newest):
+    [example] = examples
     run("publish", "run", "checkpoints/step-3")
     trainer, relay = (f"127.0.0.1:{port}" for port in services.free_ports(2))
     reader.stand_ins |= {
@@ -227,8 +289,9 @@ def serves(checkpoint, *servers):
     )
 
 
-def test_engines(reader, checkpoint):
-    tracing, command, follower = examples_in("engines")
+@runs("engines", 0, 1, 2)
+def test_engines(examples, reader, checkpoint):
+    tracing, command, follower = examples
     run("pull", "run", "ckpt", "--version", 0)
     model = toy_engine.cold(toy_engine.Engine, toy_engine.make_checkpoint(9))
     reader.python(tracing, store="run", model=model, load_weights=model.load_weights)
@@ -243,27 +306,43 @@ def test_engines(reader, checkpoint):
         assert serves(checkpoint, one, two)()
 
 
-def test_vllm(reader, checkpoint):
-    [example] = examples_in("vllm")
+def backends_of_the_plug_in(monkeypatch):
+    """What the installed package registers when vLLM loads its plug-ins."""
+    names = []
+    factory = SimpleNamespace(register_engine=lambda name, *_: names.append(name))
+    module = SimpleNamespace(WeightTransferEngineFactory=factory)
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer", module)
+    for plug_in in distribution("sparsesync").entry_points.select(group="vllm.general_plugins"):
+        plug_in.load()()
+    return names
+
+
+@runs("vllm", 1)
+def test_vllm(examples, reader, checkpoint, monkeypatch):
+    [example] = examples
     # tests/engines starts a real server with these two options. Here a mock takes its place.
-    server_line, follower_line = lines_of(example)
-    words = shlex.split(server_line)
-    transfer, additional = (json.loads(words[words.index(flag) + 1]) for flag in words[-4::2])
-    assert transfer == {"backend": "sparsesync"}
+    words = shlex.split(*lines_of(examples_in("vllm")[0]))
+    transfer, additional = (
+        json.loads(words[words.index(flag) + 1])
+        for flag in ("--weight-transfer-config", "--additional-config")
+    )
+    assert transfer["backend"] in backends_of_the_plug_in(monkeypatch)
     with MockVllm(reader.stand_ins[additional["sparsesync"]["store"]]).running() as server:
         reader.stand_ins["http://127.0.0.1:8000"] = server.url
-        reader.shell(follower_line, until=serves(checkpoint, server))
+        reader.shell(example, until=serves(checkpoint, server))
 
 
-def test_sglang(reader, checkpoint):
-    [example] = examples_in("sglang")
+@runs("sglang", 0)
+def test_sglang(examples, reader, checkpoint):
+    [example] = examples
     with MockSglang().running() as server:
         reader.stand_ins["http://127.0.0.1:30000"] = server.url
         reader.shell(example, until=serves(checkpoint, server))
 
 
-def test_trl(reader, tmp_path):
-    callback, transfer = examples_in("trl")
+@runs("trl", 0, 1)
+def test_trl(examples, reader, tmp_path):
+    callback, transfer = examples
     trainer = make_trainer(tmp_path, steps=1)
     reader.python(callback, trainer=trainer)
     assert digest_of_stream() == sparsesync.digest(trainer.model, dtype=torch.bfloat16)
