@@ -1,13 +1,12 @@
 import contextlib
 import dataclasses
 import json
-import os
 import pathlib
 import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from sparsesync import _core
 from sparsesync._options import Path, Profile, cast_dtype, count, path, profile_named
@@ -15,7 +14,7 @@ from sparsesync._providers import WeightsView
 from sparsesync._ranks import failing_together, join
 from sparsesync._store import as_store
 from sparsesync._tracker import Tracker
-from sparsesync._weights import Weights, open_source
+from sparsesync._weights import Weights, checkpoint_folder, open_source
 
 _Result = TypeVar("_Result")
 
@@ -173,9 +172,8 @@ class Publisher:
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
         if not isinstance(weights, WeightsView):
-            is_folder = isinstance(weights, str | os.PathLike) and os.path.isdir(weights)
             text = _as_json(metadata or {})
-            yield open_source(weights), text, cast(Path, weights) if is_folder else None
+            yield open_source(weights), text, checkpoint_folder(weights)
             return
         if self._stamped[0] != weights.identity:
             self._stamped = weights.identity, weights.stamp(self._group, self._threads, timeout)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from sparsesync import _core
 from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._options import Path
+from sparsesync._options import Path, path
 from sparsesync._providers import BlockProvider, Engine, WeightsView
 
 
@@ -74,9 +74,15 @@ class _Pairs(BlockProvider):
         return blocks
 
 
+def checkpoint_folder(weights: Weights) -> str | None:
+    """The folder that `weights` names, if it names one."""
+    place = path("weights", weights) if isinstance(weights, str | os.PathLike) else None
+    return place if place and os.path.isdir(place) else None
+
+
 def open_source(weights: Weights) -> _core.Source:
     if isinstance(weights, str | os.PathLike):
-        return _core.open_checkpoint(weights)
+        return _core.open_checkpoint(path("weights", weights) or "")
     provider = _provider_of(weights, is_live=False)
     if provider is None and isinstance(weights, list | tuple | ItemsView):
         provider = _Pairs(lambda: weights)

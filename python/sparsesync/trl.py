@@ -33,7 +33,8 @@ class _Feed:
             raise TypeError(f"the first argument must be the trainer, not {type(trainer).__name__}")
         inspect.signature(Publisher).bind(store, **options)  # Now, and not when training begins.
         self._trainer, self._store, self._follower = trainer, store, follower
-        self._options = options if "base" in options else {"dtype": torch.bfloat16} | options
+        has_base = options.get("base") is not None
+        self._options = options if has_base else {"dtype": torch.bfloat16} | options
         self._publisher: Publisher | None = None
         self._has_begun = False
 

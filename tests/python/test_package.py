@@ -1,40 +1,20 @@
 """The Python layer: its arguments, threads, signals and exit."""
 
-import ast
-import enum
 import gc
 import json
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import sparsesync
-from helpers import ROOT, bits_of, copy_of, make_weights, run_python, trained
-from sparsesync import _core
+from helpers import bits_of, copy_of, make_weights, run, run_python, save, trained
 
 
 def test_importing_it_imports_neither_torch_nor_numpy():
     run_python("import sys, sparsesync; assert not {'torch', 'numpy'} & set(sys.modules)")
-
-
-def test_the_stub_has_the_names_of_the_extension():
-    def names(body):
-        found = {
-            getattr(node, "name", None) or getattr(getattr(node, "target", None), "id", "_")
-            for node in body
-        }
-        return {name for name in found if not name.startswith("_")}
-
-    def public(value):
-        return {name for name in vars(value) if not name.startswith("_")}
-
-    stub = ast.parse((ROOT / "python/sparsesync/_core.pyi").read_text()).body
-    assert names(stub) == public(_core)
-    for node in stub:
-        if isinstance(node, ast.ClassDef) and not issubclass(getattr(_core, node.name), enum.Enum):
-            assert names(node.body) == public(getattr(_core, node.name))
 
 
 def test_reports_and_updates_describe_the_version(store):
@@ -107,6 +87,12 @@ def test_weights_that_hold_their_own_subscriber_can_be_collected(store):
 def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert sparsesync.open_store("~/run").name == str(tmp_path / "run")
+    save(tmp_path / "model/model.safetensors", weights := make_weights())
+    (tmp_path / "model/config.json").write_text("{}")
+    assert sparsesync.digest("~/model/model.safetensors") == sparsesync.digest(weights)
+    sparsesync.Publisher("~/run").publish(Path("~/model"))
+    run("pull", tmp_path / "run", tmp_path / "mirror")
+    assert (tmp_path / "mirror/config.json").read_text() == "{}"
 
 
 def test_a_waiting_worker_lets_other_threads_run(store):

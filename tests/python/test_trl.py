@@ -77,6 +77,16 @@ def test_the_stream_ends_on_the_model_that_the_trainer_keeps(tmp_path, store):
     assert worker.held[4] == worker.held[2] != worker.held[3]
 
 
+@pytest.mark.parametrize("has_base", [False, True])
+def test_it_sends_bf16_unless_a_base_has_other_dtypes(tmp_path, store, has_base):
+    trainer = make_trainer(tmp_path)
+    base = tmp_path / "start" if has_base else None
+    callback = PublishCallback(trainer, store, base=base)
+    callback.on_train_begin(trainer.args, trainer.state, trainer.control)
+    expected = sparsesync.digest(trainer.model, dtype=None if has_base else torch.bfloat16)
+    assert run_json("log", store)[0]["versions"][-1]["digest"] == expected
+
+
 def test_the_weight_transfer_drains_its_iterator_even_when_it_fails(tmp_path, store):
     trainer, worker = make_trainer(tmp_path), Worker(store)
     transfer = WeightTransfer(trainer, store, follower=worker)
