@@ -180,24 +180,19 @@ def main() -> None:
     limits = Limits(weights)
 
     def take_round(timings: Timings) -> None:
-        def timed(label: object, call: object, *arguments: object) -> None:
-            with timings.measure(label):
-                call(*arguments)
-                wait_for_gpu()
-
         for name, tensor in masters.items():
             weights[name].copy_(tensor.add_(draw_update(tensor)))
         for name, way in ways.items():
-            timed((name, "publish"), way.publish, weights)
-            timed((name, "prepare"), way.prepare)
-            timed((name, "commit"), way.commit)
+            timings.run((name, "publish"), way.publish, weights)
+            timings.run((name, "prepare"), way.prepare)
+            timings.run((name, "commit"), way.commit)
             if not all(flat_bits(way.worker[n]).equal(flat_bits(t)) for n, t in weights.items()):
                 sys.exit(f"With {name}, the worker's weights differ from the trainer's.")
         for name, call in limits.calls.items():
-            timed(name, call)
+            timings.run(name, call)
 
-    take_round(Timings())  # It warms every cache and allocator.
-    timings = Timings(before=wait_for_gpu)
+    take_round(Timings(wait=wait_for_gpu))  # It warms every cache and allocator.
+    timings = Timings(wait=wait_for_gpu)
     for _ in range(options.rounds):
         take_round(timings)
 

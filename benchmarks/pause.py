@@ -78,14 +78,6 @@ def load_by_nan_mask(engine: Engine, changes: dict) -> None:
     engine.load_weights(expanded(), copy_all_but_nans)
 
 
-def time_pause(timings: Timings, label: str, call: Callable, *arguments: object) -> None:
-    """A pause lasts until the GPU has done what the call queued."""
-    wait_for_gpu()
-    with timings.measure(label):
-        call(*arguments)
-        wait_for_gpu()
-
-
 def main(folder: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=9, help="of 122 MB each")
@@ -111,8 +103,8 @@ def main(folder: str) -> None:
     publisher = sparsesync.Publisher(folder, threads=options.threads)
     subscriber = sparsesync.Subscriber(folder, ours, threads=options.threads)
     publisher.publish(weights)
-    timings = Timings()
-    time_pause(timings, "first", subscriber.prepare().commit)
+    timings = Timings(wait=wait_for_gpu)
+    timings.run("first", subscriber.prepare().commit)
 
     for _ in range(options.rounds):
         changes = {}
@@ -131,7 +123,7 @@ def main(folder: str) -> None:
             lambda engine: engine.load_weights(weights.items()),
         )
         for (way, engine), call in zip(engines.items(), calls, strict=False):
-            time_pause(timings, way, call, engine)
+            timings.run(way, call, engine)
         for tensors in zip(*(engine.buffers() for engine in engines.values()), strict=True):
             first, *others = (tensor.view(torch.int16) for tensor in tensors)
             if not all(torch.equal(first, other) for other in others):

@@ -11,13 +11,11 @@ import os
 import queue
 import secrets
 import socket
-import statistics
 import struct
 import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
 from io import BufferedReader
 from multiprocessing.connection import Connection
 
@@ -35,6 +33,7 @@ from data import (
 )
 from link import TRAINER_ADDRESS, enter, open_link
 from serving import serving
+from timing import Timings
 
 OURS = "sparsesync"
 ONE_BUCKET = "sparsesync, one bucket"
@@ -132,15 +131,18 @@ class Trainer:
 
 
 def report(trainer: Trainer, megabits: int, rounds: int) -> None:
-    times, sizes = defaultdict(list), {}
-    for method in [OURS, ONE_BUCKET, RECIPE, STREAMED] * rounds + [DENSE]:
+    timings, sizes = Timings(), {}
+    for method in [OURS, ONE_BUCKET, RECIPE, STREAMED] * rounds:
         seconds, sizes[method] = trainer.time(method)
-        times[method].append(seconds)
+        timings.record(method, seconds)
+    # It is slow, and the link alone sets its time, so one sample stands for every round.
+    seconds, sizes[DENSE] = trainer.time(DENSE)
+    for _ in range(rounds):
+        timings.record(DENSE, seconds)
     print(f"\n{f'{megabits} Mbit/s':<24} {'MB':>8} {'ms':>8} {'times ours':>11}")
-    for method, samples in times.items():
-        ratios = [samples[i % len(samples)] / ours for i, ours in enumerate(times[OURS])]
-        spent, ratio = statistics.median(samples), statistics.median(ratios)
-        print(f"{method:<24} {sizes[method] / 1e6:>8.2f} {1000 * spent:>8.0f} {ratio:>11.2f}")
+    for method, size in sizes.items():
+        spent, ratio = timings.seconds(method), timings.speedup(OURS, method)
+        print(f"{method:<24} {size / 1e6:>8.2f} {1000 * spent:>8.0f} {ratio:>11.2f}")
 
 
 def main() -> None:

@@ -11,17 +11,21 @@ from typing import Any
 class Timings:
     """Rounds time every side in turn, and a ratio is the median of the rounds' own ratios."""
 
-    def __init__(self, before: Callable[[], None] = lambda: None) -> None:
-        """`before` is called each time, before the clock starts."""
-        self._before = before
+    def __init__(self, wait: Callable[[], None] = lambda: None) -> None:
+        """`wait` returns once queued work is done. It comes before each look at the clock."""
+        self._wait = wait
         self._seconds: dict[Hashable, list[float]] = defaultdict(list)
 
     @contextlib.contextmanager
     def measure(self, label: Hashable) -> Iterator[None]:
-        self._before()
+        self._wait()
         start = time.perf_counter()
         yield
-        self._seconds[label].append(time.perf_counter() - start)
+        self._wait()
+        self.record(label, time.perf_counter() - start)
+
+    def record(self, label: Hashable, seconds: float) -> None:
+        self._seconds[label].append(seconds)
 
     def run(
         self, label: Hashable, call: Callable[..., Any], *arguments: Any, **options: Any

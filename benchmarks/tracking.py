@@ -62,7 +62,7 @@ def main(folder: str) -> None:
         trainers[way], held[way] = (working, tracker, publisher), footprint.now()
     subscriber.sync()
 
-    timings, lasting, peaks = Timings(before=wait_for_gpu), defaultdict(list), defaultdict(list)
+    timings, lasting, peaks = Timings(wait=wait_for_gpu), defaultdict(list), defaultdict(list)
     for _ in range(options.rounds):
         for tensor in master.values():
             tensor += draw_update(tensor)

@@ -1,12 +1,24 @@
 """The benchmark's own parts, so that its verdicts can be trusted."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import methods
+import timing
 from baselines import RECIPES, Recipe
 from data import DTYPES, count_changed, training_step
 from entropy import measure_tensor
+from timing import Timings
+
+
+def test_a_time_includes_the_work_that_its_call_queued_and_no_earlier_work(monkeypatch):
+    done, queued = [], [100]
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(done)))
+    timings = Timings(wait=lambda: (done.extend(queued), queued.clear()))
+    timings.run("call", queued.append, 3)
+    assert timings.seconds("call") == 3
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
