@@ -9,10 +9,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from helpers import COMMAND, bits_of, load_bits, run, run_json, wait_until
 from killed_trainer import weights_at
 
 KILLS = 200 if os.environ.get("SPARSESYNC_SOAK") else 24
+IN_MID_PATCH = "mirror caught in mid-patch"
 
 
 class Run:
@@ -22,6 +25,7 @@ class Run:
             folder / "mirror",
             folder / "acknowledged",
         )
+        self.journal = self.mirror / ".sparsesync/journal"
         self.commands = {
             "trainer": [
                 sys.executable,
@@ -49,7 +53,7 @@ class Run:
     def wait_for_a_patch(self):
         """Few moments fall in one by chance."""
         end = time.monotonic() + 1
-        while time.monotonic() < end and not (self.mirror / ".sparsesync/journal").exists():
+        while time.monotonic() < end and not self.journal.exists():
             time.sleep(0.0005)
 
     def history(self):
@@ -65,12 +69,14 @@ class Run:
         return version is not None
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_when_any_process_is_killed_at_any_moment(tmp_path):
     rng, tally, world = random.Random(0), Counter(), Run(tmp_path)
     try:
         world.ensure_running("trainer")
         wait_until(world.log.exists)
-        while tally["kills"] < KILLS:
+        while tally["kills"] < KILLS or not tally[IN_MID_PATCH]:
+            assert tally["kills"] < KILLS + 200, "no kill caught the mirror in mid-patch"
             role = rng.choice(["trainer", "trainer", "follower", "follower", "gc", "anchor"])
             for needed in ("trainer", "follower", role):
                 world.ensure_running(needed)
@@ -81,7 +87,7 @@ def test_nothing_is_lost_when_any_process_is_killed_at_any_moment(tmp_path):
             if world.kill(role):
                 tally.update(["kills", role])
             if role == "follower":
-                tally["mirror caught in mid-write"] += not world.check_mirror()
+                tally[IN_MID_PATCH] += not world.check_mirror() and world.journal.exists()
     finally:
         for role in list(world.processes):
             world.kill(role)

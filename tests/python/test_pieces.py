@@ -1,10 +1,10 @@
 """The geometry of tracing, against really making the copy."""
 
-import contextlib
 import math
+from collections import Counter
 
 import torch
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsesync.torch._pieces import Piece, Tangled, carry
@@ -19,7 +19,7 @@ def narrowed(draw, view):
 
 
 def followed(draw, reshapes):
-    """Raises Tangled, or checks that the piece is exactly the cells that the copy moved."""
+    """Raises Tangled, or checks that the piece is just the cells that the copy moved."""
     shape = draw(st.lists(st.sampled_from([1, 2, 4, 6]), min_size=1, max_size=3))
     storage = torch.zeros(shape, dtype=torch.int32)
     place = narrowed(draw, storage)
@@ -39,12 +39,15 @@ def followed(draw, reshapes):
     destination.copy_(source)
 
     carried = carry(piece, source, destination)
-    event("missed" if carried is None else "carried")
     assert room.count_nonzero() == (math.prod(carried.extent) if carried else 0)
     if carried:
         box = tuple(map(lambda at, n: slice(at, at + n), carried.offset, carried.extent))
         found = room.as_strided(carried.extent, carried.strides, carried.start)
         assert torch.equal(found, checkpoint[box])
+    if carried is None:
+        return "missed"
+    is_reshaped = storage.squeeze().shape != tuple(size for size in shape if size > 1)
+    return "carried across a reshape" if is_reshaped else "carried"
 
 
 @settings(max_examples=400)
@@ -53,8 +56,17 @@ def test_slices_and_transposes_are_always_followed(data):
     followed(data.draw, reshapes=False)
 
 
-@settings(max_examples=400)
-@given(st.data())
-def test_reshapes_are_followed_rightly_or_given_up(data):
-    with contextlib.suppress(Tangled):
-        followed(data.draw, reshapes=True)
+def test_reshapes_are_followed_rightly_or_given_up():
+    outcomes = Counter()
+
+    @settings(max_examples=400)
+    @given(st.data())
+    def try_one(data):
+        try:
+            outcomes[followed(data.draw, reshapes=True)] += 1
+        except Tangled:
+            outcomes["given up"] += 1
+
+    try_one()
+    print(outcomes)
+    assert outcomes["carried across a reshape"] > outcomes["given up"] > 0
