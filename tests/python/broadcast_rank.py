@@ -1,17 +1,20 @@
-"""One rank of test_broadcast. Rank 0 trains, and each rank prints the digest of each version."""
+"""test_broadcast's three ranks. Rank 0 trains, and each rank prints the digest of each version."""
 
 import os
 import signal
 import sys
+from pathlib import Path
 
 import torch.distributed as dist
 
 import sparsesync
 import sparsesync.torch
-from helpers import make_weights, trained
+from forks import fork_ranks, status_of
+from helpers import make_weights, trained, wait_until
 
-meeting, rank, fallback, dies_after = sys.argv[1], int(sys.argv[2]), sys.argv[3], int(sys.argv[4])
-dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=3)
+folder, fallback, dies_after = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+rank = fork_ranks(folder, 3)
+dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=3)
 store = sparsesync.torch.broadcast_store(fallback=fallback or None, timeout=20)
 weights = make_weights(rank, rows=512)
 side = sparsesync.Subscriber(store, weights) if rank else sparsesync.Publisher(store)
@@ -20,7 +23,8 @@ try:
         if rank:
             side.sync(version=version, timeout=200)
         else:
-            input()
+            if 0 <= dies_after < version:
+                wait_until(lambda: status_of(folder, 2) is not None, 300)
             side.publish(weights := trained(weights, seed=version))
         print(sparsesync.digest(weights), flush=True)
         if rank == 2 and version == dies_after:

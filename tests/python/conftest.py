@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import socket
@@ -32,6 +33,8 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    # On tensors this small, a second thread of PyTorch's only spins.
+    "OMP_NUM_THREADS": "1",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -40,6 +43,26 @@ os.environ |= {
     "RAY_worker_niceness": "0",
     "no_proxy": "127.0.0.1",
 }
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "s3" in item.fixturenames:
+            item.add_marker("slow")  # SeaweedFS takes no write in its first 15 seconds.
+    # An idle Ray still computes, so it is started as late as can be.
+    items.sort(key=lambda item: item.get_closest_marker("ray") is not None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_imports():
+    """Each trace of a loader collects garbage, and would go through all of PyTorch's objects."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or extensions report their objects as leaked.
 
 
 @pytest.fixture
@@ -89,7 +112,7 @@ def s3(tmp_path_factory):
         yield options
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ray_address(tmp_path_factory):
     with services.ray_cluster(tmp_path_factory.mktemp("ray")) as address:
         yield address

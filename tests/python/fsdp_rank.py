@@ -1,11 +1,13 @@
-"""One of test_fsdp's four processes. Each is a trainer's rank, and then a rank of some workers."""
+"""test_fsdp's four processes. Each is a trainer's rank, and then a rank of some workers."""
 
+import importlib
 import json
 import os
 import signal
 import sys
 from pathlib import Path
 
+import peft
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -17,11 +19,17 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import sparsesync
 import sparsesync.torch
+from forks import fork_ranks
 from helpers import allowance
 from models import bits, make_model, memory_bits, train_step
 from sparsesync.torch._group import Exchange
 
-ROOT, RANK = Path(sys.argv[1]), int(sys.argv[2])
+# transformers would import these late, once in each rank.
+for family in ("qwen3", "qwen3_moe"):
+    importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+ROOT = Path(sys.argv[1])
+RANK = fork_ranks(ROOT, 4)
 BF16 = torch.bfloat16
 torch.set_num_threads(1)
 dist.init_process_group("gloo", init_method=f"file://{ROOT}/meeting", rank=RANK, world_size=4)
@@ -137,8 +145,6 @@ def fused_shards():
 
 
 def lora():
-    import peft
-
     def adapted():
         config = peft.LoraConfig(
             r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False

@@ -1,12 +1,11 @@
 """Buckets broadcast over real gloo groups."""
 
-import subprocess
-import sys
+import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
+import forks
 import sparsesync
 from groups import broadcast_stores, gloo_groups
 from helpers import bits_of, make_weights, trained, wait_until
@@ -14,26 +13,10 @@ from helpers import bits_of, make_weights, trained, wait_until
 
 def run_ranks(tmp_path, *, fallback="", dies_after=-1):
     """What each of three processes prints, and the trainer's warnings."""
-    script = Path(__file__).with_name("broadcast_rank.py")
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, *map(str, (script, tmp_path / "meeting", rank, fallback, dies_after))],
-            text=True,
-            **pipes,
-        )
-        for rank in range(3)
-    ]
-    try:
-        print("\n" * dies_after if dies_after >= 0 else "", file=ranks[0].stdin, flush=True)
-        if dies_after >= 0:
-            ranks[2].wait(300)
-        outputs = [rank.communicate("\n" * 4, timeout=300) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks[:2]] == [0, 0], outputs
-    return [output.splitlines() for output, _ in outputs], outputs[0][1]
+    ranks = forks.run_ranks("broadcast_rank.py", tmp_path, 3, fallback, dies_after)
+    last_status = -signal.SIGKILL if dies_after >= 0 else 0
+    assert [rank.status for rank in ranks] == [0, 0, last_status], ranks
+    return [rank.output.splitlines() for rank in ranks], ranks[0].errors
 
 
 def test_worker_processes_hold_the_trainers_bits_at_every_version(tmp_path):
@@ -42,6 +25,7 @@ def test_worker_processes_hold_the_trainers_bits_at_every_version(tmp_path):
     assert (first, second, warnings) == (trainer, trainer, "")
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_gives_the_others_a_clear_error(tmp_path):
     (trainer, survivor, _), _ = run_ranks(tmp_path, dies_after=1)
     assert survivor[:2] == trainer[:2]
@@ -49,6 +33,7 @@ def test_a_worker_that_dies_gives_the_others_a_clear_error(tmp_path):
     assert all("give the broadcast a fallback store" in lines[2] for lines in (trainer, survivor))
 
 
+@pytest.mark.slow
 def test_with_a_fallback_the_others_go_on_when_a_worker_dies(tmp_path, store):
     (trainer, survivor, _), warnings = run_ranks(tmp_path, fallback=store, dies_after=1)
     assert len(set(trainer)) == 4

@@ -19,6 +19,15 @@ from sparsesync import open_store
 
 WRITABLE = ["directory", "file", "memory", "s3", "gs-mock", "az-mock", "ray"]
 READ_ONLY = ["serve", "nginx", "nginx-tls", "relay", "broadcast", "broadcast-fallback"]
+PAGED = ["s3", "gs-mock", "az-mock"]
+MARKS = {"s3": [pytest.mark.slow], "ray": [pytest.mark.slow, pytest.mark.ray]}
+
+
+def case(kind, *values, marks=()):
+    return pytest.param(kind, *values, marks=[*MARKS.get(kind, ()), *marks])
+
+
+on_every_store = pytest.mark.parametrize("ends", [*map(case, WRITABLE + READ_ONLY)], indirect=True)
 
 
 @dataclasses.dataclass
@@ -75,7 +84,7 @@ def open_both(kind, folder, request, stack):
     return open_store(folder), open_store(url, **options)
 
 
-@pytest.fixture(params=WRITABLE + READ_ONLY)
+@pytest.fixture
 def ends(request, store):
     """A store that holds version 0, since a relay serves nothing where there is no stream."""
     with contextlib.ExitStack() as stack:
@@ -88,6 +97,7 @@ def ends(request, store):
         vars(both).clear()
 
 
+@on_every_store
 def test_it_gets_ranges_of_what_was_put_last(ends):
     key = key_of(0)
     assert ends.read(key) is None
@@ -107,20 +117,34 @@ def test_it_gets_ranges_of_what_was_put_last(ends):
     assert ends.read(key) is None
 
 
-def test_it_lists_and_gets_more_than_a_thousand_objects(ends):
+@pytest.mark.parametrize(
+    ("ends", "count"),
+    [
+        # A page of a listing has 1,000 keys.
+        case(kind, count, marks=marks)
+        for kind in WRITABLE + READ_ONLY
+        for count, marks in [
+            (40, []),
+            (1100, [pytest.mark.slow if kind in PAGED else pytest.mark.soak]),
+        ]
+    ],
+    indirect=["ends"],
+)
+def test_it_lists_and_gets_many_objects(ends, count):
     before = ends.writer._list("data")
-    objects = {key_of(number): str(number).encode() for number in range(1100)}
+    objects = {key_of(number): str(number).encode() for number in range(count)}
     for key in ("database/1", "dat/1", "top"):
         ends.writer._put(key, b"elsewhere")
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(ends.writer._put, objects, objects.values()))
-        assert ends.read(key_of(1099)) == b"1099"
+        assert ends.read(key_of(count - 1)) == str(count - 1).encode()
         assert list(pool.map(ends.reader._get, objects)) == list(objects.values())
     added = [(key, len(content)) for key, content in objects.items()]
     assert ends.writer._list("data") == sorted(before + added)
     assert ends.writer._list("nothing") == []
 
 
+@on_every_store
 def test_racing_creates_have_one_winner(ends):
     racers, keys = 4, list(map(key_of, range(12)))
 
@@ -140,6 +164,7 @@ def test_racing_creates_have_one_winner(ends):
             assert ends.read(key) == bytes([wins.index(True)])
 
 
+@on_every_store
 def test_it_refuses_keys_that_lead_outside_and_writes_that_it_cannot_take(ends):
     for key in ("../a", "/a", "a/../b", "a/b/c", "", "a/", ".hidden"):
         with pytest.raises(ValueError, match="not a valid key"):
@@ -151,6 +176,7 @@ def test_it_refuses_keys_that_lead_outside_and_writes_that_it_cannot_take(ends):
             ends.reader._put(key_of(0), b"")
 
 
+@on_every_store
 def test_a_waiting_worker_follows_a_publisher(ends):
     weights, live = make_weights(), make_weights(seed=9)
     subscriber = sparsesync.Subscriber(ends.reader, live)

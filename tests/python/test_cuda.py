@@ -108,6 +108,7 @@ def test_a_run_is_the_hosts_and_only_deltas_cross_the_bus(device, baseline, tmp_
     assert are_equal(late, worker)
 
 
+@pytest.mark.slow
 @when_computing
 @pytest.mark.parametrize("snapshot", ["host", "device"])
 def test_a_model_of_many_waves_arrives(device, snapshot, tmp_path):

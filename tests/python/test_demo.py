@@ -5,8 +5,10 @@ import pytest
 
 from helpers import ROOT
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("backend", ["auto", "emulated"])
+
+@pytest.mark.parametrize("backend", ["auto", pytest.param("emulated", marks=pytest.mark.soak)])
 def test_two_worker_processes_stay_equal_to_a_real_trainer(backend, monkeypatch):
     monkeypatch.setenv("SPARSESYNC_BACKEND", backend)
     demo = [sys.executable, ROOT / "examples/grpo/demo.py", "--steps", "4"]
@@ -20,6 +22,7 @@ def test_two_worker_processes_stay_equal_to_a_real_trainer(backend, monkeypatch)
         assert bus == "-" if backend == "auto" else float(bus.rstrip("%")) < 3
 
 
+@pytest.mark.soak
 def test_the_study_finds_dense_sync_and_ours_identical(tmp_path):
     plot = tmp_path / "study.png"
     study = [sys.executable, ROOT / "examples/grpo/study.py", "--steps", "3", "--plot", plot]

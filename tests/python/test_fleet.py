@@ -267,6 +267,7 @@ def test_a_failed_resume_and_a_restart_are_made_good(site, engine):
     site.assert_serves(0)
 
 
+@pytest.mark.slow
 @both
 def test_a_silent_server_holds_up_no_other(site, engine):
     site, is_over = site(engine, 2), threading.Event()
@@ -283,6 +284,7 @@ def test_a_silent_server_holds_up_no_other(site, engine):
     assert site.servers[1].generate() == site.servers[1].would_generate(site.versions[0])
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_named_though_another_outlasts_the_timeout_in_its_pause(site):
     site, is_over = site("vllm", 2), threading.Event()
     silent, slow = site.servers
@@ -295,6 +297,7 @@ def test_a_silent_server_is_named_though_another_outlasts_the_timeout_in_its_pau
         is_over.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_lasting_failure_is_not_hidden_by_a_silent_server(site, order):
     site, is_over = site("vllm", 2), threading.Event()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pytest
 import torch
 import transformers
 
@@ -106,6 +107,7 @@ def test_a_command_that_fails_ends_the_follower(tmp_path, store):
     )
 
 
+@pytest.mark.slow
 def test_several_followers_share_one_mirror_and_each_sees_only_whole_versions(
     tmp_path, store, start
 ):

@@ -2,28 +2,23 @@
 
 import json
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import sparsesync
-from helpers import run_json, wait_until
+from forks import run_ranks
+from helpers import run_json
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
-    script = Path(__file__).with_name("fsdp_rank.py")
-    ranks = [subprocess.Popen([sys.executable, script, folder, str(rank)]) for rank in range(4)]
-    try:
-        wait_until(lambda: 1 in (ends := [r.poll() for r in ranks]) or None not in ends, 600)
-        assert [rank.poll() for rank in ranks] == [0, 0, 0, -signal.SIGKILL]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    ranks = run_ranks("fsdp_rank.py", folder, 4)
+    errors = "\n".join(rank.errors for rank in ranks)
+    assert [rank.status for rank in ranks] == [0, 0, 0, -signal.SIGKILL], errors
     return folder
 
 

@@ -10,6 +10,8 @@ import pytest
 from helpers import ROOT, bits_of, load_bits, make_weights, save, trained
 from pages import Reader, examples_in, lines_of
 
+pytestmark = pytest.mark.from_scratch
+
 FROM_SOURCE, WHEEL, CMAKE = map(lines_of, examples_in("install"))
 [CPP] = examples_in("cpp")
 BUILD_SECONDS = 1800
@@ -106,7 +108,6 @@ def test_a_project_can_add_it_as_a_subdirectory():
     assert not Path("prefix").exists()
 
 
-@pytest.mark.from_scratch
 def test_pip_installs_the_last_commit_from_a_git_url():
     reader = reader_with_new_environment()
     reader.stand_ins["/path/to/checkout"] = ROOT
@@ -117,7 +118,6 @@ def test_pip_installs_the_last_commit_from_a_git_url():
     assert "Deltas" in Path("report.html").read_text()
 
 
-@pytest.mark.from_scratch
 def test_cmake_alone_builds_and_installs_a_clone(tmp_path):
     steps = "\n".join([f"git clone --quiet '{ROOT}' clone", "cd clone", *CMAKE])
     output = Reader(HOME=str(tmp_path)).shell(steps, seconds=BUILD_SECONDS)

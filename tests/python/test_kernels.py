@@ -16,7 +16,11 @@ from sparsesync import UnsupportedError, _core
 STACK_BYTES = 1024
 
 
-@pytest.mark.parametrize(("cuda", "architecture"), [(12, 80), (13, 90), (13, 100)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cuda", "architecture"),
+    [(13, 90), *(pytest.param(*one, marks=pytest.mark.soak) for one in [(12, 80), (13, 100)])],
+)
 def test_every_kernel_compiles_with_no_spills(cuda, architecture):
     # In a process of its own, since a compiler that hangs cannot be interrupted.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -33,6 +37,7 @@ def test_an_unknown_architecture_is_a_reason_and_no_crash():
         measure(100, 12)
 
 
+@pytest.mark.slow
 def test_the_first_use_compiles_and_later_processes_use_the_cache_if_it_is_sound(tmp_path):
     """The emulated driver stands in under the real one's name, so that it is given a real image."""
     emulator = Path(_core.__file__).with_name("libsparsesync_emulator.so")

@@ -4,6 +4,7 @@ The kernel enforces each bound: RLIMIT_DATA counts a process's heap, stacks and 
 and not the files that it maps.
 """
 
+import functools
 import os
 import resource
 import shutil
@@ -20,10 +21,13 @@ from helpers import COMMAND, run_python, safetensors_bytes
 
 MB = 10**6
 TENSOR_BYTES = 1 << 26
-TENSORS, LIMIT_BYTES = (64, 512 * MB) if os.environ.get("SPARSESYNC_SOAK") else (6, 256 * MB)
+# For each share of changed values, the tensors and a limit that is below their size.
+CASES = {0.01: (3, 160 * MB), 1: (4, 208 * MB)}
+if os.environ.get("SPARSESYNC_SOAK"):
+    CASES = dict.fromkeys(CASES, (64, 512 * MB))
 
 
-def write_checkpoint(path, piece):
+def write_checkpoint(path, piece, tensors):
     """Tensors that all differ, each made of one piece over and over."""
     shape = [TENSOR_BYTES // 2 // piece.shape[1], piece.shape[1]]
     header = {
@@ -32,17 +36,17 @@ def write_checkpoint(path, piece):
             "shape": shape,
             "data_offsets": [i * TENSOR_BYTES, (i + 1) * TENSOR_BYTES],
         }
-        for i in range(TENSORS)
+        for i in range(tensors)
     }
     with path.open("wb") as file:
         file.write(safetensors_bytes(header))
-        for i in range(TENSORS):
+        for i in range(tensors):
             file.write(np.roll(piece, i).tobytes() * (TENSOR_BYTES // piece.nbytes))
 
 
-def run_within_limit(*words):
+def run_within(limit_bytes, *words):
     def limit():
-        resource.setrlimit(resource.RLIMIT_DATA, (LIMIT_BYTES, LIMIT_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit_bytes, limit_bytes))
 
     peak = 0
     with subprocess.Popen([*COMMAND, *words, "--threads", "2"], preexec_fn=limit) as process:
@@ -54,16 +58,20 @@ def run_within_limit(*words):
     print(f"{words[0]}: {peak / MB:.0f} MB allocated at most")
 
 
-@pytest.mark.parametrize("share", [0.01, 1])
+@pytest.mark.slow
+@pytest.mark.parametrize("share", CASES)
 def test_the_verbs_run_on_a_checkpoint_larger_than_their_memory(share, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    tensors, limit_bytes = CASES[share]
+    assert limit_bytes < tensors * TENSOR_BYTES
+    run_within_limit = functools.partial(run_within, limit_bytes)
     [old], [new] = (weights.values() for weights in training_step(1))
     if share == 1:
         new = (
             old.view(np.uint16) ^ np.random.default_rng(0).integers(1, 512, old.shape, np.uint16)
         ).view(old.dtype)
-    write_checkpoint(tmp_path / "old", old)
-    write_checkpoint(tmp_path / "new", new)
+    write_checkpoint(tmp_path / "old", old, tensors)
+    write_checkpoint(tmp_path / "new", new, tensors)
     expected = sparsesync.digest("new")
     try:
         run_within_limit("diff", "old", "new", "-o", "delta")
@@ -100,6 +108,7 @@ assert len(delta) < 300 and old["w"][123_456_789] == 1
     run_python(IMPORTS + code)
 
 
+@pytest.mark.slow
 def test_a_publisher_holds_one_copy_and_a_full_load_none(store):
     code = """
 weights = {f"w{i}": numpy.full(1 << 24, i, numpy.uint16) for i in range(16)}

@@ -17,6 +17,8 @@ from helpers import (
     wait_until,
 )
 
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
+
 
 def test_the_example_keeps_its_rollout_actors_equal_to_the_trainer(ray_address):
     done = subprocess.run(

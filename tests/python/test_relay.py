@@ -62,6 +62,7 @@ def site(tmp_path, store, serve, link_to):
         yield start_relay
 
 
+@pytest.mark.slow
 def test_200_followers_end_bit_identical_while_upstream_sends_each_byte_once(store, site):
     trainer, relay = Trainer(store, bucket_bytes=65536), site()
     workers = [Worker(relay, trainer) for _ in range(200)]
@@ -207,6 +208,7 @@ def test_relays_chain(tmp_path, store, site, serve):
         assert relay.metrics()["upstream_bytes_total"] < trainer.bytes_in("data") + 20_000
 
 
+@pytest.mark.slow
 def test_it_follows_a_location_that_is_reused(store, site):
     trainer, relay = Trainer(store), site()
     trainer.step(3)
