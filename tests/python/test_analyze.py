@@ -146,6 +146,7 @@ def test_the_bytes_are_those_that_publish_sends(paths, summary, store):
     assert ours["sync_seconds"] == pytest.approx(ours["bytes"] / 1e6 + computing)
 
 
+@pytest.mark.slow
 def test_threads_a_folder_and_a_stream_give_the_same_figures(paths, summary, store, serve):
     def figures(*words):
         found = without_times(analyze(*words, "--bandwidth", "8Mbit"))
@@ -238,6 +239,7 @@ def test_bf16_weights_have_no_precisions(summary):
     assert summary["precisions"] == []
 
 
+@pytest.mark.slow
 def test_it_says_when_deltas_will_not_pay(paths, tmp_path):
     def verdict(*words):
         return analyze(*words)["outcome"], " ".join(run("analyze", *words).split())
@@ -301,6 +303,7 @@ def test_an_adapter_is_called_one(tmp_path):
     assert "LoRA adapter" in analyze(*save_run(tmp_path, versions))["notes"][0]
 
 
+@pytest.mark.slow
 def test_mistakes_are_named_and_nothing_is_left_behind(paths, store, tmp_path):
     other = save(tmp_path / "other.safetensors", make_weights())
     run("publish", store, paths[0])

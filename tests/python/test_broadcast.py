@@ -19,6 +19,7 @@ def run_ranks(tmp_path, *, fallback="", dies_after=-1):
     return [rank.output.splitlines() for rank in ranks], ranks[0].errors
 
 
+@pytest.mark.slow
 def test_worker_processes_hold_the_trainers_bits_at_every_version(tmp_path):
     (trainer, first, second), warnings = run_ranks(tmp_path)
     assert len(set(trainer)) == 4

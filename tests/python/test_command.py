@@ -155,6 +155,7 @@ def test_a_forgotten_output_option_is_named(chain):
     assert "--output is required" in run("diff", 0, 1, "out", status=2)
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_version_is_announced(chain):
     run("publish", "store", 0, 1)
     message = run("pull", "store", "mirror", "--version", 9, "--timeout", 1, status=1)
@@ -193,6 +194,7 @@ def test_another_models_checkpoint_does_not_fence_out_the_trainer(chain, tmp_pat
     assert publisher.publish(chain[1]).version == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 def test_every_verb_has_help_and_json(verb):
     text = run(verb, "--help")
@@ -216,6 +218,7 @@ def test_names_and_metadata_cannot_drive_the_terminal(tmp_path, store):
     assert run_json("inspect", tmp_path / "delta")[0]["tensors"][0]["name"] == name
 
 
+@pytest.mark.slow
 def test_a_long_verb_shows_progress_on_a_terminal_and_stops_on_a_signal(tmp_path):
     header = {"w": {"dtype": "U8", "shape": [2**39], "data_offsets": [0, 2**39]}}
     with (tmp_path / "model.safetensors").open("wb") as file:

@@ -20,11 +20,12 @@ from sparsesync import open_store
 WRITABLE = ["directory", "file", "memory", "s3", "gs-mock", "az-mock", "ray"]
 READ_ONLY = ["serve", "nginx", "nginx-tls", "relay", "broadcast", "broadcast-fallback"]
 PAGED = ["s3", "gs-mock", "az-mock"]
-MARKS = {"s3": [pytest.mark.slow], "ray": [pytest.mark.slow, pytest.mark.ray]}
+SLOW = ["s3", "az-mock", "ray", "nginx", "nginx-tls", "broadcast-fallback"]
 
 
 def case(kind, *values, marks=()):
-    return pytest.param(kind, *values, marks=[*MARKS.get(kind, ()), *marks])
+    own = [pytest.mark.slow] * (kind in SLOW) + [pytest.mark.ray] * (kind == "ray")
+    return pytest.param(kind, *values, marks=[*own, *marks])
 
 
 on_every_store = pytest.mark.parametrize("ends", [*map(case, WRITABLE + READ_ONLY)], indirect=True)

@@ -72,7 +72,9 @@ def awkward(device, seed):
     return weights, storages
 
 
-@pytest.mark.parametrize(("patch_bytes", "threads"), [(None, 1), (1, 2)])
+@pytest.mark.parametrize(
+    ("patch_bytes", "threads"), [(None, 1), pytest.param(1, 2, marks=pytest.mark.slow)]
+)
 def test_every_layout_and_dtype_arrives_and_its_neighbours_stay(
     device, patch_bytes, threads, store
 ):
@@ -124,6 +126,7 @@ def test_copies_and_launches_are_paid_per_bucket_and_a_commit_moves_only_the_pat
     assert (update.backend, update.bus_bytes) == ("host", report.dense_bytes + 12 * report.changed)
 
 
+@pytest.mark.slow
 @when_moved
 def test_a_pass_copies_each_byte_once_however_many_threads_read(device, store):
     masters = {f"w{i}": torch.ones(10_000_000, device=device) for i in range(6)}

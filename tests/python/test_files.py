@@ -39,6 +39,7 @@ ODD_BUT_LEGAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old", ODD_BUT_LEGAL.values(), ids=ODD_BUT_LEGAL)
 def test_every_legal_file_goes_through_every_verb(old, tmp_path, store):
     new = trained(old, share=1)

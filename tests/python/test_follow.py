@@ -82,6 +82,7 @@ def test_exec_runs_after_each_version_and_gets_its_values_as_text(tmp_path, stor
     assert not (tmp_path / "injected").exists()
 
 
+@pytest.mark.slow
 def test_the_mirror_is_held_still_until_the_command_ends(tmp_path, store, start):
     publisher, old = sparsesync.Publisher(store), make_weights()
     publisher.publish(old)
@@ -124,6 +125,7 @@ def test_several_followers_share_one_mirror_and_each_sees_only_whole_versions(
     assert all(len(set(line.split())) == 1 for log in logs for line in lines_of(log))
 
 
+@pytest.mark.slow
 def test_watch_takes_only_finished_checkpoints_and_goes_on_after_a_restart(tmp_path, store, start):
     def published():
         has_stream = (store / "index").exists()

@@ -68,7 +68,10 @@ def test_the_golden_mirror_finishes_its_patch_from_its_journal(golden_versions, 
 
 
 @pytest.mark.parametrize("profile", ["smallest", "sliceable"])
-@pytest.mark.parametrize("dtype", ["BF16", "FP16", "FP8", "FP32"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["BF16", *(pytest.param(one, marks=pytest.mark.slow) for one in ("FP16", "FP8", "FP32"))],
+)
 @pytest.mark.parametrize("share", [0.0005, 0.01, 0.4, 0.95])
 def test_the_reference_decodes_what_the_library_writes_now(profile, dtype, share):
     old, new = training_step(1, share=share, dtype=dtype, shape=(3, 211, 233))

@@ -88,6 +88,7 @@ def test_what_a_group_cannot_do_is_said(store):
     on_ranks(2, publish_pairs)
 
 
+@pytest.mark.slow
 def test_a_process_can_end_while_its_message_waits_for_a_stalled_rank(store):
     code = f"""
 import ctypes, sys; sys.path.insert(0, {str(ROOT / "tests/python")!r})

@@ -92,6 +92,7 @@ def test_a_server_that_ignores_ranges_works():
         assert store._get("a", 200_000, 5) == b""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "tries", "words"),
     [
@@ -112,6 +113,7 @@ def test_retries_are_bounded_and_the_error_says_why(step, tries, words):
     assert len(handle.seen) == tries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause", ["100", email.utils.formatdate(time.time() + 9999, usegmt=True)])
 def test_nothing_is_asked_before_the_time_that_the_server_named(pause):
     handle = scripted(status(429, {"Retry-After": pause}), whole)
@@ -128,6 +130,7 @@ def test_a_relay_that_is_still_fetching_uses_up_no_tries():
         assert open_store(url)._get("a") == CONTENT
 
 
+@pytest.mark.slow
 def test_a_silent_server_ends_the_call_by_its_deadline_and_the_next_call_works():
     over = threading.Event()
     silent = scripted(lambda _: over.wait(), lambda _: over.wait(), whole)
@@ -224,6 +227,7 @@ def test_a_token_file_may_be_saved_by_any_editor(tmp_path, saved):
     assert handle.seen[0]["Authorization"] == "Bearer abc"
 
 
+@pytest.mark.slow
 def test_the_verbs_work_through_nginx_and_only_with_a_trusted_certificate(tmp_path, store, serve):
     publisher = sparsesync.Publisher(store)
     publisher.publish(make_weights())

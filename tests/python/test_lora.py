@@ -44,6 +44,7 @@ def test_a_bare_peft_model_gets_an_error_that_names_both_ways(store):
         sparsesync.Subscriber(store, merged(adapted()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_merged_weights_are_those_of_peft_and_never_drift(variant, store):
     trainer, worker = adapted(variant), make_model(VARIANTS[variant][0], 5, torch.bfloat16)

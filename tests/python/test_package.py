@@ -134,6 +134,7 @@ publisher.publish_async({"w": numpy.arange(5_000_000)})
     assert sparsesync.Subscriber(store, {"w": np.zeros(5_000_000, int)}).sync().version == 0
 
 
+@pytest.mark.slow
 def test_a_daemon_thread_inside_the_library_does_not_spoil_the_exit():
     code = """
 import threading, time, numpy, sparsesync

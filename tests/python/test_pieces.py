@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,6 +51,7 @@ def followed(draw, reshapes):
     return "carried across a reshape" if is_reshaped else "carried"
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data())
 def test_slices_and_transposes_are_always_followed(data):

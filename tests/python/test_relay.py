@@ -115,6 +115,7 @@ def test_a_relay_that_is_killed_and_started_again_loses_nothing(tmp_path, store,
     assert site.origin.metrics()["sent_bytes_total"] < trainer.bytes_in("data") + 4 * 250_000
 
 
+@pytest.mark.slow
 def test_it_serves_late_joiners_while_upstream_is_down_even_after_a_restart(store, site):
     trainer = Trainer(store, bucket_bytes=4096)
     trainer.step(12, share=0.5)
@@ -166,6 +167,7 @@ def test_a_bucket_reaches_the_site_before_its_version_is_committed(tmp_path, sto
     assert relay.metrics()["version"] == 0
 
 
+@pytest.mark.slow
 def test_it_builds_anchors_from_the_base_and_bounds_its_disk(tmp_path, store, site):
     base = save(tmp_path / "base.safetensors", make_weights(0, 512))
     trainer = Trainer(store, base=base, upload_base=False)
@@ -239,6 +241,7 @@ def test_it_does_not_mix_two_histories_after_upstream_is_restored(tmp_path, stor
     assert "another history" in relay.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_silent_upstream_does_not_hold_up_a_late_joiner(store, site):
     trainer = Trainer(store)
     trainer.step(12, share=0.5)
@@ -261,6 +264,7 @@ def test_a_relay_says_when_upstream_is_empty_and_clears_what_killed_ones_left(
     assert len(list(tmp_path.glob(".sparsesync-serve-*"))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["data/*-a*-0.0", "data/*-v*-0.0", "manifests/*"])
 def test_it_mends_damage_to_its_own_disk(tmp_path, store, site, pattern):
     trainer, relay = Trainer(store), site("--keep", 2)

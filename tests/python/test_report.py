@@ -71,6 +71,7 @@ def publish_named(store, names):
     return store
 
 
+@pytest.mark.slow
 def test_names_and_metadata_stay_text(tmp_path):
     plain = report(tmp_path, publish_named(tmp_path / "plain", ["a"]))
     store = publish_named(tmp_path / "marked", [*MARKUP, CONTROLS])
@@ -83,6 +84,7 @@ def test_names_and_metadata_stay_text(tmp_path):
         assert all(line.isprintable() for line in shown.split("\n"))
 
 
+@pytest.mark.slow
 def test_a_file_name_that_is_not_utf8_is_shown_escaped(tmp_path):
     paths = save_run(tmp_path, mixture_run(1))
     odd = paths[1].rename(tmp_path / os.fsdecode(b"<b>\xff.safetensors"))
@@ -90,6 +92,7 @@ def test_a_file_name_that_is_not_utf8_is_shown_escaped(tmp_path):
     assert "<b>" in run("analyze", paths[0], odd)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "weights",
     [{"w": np.zeros(5, "f4")}, {"layers.0.experts.0.w": np.zeros((0, 3), "f4"), "s": np.array(1)}],
@@ -101,6 +104,7 @@ def test_a_run_with_nothing_to_plot_gets_a_page_and_no_warning(weights, tmp_path
     assert any("No weight changed" in text for text in page.texts)
 
 
+@pytest.mark.slow
 def test_a_long_table_is_cut_and_says_so(tmp_path):
     names = [f"w{number}" for number in range(_report.MOST_ROWS + 1)]
     versions = [{name: np.full(1, step, "u1") for name in names} for step in range(2)]

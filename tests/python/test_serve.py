@@ -179,6 +179,7 @@ def test_a_signal_lets_a_download_finish_and_ends_the_rest(store, publisher, ser
     assert server.log.read_text() == ""
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_at_the_start(tmp_path, store, publisher, serve):
     (tmp_path / "empty").write_text("\n")
     relay = serve(tmp_path / "relay", "--upstream", store)
