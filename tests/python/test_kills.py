@@ -76,14 +76,16 @@ def test_nothing_is_lost_when_any_process_is_killed_at_any_moment(tmp_path):
         world.ensure_running("trainer")
         wait_until(world.log.exists)
         while tally["kills"] < KILLS or not tally[IN_MID_PATCH]:
-            assert tally["kills"] < KILLS + 200, "no kill caught the mirror in mid-patch"
-            role = rng.choice(["trainer", "trainer", "follower", "follower", "gc", "anchor"])
+            assert tally["kills"] < KILLS + 100, "no kill caught the mirror in mid-patch"
+            is_extra = tally["kills"] >= KILLS  # These all aim at a patch.
+            roles = ["trainer", "trainer", "follower", "follower", "gc", "anchor"]
+            role = "follower" if is_extra else rng.choice(roles)
             for needed in ("trainer", "follower", role):
                 world.ensure_running(needed)
             time.sleep(rng.uniform(0.02, 0.25 if role in ("gc", "anchor") else 0.7))
-            if role == "follower" and rng.random() < 0.5:
+            if role == "follower" and (is_extra or rng.random() < 0.5):
                 world.wait_for_a_patch()
-                time.sleep(rng.uniform(0, 0.005))
+                time.sleep(0.005 * rng.random() ** 2)
             if world.kill(role):
                 tally.update(["kills", role])
             if role == "follower":

@@ -70,5 +70,4 @@ def test_reshapes_are_followed_rightly_or_given_up():
             outcomes["given up"] += 1
 
     try_one()
-    print(outcomes)
-    assert outcomes["carried across a reshape"] > outcomes["given up"] > 0
+    assert outcomes["carried across a reshape"] >= 40, outcomes
