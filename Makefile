@@ -44,6 +44,7 @@ test: setup .venv/.test
 	cmake --build build/release --target sparsesync_tests sparsesync_simulator sparsesync_main
 	build/release/tests/sparsesync_tests --gtest_brief=1
 	build/release/tests/sparsesync_simulator --gtest_brief=1
+	$(BIN)/python tools/plant_faults.py build/release --only "background version"
 	$(BIN)/pytest --quiet -rsfE
 
 test-gpu: setup .venv/.test

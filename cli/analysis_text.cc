@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "analyze/units.h"
 #include "base/text.h"
-#include "base/units.h"
 #include "wrap.h"
 
 namespace sparsesync::cli {

@@ -3,15 +3,25 @@
 #include "analyze/measure.h"
 #include "analyze/stream_steps.h"
 #include "analyze/summary.h"
+#include "analyze/units.h"
 #include "base/fail.h"
 #include "base/folder.h"
 #include "base/raw.h"
-#include "base/units.h"
-#include "store/url.h"
+#include "checkpoint/listing.h"
+#include "http/url.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
 namespace {
+
+struct AnalyzeArguments : StoreArguments {
+  std::vector<std::string> paths;
+  std::string bandwidth = "1Gbit";
+  std::optional<std::string> html;
+  std::optional<DType> dtype;
+  std::optional<std::uint64_t> last;
+  LoadRenderer load_renderer;
+};
 
 // It is made before the long part, so that whatever could stop it does so at once.
 class HtmlReport {
@@ -41,7 +51,7 @@ class HtmlReport {
   Renderer render_;
 };
 
-std::unique_ptr<Steps> open_steps(const Arguments& arguments, Console& console) {
+std::unique_ptr<TrainingSteps> open_steps(const AnalyzeArguments& arguments, Console& console) {
   const std::vector<std::string>& paths = arguments.paths;
   const auto store = std::find_if(paths.begin(), paths.end(), [](const std::string& path) {
     return !scheme_of(path).empty() || holds_stream(path);
@@ -64,18 +74,37 @@ std::unique_ptr<Steps> open_steps(const Arguments& arguments, Console& console) 
                            Deadline(console.call()));
 }
 
-}  // namespace
-
-void run_analyze(const Arguments& arguments, Console& console) {
+void run_analyze(const AnalyzeArguments& arguments, Console& console) {
   std::optional<HtmlReport> report;
   if (arguments.html) report.emplace(*arguments.html, arguments.load_renderer);
-  const std::unique_ptr<Steps> steps = open_steps(arguments, console);
-  const Measurements run = measure(*steps, {arguments.cast_dtype(), arguments.temporary_folder(),
-                                            arguments.threads, console.call()});
+  const std::unique_ptr<TrainingSteps> steps = open_steps(arguments, console);
+  const Measurements run = measure(
+      *steps, {arguments.dtype, arguments.temporary_folder(), arguments.threads, console.call()});
   const Json summary =
       summarize(run, {parse_bandwidth(arguments.bandwidth).value(), arguments.threads});
   console.print(summary, analysis_text(summary));
   if (report) report->write(summary);
+}
+
+}  // namespace
+
+void add_analyze(Verbs& verbs, LoadRenderer load_renderer) {
+  const auto [verb, arguments] =
+      verbs.add("analyze", "Measure what deltas would save on a run", run_analyze);
+  arguments.load_renderer = std::move(load_renderer);
+  add_path(verb, "RUN", arguments.paths,
+           "Checkpoints, oldest first, or the folder that holds them, or a STORE")
+      ->required();
+  verb.add_option("--bandwidth", arguments.bandwidth,
+                  "The link to the workers, such as 100Mbit or 1.5GB/s (default: 1Gbit)")
+      ->check(bandwidth())
+      ->type_name("SPEED");
+  add_path(verb, "--html", arguments.html, "Also write a report with plots, as one file");
+  add_dtype(verb, arguments.dtype, "Measure float tensors as if cast to this");
+  add_number(verb, "--last", arguments.last, "Measure only the newest steps", 1);
+  add_store_options(verb, arguments);
+  add_base(verb, arguments);
+  add_cache_dir(verb, arguments);
 }
 
 }  // namespace sparsesync::cli

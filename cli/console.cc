@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "base/fail.h"
-#include "sync/follower.h"
+#include "stream/retry.h"
 
 namespace sparsesync::cli {
 namespace {
@@ -67,9 +67,13 @@ CallOptions Console::call() {
           }};
 }
 
+Deadline Console::untimed() {
+  return Deadline({.on_progress = call().on_progress});
+}
+
 void Console::follow(const std::function<void()>& step) {
   until_interrupted([&](const Deadline& deadline) {
-    sparsesync::follow(
+    retry_forever(
         step, [&](std::string_view message) { warn(message); }, deadline);
   });
 }

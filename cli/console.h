@@ -7,8 +7,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "analyze/units.h"
 #include "base/json.h"
-#include "base/units.h"
 #include "sparsesync/runtime.h"
 
 namespace sparsesync::cli {
@@ -29,6 +29,8 @@ class Console {
 
   // For one step of the verb.
   CallOptions call();
+  // For a wait between steps, which only a signal ends.
+  Deadline untimed();
   // Repeats `step` through passing failures, until a signal comes.
   void follow(const std::function<void()>& step);
   // Runs `loop`, which must end by throwing what its deadline throws when a signal comes.

@@ -5,11 +5,19 @@
 #include "base/number.h"
 #include "base/raw.h"
 #include "base/secrets.h"
-#include "fleet/fleet.h"
+#include "follow/follower.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
 namespace {
+
+struct FollowArguments : StoreArguments {
+  std::vector<std::string> servers;
+  std::string engine = "vllm";
+  std::optional<std::string> mirror;
+  std::string in_flight = "keep";
+  std::optional<std::string> ready_file;
+};
 
 // Exists only while the servers are ready, and holds the last version that all of them took.
 class ReadyFile {
@@ -52,7 +60,7 @@ class ReadyFile {
   std::optional<std::uint64_t> shown_;
 };
 
-void announce_switches(const FleetReport& report, Console& console) {
+void announce_switches(const FollowerReport& report, Console& console) {
   for (const Switched& server : report.switched) {
     const std::string url = hide_secrets(server.url);
     console.print({{"server", url},
@@ -64,28 +72,46 @@ void announce_switches(const FleetReport& report, Console& console) {
   }
 }
 
-}  // namespace
-
-void run_follow(const Arguments& arguments, Console& console) {
-  Fleet fleet(open_named_store(arguments.store, arguments), arguments.paths,
-              {arguments.engine,
-               arguments.in_flight,
-               arguments.mirror,
-               {.base = arguments.base, .threads = arguments.threads}});
+void run_follow(const FollowArguments& arguments, Console& console) {
+  Follower follower(open_named_store(arguments.store, arguments), arguments.servers,
+                    {arguments.engine,
+                     arguments.in_flight,
+                     arguments.mirror,
+                     {.base = arguments.base, .threads = arguments.threads}});
   ReadyFile ready(arguments.ready_file);
   console.follow([&] {
     try {
-      const FleetReport report = fleet.sync(std::nullopt, Deadline(console.call()));
+      const FollowerReport report = follower.sync(std::nullopt, Deadline(console.call()));
       ready.show(report.manifest->version);
       announce_switches(report, console);
     } catch (const Error&) {
-      if (!fleet.is_ready()) ready.withdraw();
+      if (!follower.is_ready()) ready.withdraw();
       throw;
     }
-    CallOptions untimed = console.call();
-    untimed.timeout.reset();
-    fleet.await_newer(Deadline(untimed));
+    follower.await_newer(console.untimed());
   });
+}
+
+}  // namespace
+
+void add_follow(Verbs& verbs) {
+  const auto [verb, arguments] =
+      verbs.add_for_store("follow", "Keep running vLLM or SGLang servers up to date", run_follow);
+  add_path(verb, "SERVER", arguments.servers,
+           "Such as http://127.0.0.1:8000. An API key goes in SPARSESYNC_SERVER_KEY")
+      ->required()
+      ->type_name("URL");
+  add_choice(verb, "--engine", {"vllm", "sglang"},
+             "vLLM needs the plug-in, and SGLang a mirror (default: vllm)",
+             [&engine = arguments.engine](const std::string& name) { engine = name; });
+  add_path(verb, "--mirror", arguments.mirror,
+           "The folder to patch in place for SGLang, which must see it at the same path");
+  add_choice(verb, "--in-flight", {"keep", "abort", "wait"},
+             "What a pause does with running requests. Kept ones go on with the new weights "
+             "(default: keep)",
+             [&in_flight = arguments.in_flight](const std::string& name) { in_flight = name; });
+  add_path(verb, "--ready-file", arguments.ready_file,
+           "Exists only while every server serves a version of the stream");
 }
 
 }  // namespace sparsesync::cli

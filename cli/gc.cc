@@ -1,14 +1,15 @@
 #include "base/fail.h"
-#include "stream/retention.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
+namespace {
 
-void run_gc(const Arguments& arguments, Console& console) {
-  Work work(arguments.threads, Deadline(console.call()));
-  Courier courier(open_named_store(arguments.store, arguments), arguments.base,
-                  arguments.cache_dir);
-  const Collected collected = collect_exactly(courier, arguments.keep.value(), work);
+struct GcArguments : StoreArguments {
+  std::uint64_t keep = 0;
+};
+
+void run_gc(const GcArguments& arguments, Console& console) {
+  const Collected collected = open_stream(arguments).gc(arguments.keep, console.call());
   std::string text =
       fmt::format("removed {} objects, {}", collected.objects, format_bytes(collected.bytes));
   if (collected.anchor_bytes != 0) {
@@ -19,6 +20,15 @@ void run_gc(const Arguments& arguments, Console& console) {
                  {"removed_bytes", collected.bytes},
                  {"anchor_bytes", collected.anchor_bytes}},
                 text);
+}
+
+}  // namespace
+
+void add_gc(Verbs& verbs) {
+  const auto [verb, arguments] =
+      verbs.add_for_store("gc", "Remove all but the newest versions", run_gc);
+  add_number(verb, "--keep", arguments.keep, "How many versions to keep", 1)->required();
+  add_cache_dir(verb, arguments);
 }
 
 }  // namespace sparsesync::cli

@@ -3,9 +3,14 @@
 #include "verbs.h"
 
 namespace sparsesync::cli {
+namespace {
 
-void run_inspect(const Arguments& arguments, Console& console) {
-  const std::shared_ptr<const Payloads> delta = read_delta_file(arguments.path);
+struct InspectArguments : CommonArguments {
+  std::string delta;
+};
+
+void run_inspect(const InspectArguments& arguments, Console& console) {
+  const std::shared_ptr<const Payloads> delta = read_delta_file(arguments.delta);
   const Schema& schema = *delta->schema();
   const Table& table = delta->table();
   std::vector<std::uint64_t> payload_bytes(schema.size());
@@ -28,7 +33,7 @@ void run_inspect(const Arguments& arguments, Console& console) {
                         printable(spec.name), describe(spec.dtype, spec.shape));
   }
 
-  const std::uint64_t bytes = fs::file_size(arguments.path);
+  const std::uint64_t bytes = fs::file_size(arguments.delta);
   const std::string from = to_hex(table.from.value());
   const char* profile = table.profile == Profile::kSliceable ? "sliceable" : "smallest";
   std::string text =
@@ -49,6 +54,14 @@ void run_inspect(const Arguments& arguments, Console& console) {
                  {"dense_bytes", schema.dense_bytes()},
                  {"tensors", std::move(tensors)}},
                 text);
+}
+
+}  // namespace
+
+void add_inspect(Verbs& verbs) {
+  const auto [verb, arguments] =
+      verbs.add("inspect", "Check a delta and describe it", run_inspect, false);
+  add_path(verb, "DELTA", arguments.delta, "A file that diff wrote")->required();
 }
 
 }  // namespace sparsesync::cli

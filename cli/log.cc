@@ -1,21 +1,17 @@
 #include "base/fail.h"
-#include "stream/reader.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
+namespace {
 
-void run_log(const Arguments& arguments, Console& console) {
-  const Deadline deadline(console.call());
-  StreamReader reader(open_named_store(arguments.store, arguments));
-  const ManifestPtr head = reader.require_head(deadline);
+void run_log(const StoreArguments& arguments, Console& console) {
+  const std::vector<VersionRecord> records = open_stream(arguments).versions(console.call());
   constexpr std::string_view kRow = "{:>7}  {:<12} {:>11} {:>9}  {:<32}  {}";
   std::string text =
       fmt::format(kRow, "version", "stored as", "changed", "size", "digest", "metadata");
   Json versions = Json::array();
-  for (std::uint64_t version = 0; version <= head->version; ++version) {
-    const ManifestPtr manifest = reader.manifest(version, deadline);
-    const bool is_retained = reader.is_retained(*manifest, deadline);
-    const bool has_side_anchor = is_retained && reader.side_anchor(*manifest, deadline);
+  for (const auto& [manifest, is_retained, has_side_anchor] : records) {
+    const std::uint64_t version = manifest->version;
     const bool is_anchor = manifest->kind == VersionKind::kAnchor;
     versions.push_back({{"version", version},
                         {"digest", manifest->digest},
@@ -23,18 +19,24 @@ void run_log(const Arguments& arguments, Console& console) {
                         {"retained", is_retained},
                         {"anchor", has_side_anchor || (is_retained && is_anchor)},
                         {"changed", manifest->changed},
-                        {"bytes", manifest->payload.bytes},
+                        {"bytes", manifest->data.bytes},
                         {"epoch", manifest->epoch},
                         {"metadata", Json::parse(manifest->metadata)}});
     const std::string stored =
         fmt::format("{}{}", is_retained ? kind_name(manifest->kind) : "removed",
                     has_side_anchor ? "+anchor" : "");
     text += "\n" + fmt::format(kRow, version, stored, manifest->changed,
-                               format_bytes(manifest->payload.bytes), manifest->digest,
+                               format_bytes(manifest->data.bytes), manifest->digest,
                                printable(manifest->metadata));
-    reader.keep_only(head->version);
   }
-  console.print({{"newest", head->version}, {"versions", std::move(versions)}}, text);
+  console.print({{"newest", records.back().manifest->version}, {"versions", std::move(versions)}},
+                text);
+}
+
+}  // namespace
+
+void add_log(Verbs& verbs) {
+  verbs.add_for_store("log", "List a stream's versions", run_log, false);
 }
 
 }  // namespace sparsesync::cli

@@ -3,21 +3,36 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/series.h"
 #include "checkpoint/watcher.h"
+#include "publish/delta_maker.h"
 #include "sparsesync/publisher.h"
-#include "stream/reader.h"
-#include "sync/recorder.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
 namespace {
 
+struct PublishArguments : StoreArguments {
+  std::vector<std::string> checkpoints;
+  bool watch = false;
+  double settle_seconds = 2;
+  bool skips_base_upload = false;
+  bool full = false;
+  std::optional<DType> dtype;
+  std::string metadata = "{}";
+  std::uint64_t bucket_bytes = kGrowingBuckets;
+  std::optional<std::uint64_t> keep;
+  Profile profile = Profile::kSmallest;
+};
+
 constexpr Seconds kWatchInterval{0.2};
 constexpr const char* kNameKey = "checkpoint";
 constexpr const char* kTimeKey = "saved_ns";
 
+bool is_weights_folder(const fs::path& path) {
+  return is_folder(path) && !list_weights_files(path).empty();
+}
+
 void require_one_checkpoint(const fs::path& path) {
-  if (is_folder(path) && list_weights_files(path).empty() &&
-      !list_saved_checkpoints(path).empty()) {
+  if (is_folder(path) && !is_weights_folder(path) && !list_saved_checkpoints(path).empty()) {
     fail<NotFoundError>(
         "{} holds checkpoints, and is not one itself. Name them, oldest first, or pass --watch.",
         quote_path(path));
@@ -27,11 +42,11 @@ void require_one_checkpoint(const fs::path& path) {
 
 class PublishVerb {
  public:
-  PublishVerb(const Arguments& arguments, Console& console)
+  PublishVerb(const PublishArguments& arguments, Console& console)
       : arguments_(arguments),
         console_(console),
         store_(open_named_store(arguments.store, arguments)),
-        reader_(store_),
+        stream_(store_),
         is_full_(arguments.full) {
     require_valid_metadata(arguments.metadata);
     const Json metadata = Json::parse(arguments.metadata);
@@ -40,7 +55,7 @@ class PublishVerb {
                                   kNameKey, kTimeKey);
     }
     const fs::path folder = arguments.store;
-    if (is_folder(folder) && !holds_stream(folder) && !list_weights_files(folder).empty()) {
+    if (is_weights_folder(folder) && !holds_stream(folder)) {
       fail<ConflictError>("{} is a checkpoint, not a store. Name the store first.",
                           quote_path(folder));
     }
@@ -48,17 +63,17 @@ class PublishVerb {
 
   void publish_listed() {
     // A mistake in any path stops the command before it publishes, or fences out a publisher.
-    for (const std::string& path : arguments_.paths) require_one_checkpoint(path);
-    warn_of_shell_order(arguments_.paths, console_);
-    for (const std::string& path : arguments_.paths) {
+    for (const std::string& path : arguments_.checkpoints) require_one_checkpoint(path);
+    warn_of_shell_order(arguments_.checkpoints, console_);
+    for (const std::string& path : arguments_.checkpoints) {
       const std::string name = name_of_checkpoint(path);
       print(publish(path, name), name);
     }
   }
 
   void watch() {
-    const fs::path folder = arguments_.paths[0];
-    if (arguments_.paths.size() != 1 || (is_present(folder) && !is_folder(folder))) {
+    const fs::path folder = arguments_.checkpoints[0];
+    if (arguments_.checkpoints.size() != 1 || (is_present(folder) && !is_folder(folder))) {
       fail<std::invalid_argument>("--watch takes the one folder that checkpoints are saved into");
     }
     CheckpointWatcher watcher(folder, Seconds(arguments_.settle_seconds));
@@ -69,7 +84,7 @@ class PublishVerb {
                       "are never loaded.",
                       quote_path(folder)));
     }
-    if (arguments_.base && !reader_.head(Deadline(console_.call()))) start_publisher();
+    if (arguments_.base && !stream_.newest(console_.call())) start_publisher();
     std::optional<std::string> previous;
     console_.follow([&] {
       const std::optional<std::string> name = watcher.poll(runtime_->now());
@@ -88,57 +103,53 @@ class PublishVerb {
 
  private:
   std::set<Save> published_saves() {
-    const Deadline deadline(console_.call());
-    const ManifestPtr head = reader_.head(deadline);
     std::set<Save> saves;
-    for (std::uint64_t version = 0; head && version <= head->version; ++version) {
-      const Json metadata = Json::parse(reader_.manifest(version, deadline)->metadata);
+    if (!stream_.newest(console_.call())) return saves;
+    for (const ManifestPtr& manifest : stream_.manifests(console_.call())) {
+      const Json metadata = Json::parse(manifest->metadata);
       const Json name = metadata.value(kNameKey, Json());
       const Json time = metadata.value(kTimeKey, Json());
       if (name.is_string() && time.is_number_integer()) saves.insert({name, time});
-      reader_.keep_only(head->version);
     }
     return saves;
   }
 
   [[nodiscard]] PublisherOptions publisher_options() const {
-    PublisherOptions options{.base = arguments_.base,
-                             .upload_base = !arguments_.skips_base_upload,
-                             .resume = true,
-                             .dtype = arguments_.cast_dtype(),
-                             .profile = arguments_.profile(),
-                             .keep = arguments_.keep,
-                             .threads = arguments_.threads,
-                             .snapshot_dir = arguments_.temporary_folder()};
-    if (arguments_.bucket_bytes) options.bucket_bytes = *arguments_.bucket_bytes;
-    return options;
+    return {.base = arguments_.base,
+            .upload_base = !arguments_.skips_base_upload,
+            .resume = true,
+            .dtype = arguments_.dtype,
+            .profile = arguments_.profile,
+            .keep = arguments_.keep,
+            .bucket_bytes = arguments_.bucket_bytes,
+            .threads = arguments_.threads,
+            .snapshot_dir = arguments_.temporary_folder()};
   }
 
   void start_publisher() { publisher_.emplace(store_, publisher_options(), console_.call()); }
 
   void require_fit_to_base(const Checkpoint& checkpoint, const std::string& name) const {
     const Schema schema = Schema::of(Checkpoint(arguments_.base.value()).shards());
-    const Sides sides{"the base", name,
-                      "Pass the checkpoint that this run started from as --base."};
-    require_expected(checkpoint.shards(), {&schema, casting_for(publisher_options()), sides});
+    const MismatchWording wording{"the base", name,
+                                  "Pass the checkpoint that this run started from as --base."};
+    require_match(checkpoint.shards(), {&schema, casting_for(publisher_options()), wording});
   }
 
   // It comes first, so that a wrong base starts no stream, and that another model's checkpoint
   // fences out no rightful publisher.
   void require_fit(const Checkpoint& checkpoint, const fs::path& path) {
-    const Deadline deadline(console_.call());
-    const ManifestPtr head = is_full_ ? nullptr : reader_.head(deadline);
+    const ManifestPtr head = is_full_ ? nullptr : stream_.newest(console_.call());
     const std::string name = quote_path(path);
     if (!head) {
       if (arguments_.base && !is_full_) require_fit_to_base(checkpoint, name);
       return;
     }
-    const std::shared_ptr<const Schema> schema = reader_.schema(*head, deadline);
-    const Sides sides{"the stream", name,
-                      "Another model needs a store of its own. To cast floats, pass --dtype or "
-                      "--base. To change the stream's tensors, pass --full."};
-    require_expected(checkpoint.shards(), {schema.get(), casting_for(publisher_options()), sides});
-    reader_.keep_only(head->version);
+    const std::shared_ptr<const Schema> schema = stream_.schema(*head, console_.call());
+    const MismatchWording wording{
+        "the stream", name,
+        "Another model needs a store of its own. To cast floats, pass --dtype or "
+        "--base. To change the stream's tensors, pass --full."};
+    require_match(checkpoint.shards(), {schema.get(), casting_for(publisher_options()), wording});
   }
 
   Report publish(const fs::path& path, const std::string& name) {
@@ -185,25 +196,52 @@ class PublishVerb {
     if (!report.warning.empty()) console_.warn(report.warning);
   }
 
-  const Arguments& arguments_;
+  const PublishArguments& arguments_;
   Console& console_;
   std::shared_ptr<Runtime> runtime_ = system_runtime();
   std::shared_ptr<Store> store_;
-  StreamReader reader_;
+  Stream stream_;
   std::optional<Publisher> publisher_;
   bool is_full_;
   bool has_suggested_cast_ = false;
 };
 
-}  // namespace
-
-void run_publish(const Arguments& arguments, Console& console) {
+void run_publish(const PublishArguments& arguments, Console& console) {
   PublishVerb verb(arguments, console);
   if (arguments.watch) {
     verb.watch();
   } else {
     verb.publish_listed();
   }
+}
+
+}  // namespace
+
+void add_publish(Verbs& verbs) {
+  const auto [verb, arguments] = verbs.add_for_store(
+      "publish", "Start or continue a stream, replacing any other publisher", run_publish);
+  add_path(verb, "CHECKPOINT", arguments.checkpoints,
+           "Oldest first. With --watch, the one folder that they are saved into")
+      ->required();
+  CLI::Option* watch =
+      verb.add_flag("--watch", arguments.watch, "Publish each checkpoint as it is finished");
+  add_seconds(verb, "--settle", arguments.settle_seconds,
+              "With --watch, how long a checkpoint must rest (default: 2)")
+      ->needs(watch);
+  verb.add_flag("--no-upload-base", arguments.skips_base_upload, "Every worker has the --base")
+      ->needs("--base");
+  verb.add_flag("--full", arguments.full,
+                "Send the first checkpoint whole, so that names and shapes may change");
+  add_dtype(verb, arguments.dtype, "Cast float tensors to this");
+  verb.add_option("--metadata", arguments.metadata, "An object to store with each version")
+      ->type_name("JSON");
+  add_number(verb, "--bucket-bytes", arguments.bucket_bytes,
+             "The size of a transfer (default: it follows the delta's size)",
+             limits::kSmallestBucketBytes, limits::kBucketBytes);
+  add_number(verb, "--keep", arguments.keep,
+             "Retain at least this many versions, and remove what they do not need", 1);
+  add_profile(verb, arguments.profile);
+  add_cache_dir(verb, arguments);
 }
 
 }  // namespace sparsesync::cli

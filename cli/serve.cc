@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "base/secrets.h"
+#include "checkpoint/listing.h"
 #include "relay/relay.h"
 #include "relay/served_folder.h"
 #include "relay/server.h"
@@ -14,6 +15,14 @@
 
 namespace sparsesync::cli {
 namespace {
+
+struct ServeArguments : StoreArguments {
+  std::optional<std::string> listen;
+  std::optional<std::string> token_file;
+  std::optional<std::string> upstream;
+  std::optional<std::uint64_t> keep;
+  std::optional<std::uint64_t> max_connections;
+};
 
 // A connection holds a socket and a file. Returns how many of them the process can have.
 std::size_t raise_file_limit() {
@@ -52,7 +61,7 @@ class ScratchFolder {
   std::string path_;
 };
 
-void require_sensible(const Arguments& arguments, const std::optional<fs::path>& folder) {
+void require_sensible(const ServeArguments& arguments, const std::optional<fs::path>& folder) {
   if (arguments.upstream && !folder) {
     fail<std::invalid_argument>(
         "with --upstream, STORE is the folder where the relay keeps its copies, not {}",
@@ -71,9 +80,7 @@ void require_sensible(const Arguments& arguments, const std::optional<fs::path>&
   }
 }
 
-}  // namespace
-
-void run_serve(const Arguments& arguments, Console& console) {
+void run_serve(const ServeArguments& arguments, Console& console) {
   const std::optional<fs::path> folder = folder_of_store(arguments.store);
   require_sensible(arguments, folder);
   ServerOptions options{.token = find_token(arguments.token_file)};
@@ -96,7 +103,7 @@ void run_serve(const Arguments& arguments, Console& console) {
       warn(fmt::format("{} holds no stream yet.", quote_path(*folder)));
     }
   } else {
-    KeeperOptions keeping{.base = arguments.base, .threads = arguments.threads};
+    RelayOptions keeping{.base = arguments.base, .threads = arguments.threads};
     keeping.keep = arguments.keep.value_or(keeping.keep);
     std::shared_ptr<Store> upstream = open_named_store(source, arguments);
     objects = std::make_unique<Relay>(folder ? *folder : scratch.emplace().path(),
@@ -108,6 +115,26 @@ void run_serve(const Arguments& arguments, Console& console) {
                   fmt::format("serving {} at {}", quote(source), server.url()));
   }
   Console::until_interrupted([&](const Deadline& deadline) { server.run(*objects, deadline); });
+}
+
+}  // namespace
+
+void add_serve(Verbs& verbs) {
+  const auto [verb, arguments] =
+      verbs.add_for_store("serve", "Serve a stream over HTTP, or relay one", run_serve);
+  verb.remove_option(verb.get_option("--timeout"));
+  verb.add_option("--listen", arguments.listen,
+                  "The default is 127.0.0.1:7330. Any but a loopback address needs a token")
+      ->type_name("HOST:PORT");
+  add_path(verb, "--token-file", arguments.token_file,
+           "The token that clients must send (default: SPARSESYNC_TOKEN)");
+  add_path(verb, "--upstream", arguments.upstream,
+           "Relay this store, and keep the copies in the folder STORE")
+      ->type_name("STORE");
+  add_number(verb, "--keep", arguments.keep,
+             "A relay retains at least this many versions (default: 64)", 1);
+  add_number(verb, "--max-connections", arguments.max_connections, "The default is 2048", 1,
+             UINT32_MAX);
 }
 
 }  // namespace sparsesync::cli

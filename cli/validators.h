@@ -2,12 +2,11 @@
 
 #include <CLI/CLI.hpp>
 
+#include "analyze/units.h"
 #include "base/fail.h"
 #include "base/number.h"
-#include "base/units.h"
 
-// Checks of single arguments. They are inline because each file that includes CLI11 is slow to
-// build.
+// Checks of single arguments.
 namespace sparsesync::cli {
 
 // CLI11 alone would read "010" as octal, and let "-1" wrap around.

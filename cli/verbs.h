@@ -1,82 +1,68 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
+#include <map>
 
-#include "base/file.h"
 #include "command.h"
-#include "console.h"
-#include "sparsesync/delta.h"
-#include "sparsesync/store.h"
+#include "options.h"
 
 namespace sparsesync::cli {
 
-struct Arguments {
-  std::string store;
-  std::vector<std::string> store_options;
-  std::string path;  // The one checkpoint, delta or folder that a verb names first.
-  std::vector<std::string> paths;
-  std::string output;
-  std::optional<std::string> base;
-  std::optional<std::string> cache_dir;
-  std::optional<std::string> dtype;
-  std::optional<std::string> exec;
-  std::optional<std::string> html;
-  std::optional<std::string> mirror;
-  std::optional<std::string> ready_file;
-  std::optional<std::string> listen;
-  std::optional<std::string> upstream;
-  std::optional<std::string> token_file;
-  std::optional<std::uint64_t> max_connections;
-  std::optional<std::uint64_t> version;
-  std::optional<std::uint64_t> keep;
-  std::optional<std::uint64_t> last;
-  std::optional<std::uint64_t> bucket_bytes;
-  std::optional<double> timeout;
-  std::string profile_name = "smallest";
-  std::string bandwidth = "1Gbit";
-  std::string engine = "vllm";
-  std::string in_flight = "keep";
-  std::string metadata = "{}";
-  double settle_seconds = 2;
-  int threads = 1;
-  bool json = false;
-  bool full = false;
-  bool skips_base_upload = false;
-  bool watch = false;
-  bool follow = false;
-  LoadRenderer load_renderer;
+// The command's verbs. Each has a file, with its own arguments and options.
+class Verbs {
+ public:
+  template <typename Arguments>
+  using Run = void (*)(const Arguments&, Console&);
+  template <typename Arguments>
+  using Added = std::pair<CLI::App&, Arguments&>;
 
-  [[nodiscard]] Profile profile() const {
-    return profile_name == "sliceable" ? Profile::kSliceable : Profile::kSmallest;
+  explicit Verbs(CLI::App& command) : command_(command) {}
+
+  // With the common options. The caller adds the others, and binds them to the arguments.
+  template <typename Arguments>
+  Added<Arguments> add(const char* name, const char* purpose, Run<Arguments> run,
+                       bool computes = true) {
+    const auto arguments = std::make_shared<Arguments>();
+    CLI::App& verb = add_common(name, purpose, *arguments, computes);
+    runs_[&verb] = [arguments, run] {
+      Console console(arguments->json, arguments->timeout);
+      run(*arguments, console);
+    };
+    return {verb, *arguments};
   }
-  [[nodiscard]] std::optional<DType> cast_dtype() const {
-    return dtype ? parse_dtype(*dtype) : std::nullopt;
+
+  // The same, for a verb whose first argument is a STORE.
+  template <typename Arguments>
+  Added<Arguments> add_for_store(const char* name, const char* purpose, Run<Arguments> run,
+                                 bool rebuilds = true) {
+    const auto [verb, arguments] = add(name, purpose, run, rebuilds);
+    add_path(verb, "STORE", arguments.store, "The stream's folder, or its URL")->required();
+    add_store_options(verb, arguments);
+    if (rebuilds) add_base(verb, arguments);
+    return {verb, arguments};
   }
-  [[nodiscard]] fs::path temporary_folder() const {
-    return cache_dir.value_or(default_temporary_folder());
-  }
+
+  void run_chosen() const { runs_.at(command_.get_subcommands().at(0))(); }
+
+ private:
+  CLI::App& add_common(const char* name, const char* purpose, CommonArguments& arguments,
+                       bool computes);
+
+  CLI::App& command_;
+  std::map<const CLI::App*, std::function<void()>> runs_;
 };
 
-// With the options of --store-option.
-std::shared_ptr<Store> open_named_store(const std::string& url, const Arguments& arguments);
-// A shell puts "step-10" before "step-9".
-void warn_of_shell_order(const std::vector<std::string>& checkpoints, Console& console);
-
-void run_analyze(const Arguments& arguments, Console& console);
-void run_diff(const Arguments& arguments, Console& console);
-void run_apply(const Arguments& arguments, Console& console);
-void run_digest(const Arguments& arguments, Console& console);
-void run_inspect(const Arguments& arguments, Console& console);
-void run_publish(const Arguments& arguments, Console& console);
-void run_pull(const Arguments& arguments, Console& console);
-void run_follow(const Arguments& arguments, Console& console);
-void run_log(const Arguments& arguments, Console& console);
-void run_verify(const Arguments& arguments, Console& console);
-void run_anchor(const Arguments& arguments, Console& console);
-void run_gc(const Arguments& arguments, Console& console);
-void run_serve(const Arguments& arguments, Console& console);
+void add_analyze(Verbs& verbs, LoadRenderer load_renderer);
+void add_diff(Verbs& verbs);
+void add_apply(Verbs& verbs);
+void add_digest(Verbs& verbs);
+void add_inspect(Verbs& verbs);
+void add_publish(Verbs& verbs);
+void add_pull(Verbs& verbs);
+void add_follow(Verbs& verbs);
+void add_log(Verbs& verbs);
+void add_verify(Verbs& verbs);
+void add_anchor(Verbs& verbs);
+void add_gc(Verbs& verbs);
+void add_serve(Verbs& verbs);
 
 }  // namespace sparsesync::cli

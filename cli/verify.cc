@@ -1,14 +1,11 @@
 #include "base/fail.h"
-#include "stream/audit.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
+namespace {
 
-void run_verify(const Arguments& arguments, Console& console) {
-  Work work(arguments.threads, Deadline(console.call()));
-  Courier courier(open_named_store(arguments.store, arguments), arguments.base,
-                  arguments.cache_dir);
-  const Audit audit = audit_stream(courier, arguments.cache_dir, work);
+void run_verify(const StoreArguments& arguments, Console& console) {
+  const Audit audit = open_stream(arguments).verify(console.call());
   std::string text = fmt::format("versions {} to {}: {} rebuilt and verified, anchors: {}",
                                  audit.oldest, audit.newest, audit.rebuilt, audit.anchors);
   if (audit.checksummed != 0) {
@@ -27,6 +24,14 @@ void run_verify(const Arguments& arguments, Console& console) {
   if (audit.problems.empty()) return;
   fail<CorruptError>("the stream is damaged. The first problem of {}: {}", audit.problems.size(),
                      audit.problems[0]);
+}
+
+}  // namespace
+
+void add_verify(Verbs& verbs) {
+  const auto [verb, arguments] =
+      verbs.add_for_store("verify", "Rebuild and check every retained version", run_verify);
+  add_cache_dir(verb, arguments);
 }
 
 }  // namespace sparsesync::cli

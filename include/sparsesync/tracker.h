@@ -10,8 +10,6 @@
 
 namespace sparsesync {
 
-class ChangeLog;
-
 // Notes which elements change between two publishes, and their first old bits, so that a Publisher
 // needs no copy of the weights. It serves one Publisher, and notes nothing before the first
 // publish. A write that it does not see costs bytes and never correctness: that tensor is sent
@@ -37,10 +35,8 @@ class Tracker {
   [[nodiscard]] std::vector<std::string> missed() const;
 
  private:
-  friend class Recorder;
+  friend struct TrackerAccess;
   class Impl;
-
-  [[nodiscard]] ChangeLog& log() const;
 
   std::unique_ptr<Impl> impl_;
 };

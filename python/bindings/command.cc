@@ -1,7 +1,7 @@
 #include "command.h"
 
+#include "analyze/units.h"
 #include "base/text.h"
-#include "base/units.h"
 #include "callback.h"
 
 namespace sparsesync::python {

@@ -1,7 +1,7 @@
 #include <cstring>
 
 #include "python_arrays.h"
-#include "sync/loader.h"
+#include "subscribe/loader.h"
 #include "tensor/chunks.h"
 
 namespace sparsesync::python {
@@ -9,7 +9,7 @@ namespace {
 
 // A mirror's tensors, which Python copies into memory of its own.
 struct Copy {
-  std::shared_ptr<const Base> base;
+  std::shared_ptr<const LocalCopy> base;
 
   [[nodiscard]] std::size_t find(const std::string& name) const {
     return base->schema->find(name).value();
@@ -19,7 +19,7 @@ struct Copy {
     const TileGrid grid(base->schema->cells(tensor));
     Buffer scratch;
     for (std::uint64_t tile = 0; tile < grid.count(); ++tile) {
-      const Bytes cells = base->layout.read(tensor, grid.tile(tile), scratch);
+      const Bytes cells = base->map.read(tensor, grid.tile(tile), scratch);
       std::memcpy(out, cells.data(), cells.size());
       out += cells.size();
     }
@@ -36,7 +36,7 @@ class PythonEngine final : public PythonArrays, public Loader {
       return nb::cast<std::optional<std::vector<std::string>>>(listing().attr("reloaded")());
     });
   }
-  void trace(const std::shared_ptr<const Base>& copy, const std::vector<std::string>& names,
+  void trace(const std::shared_ptr<const LocalCopy>& copy, const std::vector<std::string>& names,
              bool is_subset) override {
     drain();
     with_gil([&] { listing().attr("trace")(Copy{copy}, names, is_subset); });
@@ -44,7 +44,7 @@ class PythonEngine final : public PythonArrays, public Loader {
   void confirm_all_but(const std::vector<std::string>& names) override {
     with_gil([&] { listing().attr("confirm_all_but")(names); });
   }
-  void reload(const std::shared_ptr<const Base>& copy) override {
+  void reload(const std::shared_ptr<const LocalCopy>& copy) override {
     drain();
     with_gil([&] { listing().attr("reload")(Copy{copy}); });
   }

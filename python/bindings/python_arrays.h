@@ -24,7 +24,7 @@ inline Shard to_shard(nb::handle block) {
 }
 
 // The methods are those of Catalog in _weights.py.
-class PythonArrays : public Target, public Resident, private Mover {
+class PythonArrays : public Target, public Resident, private DeviceCopier {
  public:
   enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
 
@@ -136,7 +136,7 @@ class PythonArrays : public Target, public Resident, private Mover {
 
   void replace(std::vector<Shard> shards, std::vector<Placement> placements, nb::object blocks) {
     arrays_ = std::make_unique<DeviceArrays>(std::move(shards), std::move(placements),
-                                             static_cast<Mover*>(this));
+                                             static_cast<DeviceCopier*>(this));
     blocks_ = std::move(blocks);
   }
 
@@ -144,23 +144,23 @@ class PythonArrays : public Target, public Resident, private Mover {
   auto with_mover(Call call) -> decltype(call(nb::handle())) {
     return with_gil([&] { return call(catalog_.attr("mover")); });
   }
-  std::uint8_t* bucket(std::size_t number) override {
-    return with_mover([&](nb::handle mover) {
-      return static_cast<std::uint8_t*>(pointer_in(mover.attr("bucket")(number, kBucketBytes)));
+  std::uint8_t* buffer(std::size_t number) override {
+    return with_mover([&](nb::handle copier) {
+      return static_cast<std::uint8_t*>(pointer_in(copier.attr("bucket")(number, kBufferBytes)));
     });
   }
-  void gather(std::span<const Range> ranges, std::size_t bucket) override {
-    with_mover([&](nb::handle mover) {
+  void gather(std::span<const Range> ranges, std::size_t buffer) override {
+    with_mover([&](nb::handle copier) {
       nb::list pieces;
       for (const Range& range : ranges)
         pieces.append(nb::make_tuple(blocks_[range.shard], range.first, range.bytes));
-      mover.attr("gather")(pieces, bucket);
+      copier.attr("gather")(pieces, buffer);
     });
   }
-  std::uint64_t scatter(const Scatter& job, std::size_t bucket) override {
-    return with_mover([&](nb::handle mover) {
-      return nb::cast<std::uint64_t>(mover.attr("scatter")(
-          blocks_[job.shard], job.origin, job.span, job.cell_bytes, job.count, job.runs, bucket));
+  std::uint64_t scatter(const Scatter& job, std::size_t buffer) override {
+    return with_mover([&](nb::handle copier) {
+      return nb::cast<std::uint64_t>(copier.attr("scatter")(
+          blocks_[job.shard], job.origin, job.span, job.cell_bytes, job.count, job.runs, buffer));
     });
   }
 

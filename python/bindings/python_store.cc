@@ -1,13 +1,12 @@
 #include <nanobind/stl/pair.h>
 
 #include <algorithm>
-#include <list>
-#include <mutex>
 
 #include "base/fail.h"
 #include "callback.h"
+#include "format/keys.h"
 #include "store/builtin.h"
-#include "stream/keys.h"
+#include "store/unfinished_downloads.h"
 
 namespace sparsesync::python {
 namespace {
@@ -33,7 +32,7 @@ class PythonStore final : public Store {
                             const Deadline& deadline) override {
     require_valid_key(key);
     range = clip(range, INT64_MAX - 1);
-    if (std::optional<Get> earlier = take_abandoned(key, range.offset)) {
+    if (std::optional<Get> earlier = abandoned_.take(key, range.offset)) {
       try {
         std::optional<Buffer> bytes = finish(*earlier, deadline);
         if (bytes && (bytes->size() >= range.length || bytes->size() < earlier->range.length)) {
@@ -99,23 +98,11 @@ class PythonStore final : public Store {
     try {
       return await_python(get.result, deadline, doing_);
     } catch (...) {
-      const std::lock_guard lock(mutex_);
       // A record may change, and a request that hangs must not hold up the next look at it.
-      if (get.result.valid() && keys::attempt_of(get.key)) abandoned_.push_back(std::move(get));
-      if (abandoned_.size() > kMostAbandoned) abandoned_.pop_front();
+      if (get.result.valid() && keys::attempt_of(get.key))
+        abandoned_.keep(get.key, get.range.offset, {get.key, get.range, std::move(get.result)});
       throw;
     }
-  }
-
-  std::optional<Get> take_abandoned(const std::string& key, std::uint64_t offset) {
-    const std::lock_guard lock(mutex_);
-    const auto found = std::find_if(abandoned_.begin(), abandoned_.end(), [&](const Get& get) {
-      return get.key == key && get.range.offset == offset;
-    });
-    if (found == abandoned_.end()) return std::nullopt;
-    Get get = std::move(*found);
-    abandoned_.erase(found);
-    return get;
   }
 
   static Held copy_of(Bytes content) {
@@ -134,8 +121,7 @@ class PythonStore final : public Store {
   std::string doing_;
   bool can_wait_;
   Held backend_;
-  std::mutex mutex_;
-  std::list<Get> abandoned_;
+  UnfinishedDownloads<Get> abandoned_{kMostAbandoned};
 };
 
 }  // namespace

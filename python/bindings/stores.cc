@@ -56,8 +56,8 @@ void bind_requests(nb::class_<Store>& store) {
 }
 
 // Apart from the store, so that the thread which fills it does not keep the store alive.
-struct InboxDoor {
-  std::shared_ptr<Inbox> inbox;
+struct ReceiverHandle {
+  std::shared_ptr<BroadcastReceiver> receiver;
 };
 
 void bind_broadcast(nb::module_& module) {
@@ -67,27 +67,30 @@ void bind_broadcast(nb::module_& module) {
     const auto broadcast = [held = hold(std::move(send))](Buffer message,
                                                           const Deadline& deadline) {
       call_python(
-          [held, shared = share(std::move(message))] {
+          [held, shared = to_shared(std::move(message))] {
             (*held)(nb::bytearray(shared.bytes.data(), shared.bytes.size()));
           },
           deadline, "broadcasting");
     };
     return make_broadcaster(broadcast, {std::move(name), keep, fallback.value_or(nullptr)});
   });
-  nb::class_<InboxDoor>(module, "Inbox")
-      .def("__init__",
-           [](InboxDoor* self, std::string name, std::uint64_t keep, const Fallback& fallback) {
-             new (self) InboxDoor{std::make_shared<Inbox>(
-                 BroadcastOptions{std::move(name), keep, fallback.value_or(nullptr)})};
-           })
-      .def("store", [](const InboxDoor& self) -> std::shared_ptr<Store> { return self.inbox; })
+  nb::class_<ReceiverHandle>(module, "Inbox")
+      .def(
+          "__init__",
+          [](ReceiverHandle* self, std::string name, std::uint64_t keep, const Fallback& fallback) {
+            new (self) ReceiverHandle{std::make_shared<BroadcastReceiver>(
+                BroadcastOptions{std::move(name), keep, fallback.value_or(nullptr)})};
+          })
+      .def("store",
+           [](const ReceiverHandle& self) -> std::shared_ptr<Store> { return self.receiver; })
       .def("deliver",
-           [](const InboxDoor& self, const nb::bytearray& message) {
+           [](const ReceiverHandle& self, const nb::bytearray& message) {
              const Bytes bytes(static_cast<const std::uint8_t*>(message.data()), message.size());
-             without_gil([&] { self.inbox->deliver(bytes); });
+             without_gil([&] { self.receiver->deliver(bytes); });
            })
-      .def("close",
-           [](const InboxDoor& self, std::string why) { self.inbox->close(std::move(why)); });
+      .def("close", [](const ReceiverHandle& self, std::string why) {
+        self.receiver->close(std::move(why));
+      });
 }
 
 }  // namespace

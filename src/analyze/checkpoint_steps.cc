@@ -7,7 +7,7 @@
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/series.h"
-#include "delta/intake.h"
+#include "tensor/matching.h"
 
 namespace sparsesync {
 namespace {
@@ -83,7 +83,7 @@ std::vector<std::string> labels_of(const std::vector<fs::path>& paths) {
   return {paths.begin(), paths.end()};
 }
 
-class CheckpointSteps final : public Steps {
+class CheckpointSteps final : public TrainingSteps {
  public:
   CheckpointSteps(std::vector<fs::path> paths, std::vector<std::string> notes)
       : paths_(std::move(paths)),
@@ -98,13 +98,13 @@ class CheckpointSteps final : public Steps {
   [[nodiscard]] std::size_t count() const override { return paths_.size() - 1; }
   [[nodiscard]] std::vector<std::string> notes() const override { return notes_; }
 
-  void visit(std::size_t number, Work& /*work*/,
-             const std::function<void(const Step&)>& visitor) override {
+  void visit(std::size_t number, CallContext& /*context*/,
+             const std::function<void(const TrainingStep&)>& visitor) override {
     const std::unique_ptr<Checkpoint> before = open(paths_[number]);
     const std::unique_ptr<Checkpoint> after = open(paths_[number + 1]);
     visitor({{labels_[number], labels_[number + 1]},
-             Layout(*before, schema_),
-             Layout(*after, schema_)});
+             TensorMap(*before, schema_),
+             TensorMap(*after, schema_)});
     before->advance();
     after->advance();
   }
@@ -114,8 +114,9 @@ class CheckpointSteps final : public Steps {
     auto checkpoint = std::make_unique<Checkpoint>(path);
     const std::string first_name = quote_path(paths_[0]);
     const std::string name = quote_path(path);
-    const Sides sides{first_name, name, "Name checkpoints of one model, saved in the same dtypes."};
-    require_expected(checkpoint->shards(), {&schema_, Casting::kNone, sides});
+    const MismatchWording wording{first_name, name,
+                                  "Name checkpoints of one model, saved in the same dtypes."};
+    require_match(checkpoint->shards(), {&schema_, Casting::kNone, wording});
     return checkpoint;
   }
 
@@ -127,8 +128,8 @@ class CheckpointSteps final : public Steps {
 
 }  // namespace
 
-std::unique_ptr<Steps> open_checkpoint_steps(std::vector<fs::path> paths,
-                                             std::optional<std::uint64_t> last) {
+std::unique_ptr<TrainingSteps> open_checkpoint_steps(std::vector<fs::path> paths,
+                                                     std::optional<std::uint64_t> last) {
   std::vector<std::string> notes;
   if (paths.size() == 1) paths = saved_in(paths[0], notes);
   if (last && *last < paths.size() - 1) {

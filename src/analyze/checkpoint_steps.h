@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "analyze/steps.h"
+#include "analyze/training_steps.h"
 #include "base/file.h"
 
 namespace sparsesync {
@@ -11,7 +11,7 @@ namespace sparsesync {
 // `paths` are checkpoints, oldest first, or one folder that they were saved into. Every header is
 // checked here, so that a mistake shows before the long part. Given `last`, only so many steps
 // count.
-std::unique_ptr<Steps> open_checkpoint_steps(std::vector<fs::path> paths,
-                                             std::optional<std::uint64_t> last);
+std::unique_ptr<TrainingSteps> open_checkpoint_steps(std::vector<fs::path> paths,
+                                                     std::optional<std::uint64_t> last);
 
 }  // namespace sparsesync

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "base/units.h"
+#include "analyze/units.h"
 
 namespace sparsesync {
 namespace {

@@ -3,9 +3,9 @@
 #include "analyze/change_marks.h"
 #include "analyze/trial.h"
 #include "backend/host/reading.h"
-#include "delta/intake.h"
-#include "delta/survey.h"
+#include "delta/digests.h"
 #include "format/bucket.h"
+#include "tensor/matching.h"
 
 namespace sparsesync {
 namespace {
@@ -41,7 +41,7 @@ void count_by_expert(const Experts& experts, const Box& tile,
 
 class Meter {
  public:
-  Meter(const Steps& steps, const MeasureOptions& options) : given_(steps.schema()) {
+  Meter(const TrainingSteps& steps, const MeasureOptions& options) : given_(steps.schema()) {
     result_.schema = cast_schema(given_.whole_shards(), {.dtype = options.dtype});
     result_.is_cast = result_.schema != given_;
     result_.f32_cells = f32_cells_if_most(given_);
@@ -55,14 +55,14 @@ class Meter {
     if (steps.count() > 1) marks_.emplace(given_, options.temporary_folder);
   }
 
-  void add(const Step& step, Work& work) {
+  void add(const TrainingStep& step, CallContext& context) {
     StepMeasurements& totals = result_.steps.emplace_back();
     totals.label = step.label;
     std::vector<bool> has_changed(given_.size());
     BucketBuilder buckets(result_.schema, 0, kGrowingBuckets,
                           [&](const Buffer& bucket) { totals.delta_bytes += bucket.size(); });
     map_chunks(
-        given_, parts_, work, {"comparing the weights"},
+        given_, parts_, context, {"comparing the weights"},
         [&](const Chunk& tile) { return measure_tile(step, tile); },
         [&](const Chunk& tile, const TileMeasurements& measured) {
           count(tile.tensor, measured, totals);
@@ -83,7 +83,7 @@ class Meter {
   Measurements finish() { return std::move(result_); }
 
  private:
-  TileMeasurements measure_tile(const Step& step, const Chunk& tile) {
+  TileMeasurements measure_tile(const TrainingStep& step, const Chunk& tile) {
     thread_local std::array<Buffer, 4> scratch;
     const DType given = given_[tile.tensor].dtype;
     const TensorSpec& sent = result_.schema[tile.tensor];
@@ -128,7 +128,7 @@ class Meter {
 
 }  // namespace
 
-Measurements measure(Steps& steps, const MeasureOptions& options) {
+Measurements measure(TrainingSteps& steps, const MeasureOptions& options) {
   Meter meter(steps, options);
   for (std::size_t number = 0; number < steps.count(); ++number) {
     // Fetching and verifying come before the comparison, and stand still.
@@ -141,10 +141,10 @@ Measurements measure(Steps& steps, const MeasureOptions& options) {
         options.call.on_progress(steps_done / static_cast<double>(steps.count()));
       }
     };
-    Work work(options.threads, Deadline(call));
-    steps.visit(number, work, [&](const Step& step) {
+    CallContext context(options.threads, Deadline(call));
+    steps.visit(number, context, [&](const TrainingStep& step) {
       is_comparing = true;
-      meter.add(step, work);
+      meter.add(step, context);
       is_comparing = false;
     });
   }

@@ -13,6 +13,6 @@ struct MeasureOptions {
 };
 
 // Reads both sides of each step once, a tile at a time.
-Measurements measure(Steps& steps, const MeasureOptions& options);
+Measurements measure(TrainingSteps& steps, const MeasureOptions& options);
 
 }  // namespace sparsesync

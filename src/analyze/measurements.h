@@ -7,7 +7,7 @@
 
 #include "analyze/precisions.h"
 #include "analyze/roles.h"
-#include "analyze/steps.h"
+#include "analyze/training_steps.h"
 
 // What was counted in a run. It grows with the tensors and with the steps, never with both at once.
 namespace sparsesync {

@@ -5,7 +5,7 @@
 
 #include "backend/host/reading.h"
 #include "base/raw.h"
-#include "delta/intake.h"
+#include "tensor/matching.h"
 
 namespace sparsesync {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "analyze/steps.h"
+#include "analyze/training_steps.h"
 #include "base/file.h"
 #include "sparsesync/store.h"
 
@@ -15,7 +15,8 @@ struct StreamStepsOptions {
 };
 
 // The retained versions that have the newest one's tensors. Each is verified before its visit.
-std::unique_ptr<Steps> open_stream_steps(std::shared_ptr<Store> store, StreamStepsOptions options,
-                                         const Deadline& deadline);
+std::unique_ptr<TrainingSteps> open_stream_steps(std::shared_ptr<Store> store,
+                                                 StreamStepsOptions options,
+                                                 const Deadline& deadline);
 
 }  // namespace sparsesync

@@ -5,7 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "base/units.h"
+#include "analyze/units.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {

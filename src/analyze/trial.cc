@@ -18,7 +18,7 @@ Seconds thread_time() {
 
 Buffer scan_and_encode(DType dtype, Bytes old_cells, Bytes new_cells, ChangeScan& scan) {
   scan.run(scan_format(dtype, Profile::kSmallest), old_cells, new_cells);
-  ReadAhead ahead(old_cells);
+  CachePrefetch ahead(old_cells);
   return scan.changes().count == 0 ? Buffer() : encode_chunk(scan, new_cells, ahead);
 }
 
@@ -48,7 +48,7 @@ Trial try_codec(const TensorSpec& tensor, const Box& tile, Bytes old_cells, Byte
   trial.payload = scan_and_encode(tensor.dtype, old_cells, new_cells, scan);
   (void)sums.of_cells(new_cells);
   const Seconds encoded = thread_time();
-  ReadAhead ahead(old_cells);
+  CachePrefetch ahead(old_cells);
   if (!trial.payload.empty()) decode_chunk(tensor.dtype, trial.payload, old_cells, ahead, decoded);
   (void)sums.of_cells(old_cells);
   trial.encoding = encoded - start;

@@ -31,11 +31,12 @@ void for_each_run(Backend::Parts parts, Locate locate, Run run) {
 
 template <typename Result, typename Job, typename Locate>
 std::vector<Result> join_runs(std::vector<Result> (Backend::*call)(const Job&, Backend::Parts,
-                                                                   Work&),
-                              const Job& job, Backend::Parts parts, Work& work, Locate locate) {
+                                                                   CallContext&),
+                              const Job& job, Backend::Parts parts, CallContext& context,
+                              Locate locate) {
   std::vector<Result> all;
   for_each_run(parts, locate, [&](Backend& one, Backend::Parts run) {
-    const std::vector<Result> some = (one.*call)(job, run, work);
+    const std::vector<Result> some = (one.*call)(job, run, context);
     all.insert(all.end(), some.begin(), some.end());
   });
   return all;
@@ -47,27 +48,29 @@ auto device_in(const Source& source) {
 
 class NearestBackend final : public Backend {
  public:
-  std::vector<Sum> read(const ReadJob& job, Parts parts, Work& work) override {
-    return join_runs(&Backend::read, job, parts, work, device_in(job.source));
+  std::vector<Sum> read(const ReadJob& job, Parts parts, CallContext& context) override {
+    return join_runs(&Backend::read, job, parts, context, device_in(job.source));
   }
 
-  std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts, Work& work) override {
-    return join_runs(&Backend::encode, job, parts, work, device_in(job.weights));
+  std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts,
+                                  CallContext& context) override {
+    return join_runs(&Backend::encode, job, parts, context, device_in(job.weights));
   }
 
-  std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts, Work& work) override {
-    return join_runs(&Backend::replay, job, parts, work,
+  std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts,
+                                   CallContext& context) override {
+    return join_runs(&Backend::replay, job, parts, context,
                      [&](const Part& part) { return replaying_device(job.live, part.tensor); });
   }
 
-  void note(const NoteJob& job, Parts parts, Work& work) override {
+  void note(const NoteJob& job, Parts parts, CallContext& context) override {
     for_each_run(parts, device_in(job.after),
-                 [&](Backend& one, Parts run) { one.note(job, run, work); });
+                 [&](Backend& one, Parts run) { one.note(job, run, context); });
   }
 
-  void cast(const CastJob& job, Parts parts, Work& work) override {
+  void cast(const CastJob& job, Parts parts, CallContext& context) override {
     for_each_run(parts, device_in(job.working),
-                 [&](Backend& one, Parts run) { one.cast(job, run, work); });
+                 [&](Backend& one, Parts run) { one.cast(job, run, context); });
   }
 };
 
@@ -79,7 +82,7 @@ Backend& backend() {
 }
 
 // Shards that overlap must be written one after the other, which a device's patch is not.
-cuda::Device* replaying_device(const Layout& live, std::size_t tensor) {
+cuda::Device* replaying_device(const TensorMap& live, std::size_t tensor) {
   std::optional<cuda::Device*> common;
   for (const std::size_t shard : live.shards(tensor)) {
     const ShardInfo& info = live.source().shards()[shard];

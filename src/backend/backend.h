@@ -1,32 +1,20 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <span>
 #include <vector>
 
-#include "backend/chain.h"
 #include "backend/change_log.h"
 #include "backend/patch.h"
 #include "backend/residence.h"
+#include "backend/tile_source.h"
+#include "backend/undo_log.h"
+#include "format/bucket.h"
 #include "tensor/chunks.h"
 
 // The seam between what is to be done with some parts of the weights, and who computes it. A result
-// has an item for each part. Callbacks run on the calling thread, unless they say otherwise.
+// has an item for each part.
 namespace sparsesync {
-
-// Receives a copy of the weights.
-class Sink {
- public:
-  virtual ~Sink() = default;
-  // Returns the block's slot. It may be asked about a tensor again. `device` holds the block, and
-  // is null for the host.
-  virtual std::size_t admit(const TensorSpec& tensor, const Box& block, cuda::Device* device) = 0;
-  // Several threads may write disjoint boxes at once.
-  virtual void overwrite(std::size_t slot, const Box& box, Bytes cells) = 0;
-  // The copy, with a shard for each slot, if a device may write it in place.
-  [[nodiscard]] virtual const Source* slots() const { return nullptr; }
-};
 
 // Reads each part's shard in the schema's dtype.
 struct ReadJob {
@@ -37,25 +25,16 @@ struct ReadJob {
   bool wants_sums = true;
 };
 
-// Old weights that move on to the new ones as those are encoded.
-class Baseline {
- public:
-  virtual ~Baseline() = default;
-  virtual void advance(const BlockPatch& patch) = 0;  // Any thread may call.
-  virtual void advance(Patch patch) = 0;
-};
-
 // A replica is only summed.
 struct EncodeJob {
   const Source& weights;
   const Schema& schema;
-  const Layout* old = nullptr;  // Null for an anchor.
-  Baseline* baseline = nullptr;
+  const TensorMap* old = nullptr;  // Null for an anchor.
+  UndoLog* undo_log = nullptr;     // If `old` is a snapshot that is to move on to the weights.
   Profile profile = Profile::kSmallest;
   const std::vector<bool>& is_twin;  // For each tensor: another tensor's chunks serve it.
   const std::vector<bool>& is_lost;  // For each tensor, or empty: it has no old values.
-  // Gets the chunks that have changes, in order.
-  std::function<void(const Part&, std::uint64_t tile, Bytes payload, std::uint64_t changed)> add;
+  BucketBuilder& buckets;            // Gets the chunks that have changes, in order.
 
   [[nodiscard]] bool is_relative(const Part& part) const {
     return old != nullptr && !part.is_replica && (is_lost.empty() || !is_lost[part.tensor]);
@@ -71,31 +50,14 @@ struct EncodedPart {
   std::uint64_t changed = 0;
 };
 
-// What a chunk of the live weights lacks of a chain's result.
-struct TilePatch {
-  Sum live_sum;
-  Sum new_sum;
-  bool decodes = true;
-  std::vector<BlockPatch> patches;  // For each shard that differs from the result.
-};
-
-// For a replay that overlaps the arrival of its payloads.
-struct ReplayHooks {
-  BeforeWave before_wave;     // It may add to the chain's payloads.
-  double changed_share = 0;   // In the last delta, for as long as its payloads cannot tell.
-  bool base_is_near = false;  // The live weights are likely to differ little from the chain's base.
-  // A tile's result, if the host has worked it out already. Any thread calls it.
-  std::function<std::optional<TilePatch>(const Chain&, const Chunk&)> recall;
-};
-
-// Compares the live weights with a chain's result. Each difference goes to `keep`, or else is
+// Compares the live weights with a chain's result. Each difference goes to `patch`, or else is
 // written to `target` at once.
 struct ReplayJob {
   const Chain& chain;
-  const Layout& live;
+  const TensorMap& live;
   std::string_view doing;
-  const ReplayHooks& hooks;
-  std::function<void(std::size_t tensor, ChunkPatch)> keep;
+  TileSource* source = nullptr;  // Of the chain, if that may be incomplete.
+  Patch* patch = nullptr;
   Target* target = nullptr;
 };
 
@@ -131,17 +93,19 @@ class Backend {
 
   virtual ~Backend() = default;
 
-  virtual std::vector<Sum> read(const ReadJob& job, Parts parts, Work& work) = 0;
-  virtual std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts, Work& work) = 0;
-  virtual std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts, Work& work) = 0;
-  virtual void note(const NoteJob& job, Parts parts, Work& work) = 0;
-  virtual void cast(const CastJob& job, Parts parts, Work& work) = 0;
+  virtual std::vector<Sum> read(const ReadJob& job, Parts parts, CallContext& context) = 0;
+  virtual std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts,
+                                          CallContext& context) = 0;
+  virtual std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts,
+                                           CallContext& context) = 0;
+  virtual void note(const NoteJob& job, Parts parts, CallContext& context) = 0;
+  virtual void cast(const CastJob& job, Parts parts, CallContext& context) = 0;
 };
 
 // Gives each part to the back end that computes where the part lies.
 Backend& backend();
 
 // The device that would replay a tensor, or null for the host.
-cuda::Device* replaying_device(const Layout& live, std::size_t tensor);
+cuda::Device* replaying_device(const TensorMap& live, std::size_t tensor);
 
 }  // namespace sparsesync

@@ -8,7 +8,7 @@ namespace {
 
 void decode_over(DType dtype, Bytes payload, std::span<std::uint8_t> cells) {
   thread_local DecodedChunk decoded;
-  ReadAhead ahead(cells);
+  CachePrefetch ahead(cells);
   decode_chunk(dtype, payload, cells, ahead, decoded);
   if (decoded.is_sparse) {
     decoded.changes.apply_to(cells.data(), cell_bytes(dtype));
@@ -44,13 +44,13 @@ void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::ui
 }  // namespace
 
 Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
-               std::shared_ptr<const Base> base) {
+               std::shared_ptr<const LocalCopy> local_copy) {
   const std::shared_ptr<const Payloads> last = deltas.back();
-  const Start start{base ? Origin::kBase : Origin::kLive};
+  const Start start{local_copy ? Origin::kLocalCopy : Origin::kLive};
   return {last->schema(),
           last->table().digests,
           std::vector<Start>(last->schema()->size(), start),
-          std::move(base),
+          std::move(local_copy),
           nullptr,
           std::move(deltas)};
 }
@@ -76,8 +76,8 @@ Bytes Chain::replay(const Chunk& chunk, Bytes live, Buffer& scratch) const {
     }
   }
   Bytes current = live;
-  if (start.origin == Origin::kBase) {
-    current = base->layout.read(chunk.tensor, chunk.box, scratch);
+  if (start.origin == Origin::kLocalCopy) {
+    current = local_copy->map.read(chunk.tensor, chunk.box, scratch);
   } else if (start.origin == Origin::kAnchor) {
     std::memset(cells.data(), 0, bytes);
     apply_payloads(*anchor, chunk, cells);

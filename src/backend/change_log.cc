@@ -5,22 +5,16 @@
 namespace sparsesync {
 
 std::vector<Part> ChangeLog::Scope::parts_of(const std::vector<ShardInfo>& shards) const {
-  Differences ignored;
-  const auto tensors = match_shards(shards, schema, casting, ignored);
-  std::map<std::tuple<std::size_t, Shape, Shape>, Part> found;
-  for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-    if (!tensors[shard]) continue;
-    const Box& box = shards[shard].box;
-    const std::tuple block(*tensors[shard], box.offset, box.extent);
-    if (blocks.contains(block)) found.emplace(block, Part{*tensors[shard], box, shard});
-  }
-  std::vector<Part> parts;
-  parts.reserve(found.size());
-  for (auto& entry : found) parts.push_back(std::move(entry.second));
+  std::vector<Part> parts =
+      match_shards(shards, {.schema = &schema, .casting = casting, .coverage = Coverage::kPart})
+          .parts;
+  std::erase_if(parts, [&](const Part& part) {
+    return part.is_replica || !blocks.contains({part.tensor, part.box.offset, part.box.extent});
+  });
   return parts;
 }
 
-void ChangeLog::follow(const Layout* published, Casting casting) {
+void ChangeLog::follow(const TensorMap* published, Casting casting) {
   pages_.clear();
   scope_.reset();
   if (published == nullptr) return;

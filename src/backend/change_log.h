@@ -15,7 +15,7 @@
 namespace sparsesync {
 
 // The changed cells of some live weights and their first old bits: all that it takes to see the
-// weights as they were. Calls need a turn, except that any thread may use the const ones during it.
+// weights as they were. Calls need its mutex, under which any thread may use the const ones.
 class ChangeLog {
  public:
   // The blocks that a publisher codes.
@@ -31,7 +31,7 @@ class ChangeLog {
   using Pages = std::map<std::pair<std::size_t, std::uint64_t>, std::vector<ChunkPatch>>;
 
   // Starts afresh. With null, there is nothing to note.
-  void follow(const Layout* published, Casting casting);
+  void follow(const TensorMap* published, Casting casting);
   [[nodiscard]] const std::shared_ptr<const Scope>& scope() const { return scope_; }
 
   [[nodiscard]] std::span<const ChunkPatch> entries(std::size_t tensor, std::uint64_t tile) const;
@@ -46,7 +46,7 @@ class ChangeLog {
 
   [[nodiscard]] std::uint64_t bytes() const;
 
-  Turnstile turnstile;
+  CallMutex mutex;
   std::atomic<bool> has_publisher = false;
   std::vector<std::string> missed;
   DeviceUse device_use;  // Of the steps that no report has counted yet.

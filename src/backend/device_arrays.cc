@@ -13,13 +13,13 @@
 namespace sparsesync {
 
 DeviceArrays::DeviceArrays(std::vector<Shard> shards, std::vector<Placement> placements,
-                           Mover* mover)
+                           DeviceCopier* copier)
     : arrays_(std::move(shards)), placements_(std::move(placements)) {
   std::vector<int> numbers;
   numbers.reserve(placements_.size());
   for (const Placement& placement : placements_) numbers.push_back(placement.moved_from);
   if (std::ranges::all_of(numbers, [](int one) { return one == MovedCells::kNotMoved; })) return;
-  moved_ = std::make_unique<MovedCells>(arrays_, std::move(numbers), *mover);
+  moved_ = std::make_unique<MovedCells>(arrays_, std::move(numbers), *copier);
 }
 
 bool DeviceArrays::suits_kernels(const TensorView& view) {

@@ -10,9 +10,10 @@ namespace sparsesync {
 
 // Where one shard's memory is. With neither member set, that is the host.
 struct Placement {
-  cuda::Device* device = nullptr;          // Kernels reach it.
-  std::optional<cuda::Stream> stream;      // As in Residence.
-  int moved_from = MovedCells::kNotMoved;  // Or else a Mover does, on the device of this number.
+  cuda::Device* device = nullptr;      // Kernels reach it.
+  std::optional<cuda::Stream> stream;  // As in Residence.
+  int moved_from =
+      MovedCells::kNotMoved;  // Or else a DeviceCopier does, on the device of this number.
 };
 
 // Strided views, of which any may be on a device.
@@ -20,7 +21,7 @@ class DeviceArrays : public Target, public Resident {
  public:
   DeviceArrays() = default;
   // A mover is needed if a shard is moved, and must outlive this.
-  DeviceArrays(std::vector<Shard> shards, std::vector<Placement> placements, Mover* mover);
+  DeviceArrays(std::vector<Shard> shards, std::vector<Placement> placements, DeviceCopier* copier);
   DeviceArrays(const DeviceArrays&) = delete;
   DeviceArrays& operator=(const DeviceArrays&) = delete;
 

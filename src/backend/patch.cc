@@ -1,5 +1,6 @@
 #include "backend/patch.h"
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 
@@ -24,7 +25,33 @@ std::uint64_t write_on_host(std::span<const BlockPatch> patches, Target& target,
 
 }  // namespace
 
+Patch::Patch(std::uint64_t budget_bytes, std::vector<bool> is_essential)
+    : budget_bytes_(budget_bytes), is_essential_(std::move(is_essential)) {}
+
 void Patch::add(ChunkPatch chunk) {
+  const std::size_t shard = std::visit([](const auto& patch) { return patch.shard; }, chunk);
+  changed_shards_.insert(changed_shards_.end(), shard);
+  if (is_complete_ || is_essential_[shard]) keep(std::move(chunk));
+  expect(0);
+}
+
+void Patch::expect(std::uint64_t more_bytes) {
+  if (!is_complete_ || bytes_ + more_bytes <= budget_bytes_) return;
+  is_complete_ = false;
+  keep_only(is_essential_, true);
+}
+
+void Patch::drop(const std::vector<bool>& is_dropped) {
+  std::erase_if(changed_shards_, [&](std::size_t shard) { return is_dropped[shard]; });
+  keep_only(is_dropped, false);
+}
+
+bool Patch::changes_any(std::span<const std::size_t> shards) const {
+  return std::ranges::any_of(shards,
+                             [&](std::size_t shard) { return changed_shards_.contains(shard); });
+}
+
+void Patch::keep(ChunkPatch chunk) {
   bytes_ += memory_bytes(chunk);
   if (auto* patch = std::get_if<cuda::DevicePatch>(&chunk)) {
     cuda::PatchTable& table = on_devices_[&patch->memory->device];
@@ -34,14 +61,14 @@ void Patch::add(ChunkPatch chunk) {
   }
 }
 
-void Patch::drop_shards(const std::function<bool(std::size_t)>& is_dropped) {
-  Patch all = std::exchange(*this, {});
-  for (BlockPatch& patch : all.on_host_) {
-    if (!is_dropped(patch.shard)) add(std::move(patch));
+void Patch::keep_only(const std::vector<bool>& marks, bool mark) {
+  bytes_ = 0;
+  for (BlockPatch& patch : std::exchange(on_host_, {})) {
+    if (marks[patch.shard] == mark) keep(std::move(patch));
   }
-  for (const auto& [device, table] : all.on_devices_) {
+  for (const auto& [device, table] : std::exchange(on_devices_, {})) {
     for (const cuda::DevicePatch& patch : table.patches()) {
-      if (!is_dropped(patch.shard)) add(patch);
+      if (marks[patch.shard] == mark) keep(patch);
     }
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "backend/cuda/patch_table.h"
@@ -12,9 +12,21 @@ namespace sparsesync {
 // The changes of any number of chunks, each in the memory of the back end that found them.
 class Patch {
  public:
-  void add(ChunkPatch chunk);
-  void drop_shards(const std::function<bool(std::size_t shard)>& is_dropped);
+  // One that keeps every change.
+  Patch() = default;
+  // One that turns incomplete once it passes its budget, and then keeps only the changes of the
+  // shards that `is_essential` marks.
+  Patch(std::uint64_t budget_bytes, std::vector<bool> is_essential);
 
+  void add(ChunkPatch chunk);
+  // Turns incomplete now, if so many more bytes would pass the budget.
+  void expect(std::uint64_t more_bytes);
+  // Forgets that the marked shards change.
+  void drop(const std::vector<bool>& is_dropped);
+
+  [[nodiscard]] bool is_complete() const { return is_complete_; }
+  // Whether a change of one of the shards was added, kept or not.
+  [[nodiscard]] bool changes_any(std::span<const std::size_t> shards) const;
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
   // All of it, for a target that has nothing on a device.
   [[nodiscard]] const std::vector<BlockPatch>& on_host() const { return on_host_; }
@@ -25,6 +37,13 @@ class Patch {
   std::uint64_t write(Target& target, Direction direction, ThreadPool& pool);
 
  private:
+  void keep(ChunkPatch chunk);
+  void keep_only(const std::vector<bool>& marks, bool mark);
+
+  std::uint64_t budget_bytes_ = UINT64_MAX;
+  std::vector<bool> is_essential_;
+  bool is_complete_ = true;
+  std::set<std::size_t> changed_shards_;
   std::vector<BlockPatch> on_host_;
   std::map<cuda::Device*, cuda::PatchTable> on_devices_;
   std::uint64_t bytes_ = 0;

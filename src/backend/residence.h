@@ -17,7 +17,7 @@ struct Residence {
   const TensorView* view = nullptr;
   // The stream whose queued work comes first. Absent for the library's own memory.
   std::optional<cuda::Stream> stream;
-  const ChangeLog* undone = nullptr;  // Changes that are taken back as the cells are read.
+  const ChangeLog* rewound = nullptr;  // Changes that are taken back as the cells are read.
 };
 
 // A Source that is also one of these tells the back ends about its memory.

@@ -64,7 +64,7 @@ fs::path default_temporary_folder() {
   return from_environment != nullptr && *from_environment != '\0' ? from_environment : "/tmp";
 }
 
-SharedBytes share(Buffer buffer) {
+SharedBytes to_shared(Buffer buffer) {
   auto owner = std::make_shared<const Buffer>(std::move(buffer));
   return {*owner, owner};
 }

@@ -26,7 +26,7 @@ struct SharedBytes {
   std::shared_ptr<const void> owner;
 };
 
-SharedBytes share(Buffer buffer);
+SharedBytes to_shared(Buffer buffer);
 
 // An open regular file. Reading by offset reports a file that shrank, where a mapping would crash.
 // New files get the permissions that the umask allows.

@@ -9,8 +9,6 @@ namespace sparsesync {
 
 [[nodiscard]] bool is_present(const fs::path& path);  // True for a broken link too.
 [[nodiscard]] bool is_folder(const fs::path& path);
-// Every layer that is given a folder can so tell a user that it is a store.
-[[nodiscard]] bool holds_stream(const fs::path& folder);
 // Whether `name` is one path component, so that it cannot lead out of a folder.
 [[nodiscard]] bool is_plain_name(std::string_view name);
 

@@ -119,12 +119,4 @@ void JsonFields::reject(const char* key) const {
   fail_damaged(what_, fmt::format("the field '{}' is missing or invalid", key));
 }
 
-Buffer make_json_frame(FrameKind kind, const Json& object) {
-  return make_frame(kind, bytes_of(object.dump()));
-}
-
-Json parse_json_frame(Bytes frame, FrameKind kind, std::string_view what) {
-  return parse_json_object(text_of(only_frame(frame, kind, what).body), what);
-}
-
 }  // namespace sparsesync

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/frame.h"
+#include "sparsesync/bytes.h"
 
 namespace sparsesync {
 
@@ -36,8 +36,5 @@ class JsonFields {
   const Json& object_;
   std::string_view what_;
 };
-
-Buffer make_json_frame(FrameKind kind, const Json& object);
-Json parse_json_frame(Bytes frame, FrameKind kind, std::string_view what);
 
 }  // namespace sparsesync

@@ -5,7 +5,6 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
-#include "base/raw.h"
 
 namespace sparsesync {
 namespace {
@@ -13,14 +12,6 @@ namespace {
 constexpr const char* kTokenVariable = "SPARSESYNC_TOKEN";
 constexpr std::string_view kSpace = " \t\r\n";
 constexpr std::size_t kLongestToken = 4096;
-
-// Editors on Windows add a mark, and PowerShell writes UTF-16.
-std::string without_encoding_marks(std::string text) {
-  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
-  if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return text;
-  std::erase(text, '\0');
-  return text.substr(2);
-}
 
 // With a port or without.
 bool ends_like_a_host(std::string_view authority) {
@@ -69,7 +60,7 @@ std::string find_token(const std::optional<fs::path>& file) {
   }
   const Buffer content = File(*file, File::Mode::kRead).read_all(limits::kMiB);
   std::string token =
-      checked_token(without_encoding_marks(std::string(text_of(content))), quote_path(*file));
+      checked_token(decode_text_file(content, quote_path(*file)), quote_path(*file));
   if (token.empty()) fail<std::invalid_argument>("the token file {} is empty", quote_path(*file));
   return token;
 }

@@ -17,7 +17,7 @@ constexpr std::uint64_t kSegmentBytes = 256 * limits::kMiB;
 SharedBytes Spool::keep(Buffer bytes) {
   if (memory_bytes_ + bytes.capacity() <= kMemoryBytes) {
     memory_bytes_ += bytes.capacity();
-    return share(std::move(bytes));
+    return to_shared(std::move(bytes));
   }
   if (!segment_ || segment_used_ + bytes.size() > mapping_.bytes.size()) {
     if (folder_) make_folders(*folder_);

@@ -1,12 +1,16 @@
 #include "base/text.h"
 
+#include <iconv.h>
+
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 
+#include "base/fail.h"
 #include "base/secrets.h"
+#include "base/wire.h"
 
 namespace sparsesync {
 namespace {
@@ -85,6 +89,26 @@ std::string quote_some(std::span<const std::string> texts) {
   for (std::size_t i = 0; i < shown; ++i) out += (i == 0 ? "" : ", ") + quote(texts[i]);
   if (texts.size() > shown) out += fmt::format(" and {} more", texts.size() - shown);
   return out;
+}
+
+std::string decode_text_file(Bytes content, std::string_view what) {
+  std::string text(text_of(content));
+  if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
+  if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return text;
+  std::string converted(2 * text.size(), '\0');
+  char* in = text.data();
+  char* out = converted.data();
+  std::size_t in_left = text.size();
+  std::size_t out_left = converted.size();
+  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    fail<UnsupportedError>("{} is in UTF-16. Save it as UTF-8.", what);
+  }
+  ::iconv(converter, &in, &in_left, &out, &out_left);
+  ::iconv_close(converter);
+  if (in_left != 0) fail_damaged(what, "its UTF-16 is invalid");
+  converted.resize(converted.size() - out_left);
+  return converted;
 }
 
 }  // namespace sparsesync

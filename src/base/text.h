@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "sparsesync/bytes.h"
+
 namespace sparsesync {
 
 bool is_utf8(std::string_view text);
@@ -15,5 +17,8 @@ std::string printable(std::string_view text);
 std::string quote(std::string_view text);
 // "'a', 'b' and 3 more".
 std::string quote_some(std::span<const std::string> texts);
+
+// What a text file says, in UTF-8. Editors on Windows add a mark, and PowerShell writes UTF-16.
+std::string decode_text_file(Bytes content, std::string_view what);
 
 }  // namespace sparsesync

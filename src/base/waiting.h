@@ -10,13 +10,16 @@
 
 namespace sparsesync {
 
+// How often a wait looks at its deadline.
+inline constexpr std::chrono::milliseconds kDeadlineInterval{20};
+
 // Waits until `ready`, or throws TimeoutError. The lock is dropped around the deadline's callback.
 template <typename Ready>
 void wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, Ready ready,
                 const Deadline& deadline, std::string_view doing) {
   if (ready()) return;
   const Deadline bounded = deadline.for_waiting();
-  while (!changed.wait_for(lock, std::chrono::milliseconds(20), ready)) {
+  while (!changed.wait_for(lock, kDeadlineInterval, ready)) {
     lock.unlock();
     bounded.check(doing);
     lock.lock();
@@ -40,39 +43,39 @@ void wait_at_most(Seconds longest, std::condition_variable& changed,
 }
 
 // A mutex for long calls: waiting for it honours a deadline.
-class Turnstile {
- public:
-  class [[nodiscard]] Turn {
-   public:
-    Turn(Turnstile& turnstile, const Deadline& deadline) : turnstile_(turnstile) {
-      std::unique_lock lock(turnstile.mutex_);
-      wait_until(
-          turnstile.freed_, lock, [&] { return !turnstile.taken_; }, deadline,
-          "waiting for another thread's call to end");
-      turnstile.taken_ = true;
-      number_ = ++turnstile.turns_;
-    }
-    ~Turn() {
-      const std::lock_guard lock(turnstile_.mutex_);
-      turnstile_.taken_ = false;
-      turnstile_.freed_.notify_one();
-    }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+class CallMutex {
+  friend class CallLock;
 
-    // One more than that of the turn before.
-    [[nodiscard]] std::uint64_t number() const { return number_; }
-
-   private:
-    Turnstile& turnstile_;
-    std::uint64_t number_ = 0;
-  };
-
- private:
   std::mutex mutex_;
   std::condition_variable freed_;
-  bool taken_ = false;
-  std::uint64_t turns_ = 0;
+  bool is_taken_ = false;
+  std::uint64_t locks_ = 0;
+};
+
+class [[nodiscard]] CallLock {
+ public:
+  CallLock(CallMutex& mutex, const Deadline& deadline) : owner_(mutex) {
+    std::unique_lock lock(owner_.mutex_);
+    wait_until(
+        owner_.freed_, lock, [&] { return !owner_.is_taken_; }, deadline,
+        "waiting for another thread's call to end");
+    owner_.is_taken_ = true;
+    number_ = ++owner_.locks_;
+  }
+  ~CallLock() {
+    const std::lock_guard lock(owner_.mutex_);
+    owner_.is_taken_ = false;
+    owner_.freed_.notify_one();
+  }
+  CallLock(const CallLock&) = delete;
+  CallLock& operator=(const CallLock&) = delete;
+
+  // One more than that of the mutex's lock before, so a holder can tell if others came between.
+  [[nodiscard]] std::uint64_t number() const { return number_; }
+
+ private:
+  CallMutex& owner_;
+  std::uint64_t number_ = 0;
 };
 
 }  // namespace sparsesync

@@ -58,7 +58,7 @@ Split split_by_size(const Schema& schema, std::uint64_t file_bytes) {
 }
 
 DraftCheckpoint::DraftCheckpoint(Split split, ChainSource& source, const Schema& schema,
-                                 const fs::path& drafts, Work& work)
+                                 const fs::path& drafts, CallContext& context)
     : split_(std::move(split)), schema_(schema), slots_(schema.size()) {
   sweep_drafts(drafts);
   for (const auto& [name, layout] : split_.files) {
@@ -69,7 +69,7 @@ DraftCheckpoint::DraftCheckpoint(Split split, ChainSource& source, const Schema&
     }
   }
   if (split_.index) drafts_.emplace_back(drafts).file().write_at(0, split_.index->second);
-  source.require_digests(survey(source, work, {.expected = {&schema}, .copy_to = this}).digests);
+  source.require_digests(add_up(schema, sum_weights(source, {&schema}, this, context)));
   // Flushing first keeps the renames close together.
   for (const DraftFile& draft : drafts_) draft.file().sync();
 }

@@ -7,7 +7,7 @@
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
 #include "delta/chain_source.h"
-#include "delta/survey.h"
+#include "delta/digests.h"
 
 namespace sparsesync {
 
@@ -29,7 +29,7 @@ class DraftCheckpoint final : private Sink {
  public:
   // `drafts` is a folder on the file system where the checkpoint is to go.
   DraftCheckpoint(Split split, ChainSource& source, const Schema& schema, const fs::path& drafts,
-                  Work& work);
+                  CallContext& context);
 
   [[nodiscard]] const Split& split() const { return split_; }
   // Replaces names, never contents, so a file that another name links to does not change.

@@ -3,7 +3,7 @@
 #include "base/fail.h"
 #include "checkpoint/draft_checkpoint.h"
 #include "checkpoint/side_files.h"
-#include "delta/survey.h"
+#include "delta/digests.h"
 
 namespace sparsesync {
 namespace {
@@ -41,7 +41,7 @@ void require_no_other_weights(const fs::path& folder, const Split& split) {
 }
 
 Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& base,
-                 const std::vector<fs::path>& paths, Work& work) {
+                 const std::vector<fs::path>& paths, CallContext& context) {
   std::vector<std::shared_ptr<const Payloads>> deltas;
   deltas.reserve(paths.size());
   for (const fs::path& path : paths) deltas.push_back(read_delta_file(path));
@@ -52,10 +52,11 @@ Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& 
   }
   const std::string base_name = quote_path(base);
   const std::string first_name = quote_path(paths[0]);
-  auto start = std::make_shared<const Base>(checkpoint, deltas[0]->schema());
-  start->layout.differences().require_none(
+  auto start = std::make_shared<const LocalCopy>(checkpoint, deltas[0]->schema());
+  start->map.differences().require_none(
       {first_name, base_name, "Apply it to the model that it was made from."});
-  require_base(deltas[0]->table(), survey(*checkpoint, work).digest(), base_name, first_name);
+  require_base(deltas[0]->table(), digest_weights(*checkpoint, context).digest(), base_name,
+               first_name);
   for (std::size_t i = 1; i < deltas.size(); ++i) {
     if (*deltas[i]->schema() == *start->schema) continue;
     fail_damaged(quote_path(paths[i]), "its tensors are not those that it leads from");
@@ -64,17 +65,18 @@ Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& 
 }
 
 void write_file(const Checkpoint& base, ChainSource& source, const Schema& schema,
-                const fs::path& out, Work& work) {
+                const fs::path& out, CallContext& context) {
   require_replaceable(out);
   Split split = base.members().size() == 1 ? split_like(base) : split_by_size(schema, UINT64_MAX);
   split.files[0].first = out.filename();
   split.index.reset();
   make_folders(folder_of(out));
-  DraftCheckpoint(std::move(split), source, schema, folder_of(out), work).install(folder_of(out));
+  DraftCheckpoint(std::move(split), source, schema, folder_of(out), context)
+      .install(folder_of(out));
 }
 
 void write_folder(const Checkpoint& base, ChainSource& source, const Schema& schema,
-                  const fs::path& out, Work& work) {
+                  const fs::path& out, CallContext& context) {
   Split split = split_like(base);
   const Listing& listing = base.listing();
   const bool is_in_place = is_same_file(out, listing.folder);
@@ -82,7 +84,7 @@ void write_folder(const Checkpoint& base, ChainSource& source, const Schema& sch
   const SideFiles side_files =
       listing.is_single_file || is_in_place ? SideFiles() : read_side_files(listing.folder);
   make_folders(out);
-  DraftCheckpoint draft(std::move(split), source, schema, out, work);
+  DraftCheckpoint draft(std::move(split), source, schema, out, context);
   for (const auto& [name, content] : side_files) replace_file(out / name, content, out);
   draft.install(out);
 }
@@ -120,20 +122,20 @@ std::shared_ptr<const Payloads> read_delta_file(const fs::path& path) {
 
 Hash128 apply_files(const fs::path& base, const std::vector<fs::path>& deltas, const fs::path& out,
                     const ApplyOptions& options) {
-  Work work(options.threads, Deadline(options.call));
+  CallContext context(options.threads, Deadline(options.call));
   const auto checkpoint = std::make_shared<Checkpoint>(base);
   for (const fs::path& delta : deltas) {
     if (!is_same_file(delta, out)) continue;
     fail<ConflictError>("the output {} is one of the deltas. Name another file.", quote_path(out));
   }
-  Chain chain = read_chain(checkpoint, base, deltas, work);
+  Chain chain = read_chain(checkpoint, base, deltas, context);
   const std::shared_ptr<const Schema> schema = chain.schema;
   const Hash128 digest = chain.deltas.back()->table().to;
   ChainSource source(std::move(chain));
   const bool wants_folder =
       is_folder(out) || !out.has_filename() ||
       (!checkpoint->listing().is_single_file && out.extension() != ".safetensors");
-  (wants_folder ? write_folder : write_file)(*checkpoint, source, *schema, out, work);
+  (wants_folder ? write_folder : write_file)(*checkpoint, source, *schema, out, context);
   return digest;
 }
 

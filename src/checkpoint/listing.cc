@@ -1,7 +1,5 @@
 #include "checkpoint/listing.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
@@ -12,29 +10,13 @@
 #include "base/folder.h"
 #include "base/json.h"
 #include "base/wire.h"
+#include "format/keys.h"
 
 namespace sparsesync {
 namespace {
 
 constexpr std::string_view kFileSuffix = ".safetensors";
 constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
-
-std::string from_utf16(std::string text, std::string_view what) {
-  std::string converted(2 * text.size(), '\0');
-  char* in = text.data();
-  char* out = converted.data();
-  std::size_t in_left = text.size();
-  std::size_t out_left = converted.size();
-  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
-    fail<UnsupportedError>("{} is in UTF-16. Save it as UTF-8.", what);
-  }
-  ::iconv(converter, &in, &in_left, &out, &out_left);
-  ::iconv_close(converter);
-  if (in_left != 0) fail_damaged(what, "its UTF-16 is invalid");
-  converted.resize(converted.size() - out_left);
-  return converted;
-}
 
 bool has(const std::vector<std::string>& names, std::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
@@ -131,11 +113,7 @@ Listing list_checkpoint(const fs::path& path) {
 }
 
 WeightMap parse_weight_map(Bytes index, std::string_view what) {
-  std::string text(text_of(index));
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    text = from_utf16(std::move(text), what);
-  }
-  const Json parsed = parse_json_object(text, what);
+  const Json parsed = parse_json_object(decode_text_file(index, what), what);
   WeightMap weight_map;
   for (const auto& entry : JsonFields(parsed, what).object("weight_map").items()) {
     if (!entry.value().is_string()) fail_damaged(what, "a file name is not text");
@@ -171,6 +149,10 @@ std::vector<std::string> list_weights_files(const fs::path& folder) {
 
 std::string shard_file_name(std::size_t number, std::size_t count) {
   return fmt::format("model-{:05}-of-{:05}{}", number, count, kFileSuffix);
+}
+
+bool holds_stream(const fs::path& folder) {
+  return is_folder(folder / keys::kManifests);
 }
 
 }  // namespace sparsesync

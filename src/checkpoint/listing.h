@@ -35,4 +35,7 @@ Buffer make_index(const WeightMap& weight_map, std::uint64_t total_bytes);
 std::vector<std::string> list_weights_files(const fs::path& folder);
 std::string shard_file_name(std::size_t number, std::size_t count);
 
+// So that a user who gave a store in place of a checkpoint can be told so.
+[[nodiscard]] bool holds_stream(const fs::path& folder);
+
 }  // namespace sparsesync

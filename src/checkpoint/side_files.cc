@@ -1,24 +1,10 @@
 #include "checkpoint/side_files.h"
 
-#include <algorithm>
-#include <array>
-
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/folder.h"
 
 namespace sparsesync {
-
-bool is_side_file_name(std::string_view name) {
-  static constexpr std::array<std::string_view, 9> kSuffixes = {
-      ".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".vocab", ".md"};
-  if (!is_plain_name(name) || !is_utf8(name) || name.starts_with('.') ||
-      name.ends_with(".index.json") || name == "trainer_state.json") {
-    return false;
-  }
-  return std::any_of(kSuffixes.begin(), kSuffixes.end(),
-                     [&](std::string_view suffix) { return name.ends_with(suffix); });
-}
 
 std::vector<std::string> list_side_files(const fs::path& folder) {
   std::vector<std::string> names = list_folder(folder);

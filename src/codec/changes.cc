@@ -31,7 +31,7 @@ void ChangeScan::start(const CellFormat& format, Bytes old_cells) {
   changes_.make_room(cells(), format.bytes);
 }
 
-void ChangeScan::add_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
+void ChangeScan::add_strip(const std::uint8_t* new_cells, CachePrefetch& ahead) {
   const std::size_t first = scanned_;
   scan_strip(new_cells, ahead);
   // Listing would take most of the time, and likely be of no use.
@@ -42,7 +42,7 @@ void ChangeScan::add_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
   while (scanned_ < cells()) scan_strip(all_new_cells + scanned_ * format_.bytes, ahead);
 }
 
-void ChangeScan::scan_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
+void ChangeScan::scan_strip(const std::uint8_t* new_cells, CachePrefetch& ahead) {
   const std::size_t count = std::min(kStripCells, cells() - scanned_);
   const std::size_t width = format_.bytes;
   kernels::ChangeLists lists{};
@@ -58,7 +58,7 @@ void ChangeScan::scan_strip(const std::uint8_t* new_cells, ReadAhead& ahead) {
 
 void ChangeScan::run(const CellFormat& format, Bytes old_cells, Bytes new_cells) {
   start(format, old_cells);
-  ReadAhead ahead(old_cells, new_cells, kPasses, 0);
+  CachePrefetch ahead(old_cells, new_cells, kPasses, 0);
   while (scanned_ < cells()) add_strip(new_cells.data() + scanned_ * format.bytes, ahead);
 }
 

@@ -11,7 +11,7 @@
 
 namespace sparsesync {
 
-using kernels::ReadAhead;
+using kernels::CachePrefetch;
 
 // Writes the ith of `bits` into the cell at the ith position.
 void scatter_cells(std::span<const std::uint32_t> positions, const std::uint8_t* bits,
@@ -37,11 +37,11 @@ struct Changes {
 class ChangeScan {
  public:
   static constexpr std::size_t kStripCells = kernels::kStripCells;
-  static constexpr std::size_t kPasses = 2;  // For ReadAhead.
+  static constexpr std::size_t kPasses = 2;  // For CachePrefetch.
 
   void start(const CellFormat& format, Bytes old_cells);
   // The next kStripCells new cells, or all that are left. They follow the last ones in memory.
-  void add_strip(const std::uint8_t* new_cells, ReadAhead& ahead);
+  void add_strip(const std::uint8_t* new_cells, CachePrefetch& ahead);
   // The whole chunk at once.
   void run(const CellFormat& format, Bytes old_cells, Bytes new_cells);
 
@@ -56,7 +56,7 @@ class ChangeScan {
 
  private:
   static bool is_nearly_all(std::size_t some, std::size_t all) { return some > all - all / 8; }
-  void scan_strip(const std::uint8_t* new_cells, ReadAhead& ahead);
+  void scan_strip(const std::uint8_t* new_cells, CachePrefetch& ahead);
 
   CellFormat format_;
   Bytes old_cells_;

@@ -17,7 +17,7 @@ Buffer encode_whole(const CellFormat& format, Bytes cells) {
   return scratch;
 }
 
-Buffer encode_relative(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
+Buffer encode_relative(const ChangeScan& scan, Bytes new_cells, CachePrefetch& ahead) {
   thread_local Buffer scratch;
   const CellFormat& format = scan.format();
   // Once nearly every cell changes, saying which ones did saves nothing and takes longer.
@@ -43,7 +43,7 @@ CellFormat scan_format(DType dtype, Profile profile) {
   return format;
 }
 
-Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, CachePrefetch& ahead) {
   const auto is_small = [&](std::size_t bytes) {
     return is_small_payload(bytes, new_cells.size());
   };
@@ -61,7 +61,7 @@ Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead) {
 Buffer encode_cells(DType dtype, Profile profile, Bytes old_cells, Bytes new_cells) {
   thread_local ChangeScan scan;
   scan.run(scan_format(dtype, profile), old_cells, new_cells);
-  ReadAhead ahead(old_cells);
+  CachePrefetch ahead(old_cells);
   return encode_chunk(scan, new_cells, ahead);
 }
 
@@ -79,7 +79,7 @@ bool is_sliceable(Bytes payload) {
   return route == Route::kPlanes || route == Route::kRaw || (payload[0] >> kRouteBits & 1) == 0;
 }
 
-void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, ReadAhead& ahead,
+void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, CachePrefetch& ahead,
                   DecodedChunk& out) {
   CellFormat format = cell_format(dtype);
   const Route route = route_of(payload);

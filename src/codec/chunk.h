@@ -17,7 +17,7 @@ inline bool is_small_payload(std::size_t payload_bytes, std::size_t chunk_bytes)
 
 // Codes a chunk that has changes by its cheapest route, or nearly so. A payload is never more than
 // one byte larger than the cells.
-Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, ReadAhead& ahead);
+Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, CachePrefetch& ahead);
 // The same, for a chunk that has not been scanned.
 Buffer encode_cells(DType dtype, Profile profile, Bytes old_cells, Bytes new_cells);
 // The same, without old values.
@@ -36,6 +36,7 @@ struct DecodedChunk {
 
 // Safe on any payload: it throws CorruptError, or gives some cells. Only a digest shows that they
 // are the right ones.
-void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, ReadAhead& ahead, DecodedChunk& out);
+void decode_chunk(DType dtype, Bytes payload, Bytes old_cells, CachePrefetch& ahead,
+                  DecodedChunk& out);
 
 }  // namespace sparsesync

@@ -11,7 +11,7 @@ namespace sparsesync {
 namespace {
 
 ClassStarts take_positions(BitReader& reader, const CellFormat& format, Bytes old_cells,
-                           const ClassBoundaries& boundaries, ReadAhead& ahead,
+                           const ClassBoundaries& boundaries, CachePrefetch& ahead,
                            std::uint32_t* positions) {
   thread_local const auto scratch = std::make_unique<kernels::ClassIndex>();
   kernels::ClassIndex& index = *scratch;
@@ -91,7 +91,7 @@ void take_sizes(BitReader& reader, const Steps<Cell> coding, const ClassBoundari
 
 }  // namespace
 
-void take_sparse(BitReader& reader, const CellFormat& format, Bytes old_cells, ReadAhead& ahead,
+void take_sparse(BitReader& reader, const CellFormat& format, Bytes old_cells, CachePrefetch& ahead,
                  Changes& changes) {
   const ClassBoundaries boundaries = take_boundaries(reader);
   if (boundaries.classes > 1 && format.exponent_mask == 0) fail_bad_chunk();

@@ -39,7 +39,7 @@ class SparseEncoder {
         sizes_(room_for(scratch_.sizes, count_ * sizeof(Cell))),
         items_(room_for(scratch_.items, count_)) {}
 
-  void put(BitWriter& writer, ReadAhead& ahead) {
+  void put(BitWriter& writer, CachePrefetch& ahead) {
     describe_changes();
     starts_[1] = static_cast<std::uint32_t>(count_);
     if (scan_.format().exponent_mask != 0) sort_by_class();
@@ -111,7 +111,7 @@ class SparseEncoder {
     return starts_[cls + 1] - starts_[cls];
   }
 
-  void put_positions(BitWriter& writer, ReadAhead& ahead) {
+  void put_positions(BitWriter& writer, CachePrefetch& ahead) {
     kernels::ClassIndex& index = *scratch_.index;
     const bool is_classed = boundaries_.classes > 1;
     if (is_classed)
@@ -199,7 +199,7 @@ std::size_t sparse_bound_bytes(const ChangeScan& scan) {
   return scan.changes().count * (2 * scan.format().bytes + 8) + scan.cells() / 4 + 256;
 }
 
-void put_sparse(BitWriter& writer, const ChangeScan& scan, ReadAhead& ahead) {
+void put_sparse(BitWriter& writer, const ChangeScan& scan, CachePrefetch& ahead) {
   with_cell_type(scan.format().bytes,
                  [&]<typename Cell>(Cell) { SparseEncoder<Cell>(scan).put(writer, ahead); });
 }

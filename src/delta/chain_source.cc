@@ -5,7 +5,7 @@
 
 namespace sparsesync {
 
-ChainSource::ChainSource(Chain chain, const Layout* live)
+ChainSource::ChainSource(Chain chain, const TensorMap* live)
     : chain_(std::move(chain)), live_(live), shards_(chain_.schema->whole_shards()) {}
 
 Bytes ChainSource::read(std::size_t shard, const Box& box, Buffer& scratch) const {
@@ -23,6 +23,11 @@ Bytes ChainSource::read(std::size_t shard, const Box& box, Buffer& scratch) cons
 
 void ChainSource::require_digests(const TensorDigests& digests) const {
   sparsesync::require_digests(*chain_.schema, chain_.digests, digests);
+}
+
+DigestedWeights result_of(Chain chain, const TensorMap* live) {
+  ModelDigests model{*chain.schema, chain.digests};
+  return {std::make_shared<ChainSource>(std::move(chain), live), std::move(model)};
 }
 
 void require_digests(const Schema& schema, const TensorDigests& wanted,

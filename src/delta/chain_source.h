@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/chain.h"
+#include "delta/digested_weights.h"
 
 namespace sparsesync {
 
@@ -8,7 +8,7 @@ namespace sparsesync {
 class ChainSource final : public Source {
  public:
   // `live` is needed if a tensor starts from the live weights, and must outlive this.
-  explicit ChainSource(Chain chain, const Layout* live = nullptr);
+  explicit ChainSource(Chain chain, const TensorMap* live = nullptr);
 
   [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
@@ -18,9 +18,12 @@ class ChainSource final : public Source {
 
  private:
   Chain chain_;
-  const Layout* live_;
+  const TensorMap* live_;
   std::vector<ShardInfo> shards_;
 };
+
+// A ChainSource, with the digests that the chain promises.
+DigestedWeights result_of(Chain chain, const TensorMap* live = nullptr);
 
 void require_digests(const Schema& schema, const TensorDigests& wanted, const TensorDigests& found);
 [[noreturn]] void fail_wrong_result(const Schema& schema, const std::vector<std::size_t>& tensors);

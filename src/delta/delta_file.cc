@@ -1,9 +1,9 @@
 #include "delta/delta_file.h"
 
 #include "base/fail.h"
-#include "base/frame.h"
+#include "delta/digests.h"
 #include "delta/encoder.h"
-#include "delta/survey.h"
+#include "format/frame.h"
 
 namespace sparsesync {
 namespace {
@@ -26,17 +26,18 @@ void require_delta_signature(Bytes bytes, std::string_view what) {
 
 DeltaSummary write_delta(Source& old_weights, Source& new_weights, const DiffOptions& options,
                          const std::function<void(Bytes)>& append) {
-  Work work(options.threads, Deadline(options.call));
+  CallContext context(options.threads, Deadline(options.call));
   std::optional<Schema> new_names;  // Few sources ask.
   old_weights.choose_names([&](std::string_view name) {
     if (!new_names) new_names = Schema::of(new_weights.shards());
     return new_names->find(checkpoint_name(name)).has_value();
   });
-  std::optional<Snapshot> copy;
-  if (old_weights.is_one_pass()) copy.emplace(old_weights, SurveyOptions{}, std::nullopt, work);
-  const Source& old_source = copy ? copy->weights() : old_weights;
+  Snapshot copy({});
+  const bool needs_copy = old_weights.is_one_pass();
+  if (needs_copy) digest_weights(old_weights, context, {}, &copy);
+  const Source& old_source = needs_copy ? copy.arrays() : old_weights;
   const Schema schema = Schema::of(old_source.shards());
-  const Layout old(old_source, schema);
+  const TensorMap old(old_source, schema);
   choose_names(new_weights, schema);
 
   DeltaSummary summary{.elements = schema.total_cells(), .dense_bytes = schema.dense_bytes()};
@@ -45,12 +46,11 @@ DeltaSummary write_delta(Source& old_weights, Source& new_weights, const DiffOpt
     summary.bytes += bytes.size();
   };
   write(make_schema_frame(schema));
-  const Sides sides{"the old weights", "the new weights",
-                    "A delta needs the same names, dtypes and shapes on both sides."};
-  const Encoded encoded = encode(
-      new_weights,
-      {.expected = {&schema, Casting::kNone, sides}, .old = &old, .profile = options.profile},
-      write, work);
+  const MismatchWording wording{"the old weights", "the new weights",
+                                "A delta needs the same names, dtypes and shapes on both sides."};
+  const EncodeOptions how{
+      .expected = {&schema, Casting::kNone, wording}, .old = &old, .profile = options.profile};
+  const EncodeResult encoded = make_table(encode(new_weights, how, write, context), how);
   write(make_table_frame(encoded.table));
   summary.changed = encoded.changed;
   summary.from = encoded.table.from.value();

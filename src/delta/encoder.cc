@@ -11,22 +11,20 @@ namespace {
 
 class Encoder {
  public:
-  Encoder(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work)
+  Encoder(Source& weights, const EncodeOptions& options, const BucketSink& sink,
+          CallContext& context)
       : weights_(weights),
         options_(options),
         schema_(*options.expected.schema),
-        work_(work),
-        buckets_(schema_, static_cast<std::uint64_t>(work.team.rank()), options.bucket_bytes, sink),
+        context_(context),
+        buckets_(schema_, options.writer, options.bucket_bytes, sink),
         is_twin_(schema_.size()),
         is_started_(schema_.size()) {}
 
-  Contribution run() {
-    Intake intake(weights_, options_.expected, share_of(work_.team));
+  EncodedShare run() {
     add_twins(options_.twins);
-    do {
-      encode_batch(intake.take_batch());
-    } while (weights_.advance());
-    intake.finish();
+    for_each_batch(weights_, options_.expected,
+                   [&](std::vector<Part> parts) { encode_batch(std::move(parts)); });
     result_.buckets = buckets_.finish();
     return std::move(result_);
   }
@@ -45,20 +43,18 @@ class Encoder {
   }
 
   void encode_batch(std::vector<Part> parts) {
-    if (options_.twins.empty() && work_.team.is_alone()) {
-      add_twins(find_tied_twins(weights_.shards(), parts, options_.old, options_.old_digests));
+    if (options_.twins.empty() && options_.expected.coverage == Coverage::kWhole) {
+      add_twins(
+          find_tied_twins(find_ties(weights_.shards(), parts), options_.old, options_.old_digests));
     }
     for (Part& part : parts) {
       is_started_[part.tensor] = true;
       if (!weights_.is_one_pass()) continue;
       part.is_replica = !seen_.emplace(part.tensor, part.box.offset, part.box.extent).second;
     }
-    if (options_.step != nullptr) options_.step->bring_near(weights_, parts);
-    const EncodeJob job{weights_,         schema_,
-                        options_.old,     options_.step,
-                        options_.profile, is_twin_,
-                        options_.is_lost, std::bind_front(&BucketBuilder::add, &buckets_)};
-    const std::vector<EncodedPart> encoded = backend().encode(job, parts, work_);
+    const EncodeJob job{weights_,         schema_,  options_.old,     options_.undo_log,
+                        options_.profile, is_twin_, options_.is_lost, buckets_};
+    const std::vector<EncodedPart> encoded = backend().encode(job, parts, context_);
     for (std::size_t i = 0; i < parts.size(); ++i) {
       result_.changed += encoded[i].changed;
       result_.new_sums.push_back({parts[i].tensor, parts[i].box, encoded[i].new_sum});
@@ -70,32 +66,46 @@ class Encoder {
   Source& weights_;
   const EncodeOptions& options_;
   const Schema& schema_;
-  Work& work_;
+  CallContext& context_;
   BucketBuilder buckets_;
   std::vector<bool> is_twin_;
   std::vector<bool> is_started_;
   std::set<std::tuple<std::size_t, Shape, Shape>> seen_;
-  Contribution result_;
+  EncodedShare result_;
 };
 
 }  // namespace
 
-Encoded encode(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work) {
+EncodedShare encode(Source& weights, const EncodeOptions& options, const BucketSink& sink,
+                    CallContext& context) {
+  return Encoder(weights, options, sink, context).run();
+}
+
+EncodeResult make_table(EncodedShare all, const EncodeOptions& options) {
   const Schema& schema = *options.expected.schema;
-  Encoded encoded = merge_contributions(Encoder(weights, options, sink, work).run(), schema,
-                                        options.old == nullptr, work);
+  EncodeResult result{{.profile = options.profile,
+                       .digests = add_up(schema, std::move(all.new_sums)),
+                       .twins = std::move(all.twins),
+                       .buckets = std::move(all.buckets)},
+                      all.changed};
+  Table& table = result.table;
+  table.to = model_digest(schema, table.digests);
+  if (options.old != nullptr) {
+    result.old_digests = add_up(schema, std::move(all.old_sums));
+    table.from = model_digest(schema, result.old_digests);
+  }
+  std::ranges::sort(table.twins, {}, &Twin::tensor);
   const TensorDigests& before =
-      options.old_digests != nullptr ? *options.old_digests : encoded.old_digests;
-  for (const auto& [tensor, original] : encoded.table.twins) {
-    if (encoded.table.digests[tensor] == encoded.table.digests[original] &&
+      options.old_digests != nullptr ? *options.old_digests : result.old_digests;
+  for (const auto& [tensor, original] : table.twins) {
+    if (table.digests[tensor] == table.digests[original] &&
         (before.empty() || before[tensor] == before[original])) {
       continue;
     }
     fail<MismatchError>("tensor {} changed while it was being read. Hold the weights still.",
                         quote(schema[tensor].name));
   }
-  encoded.table.profile = options.profile;
-  return encoded;
+  return result;
 }
 
 }  // namespace sparsesync

@@ -3,28 +3,43 @@
 #include <cstdint>
 #include <vector>
 
-#include "delta/contribution.h"
-#include "delta/intake.h"
-#include "delta/snapshot.h"
-#include "format/bucket.h"
+#include "delta/digests.h"
 
 namespace sparsesync {
 
 struct EncodeOptions {
-  Expectation expected;
-  const Layout* old = nullptr;                 // Null for an anchor.
+  ExpectedSchema expected;
+  const TensorMap* old = nullptr;              // Null for an anchor.
   const TensorDigests* old_digests = nullptr;  // If they are known.
-  std::vector<Twin> twins;  // Known ones. If there are none, a lone rank looks for ties.
+  std::vector<Twin> twins;  // Known ones. If there are none, whole weights are searched for ties.
   Profile profile = Profile::kSmallest;
   std::uint64_t bucket_bytes = kGrownBucketBytes;
   // For each tensor, whether its old values are lost, so that it goes whole. Empty for none.
   std::vector<bool> is_lost;
-  // Moves the snapshot that holds the old values on to the new ones.
-  SnapshotStep* step = nullptr;
+  UndoLog* undo_log = nullptr;  // If `old` is a snapshot that is to move on to the weights.
+  std::uint64_t writer = 0;     // The rank.
 };
 
-// Collective. Reads the weights once, and gives this rank's buckets to `sink` on the calling
-// thread.
-Encoded encode(Source& weights, const EncodeOptions& options, const BucketSink& sink, Work& work);
+// What one or more ranks have encoded of a delta.
+struct EncodedShare {
+  std::vector<PartSum> old_sums;  // Of the parts that were coded.
+  std::vector<PartSum> new_sums;  // Of replicas too.
+  std::vector<Twin> twins;        // The same on every rank.
+  std::vector<BucketRef> buckets;
+  std::uint64_t changed = 0;
+};
+
+struct EncodeResult {
+  Table table;
+  std::uint64_t changed = 0;
+  TensorDigests old_digests;  // As computed from the old values that were used.
+};
+
+// Reads the weights once, and gives their buckets to `sink` on the calling thread.
+EncodedShare encode(Source& weights, const EncodeOptions& options, const BucketSink& sink,
+                    CallContext& context);
+
+// Throws MismatchError unless the parts of `all` tile every tensor.
+EncodeResult make_table(EncodedShare all, const EncodeOptions& options);
 
 }  // namespace sparsesync

@@ -1,6 +1,7 @@
 #include "delta/part_sums.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 
 #include "backend/backend.h"
@@ -43,40 +44,26 @@ TensorDigests add_up_tensors(const Schema& schema, std::span<const std::size_t> 
 
 }  // namespace
 
-std::vector<PartSum> sum_parts(const Layout& layout, std::span<const Part> parts, Work& work) {
+std::vector<PartSum> sum_parts(const TensorMap& map, std::span<const Part> parts,
+                               CallContext& context) {
   std::vector<PartSum> sums;
   std::vector<Part> pieces;  // Each is of one shard, and its partner is the part that it is of.
   for (const Part& part : parts) {
-    for (const std::size_t shard : layout.shards(part.tensor)) {
-      std::optional<Box> box = intersect(layout.source().shards()[shard].box, part.box);
-      if (!box || layout.is_replica(shard)) continue;
+    for (const std::size_t shard : map.shards(part.tensor)) {
+      std::optional<Box> box = intersect(map.source().shards()[shard].box, part.box);
+      if (!box || map.is_replica(shard)) continue;
       pieces.push_back({part.tensor, std::move(*box), shard, false, sums.size()});
     }
     sums.push_back({part.tensor, part.box});
   }
-  const std::vector<Sum> found = backend().read({layout.source(), layout.schema()}, pieces, work);
+  const std::vector<Sum> found = backend().read({map.source(), map.schema()}, pieces, context);
   for (std::size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].partner].sum += found[i];
   return sums;
 }
 
-std::vector<PartSum> gather_sums(std::vector<PartSum> mine, const Schema& schema, Work& work) {
-  if (work.team.is_alone()) return mine;
-  Buffer out;
-  for (const PartSum& part : mine) {
-    put_varint(out, 2 * part.tensor + (part.is_known ? 1 : 0));
-    put_box(out, part.box);
-    put_fixed(out, part.sum);
-  }
-  std::vector<PartSum> all;
-  for (const Buffer& message : work.team.gather(std::move(out), work.deadline)) {
-    for (WireReader reader(message, kRankMessage); !reader.at_end();) {
-      const std::uint64_t tagged = reader.varint();
-      if (tagged / 2 >= schema.size()) reader.reject("it names an unknown tensor");
-      all.push_back({tagged / 2, take_box(reader, whole_box(schema.cells(tagged / 2))),
-                     reader.fixed<Sum>(), tagged % 2 == 1});
-    }
-  }
-  return all;
+std::vector<PartSum> sum_tensors(const TensorMap& map, std::span<const std::size_t> tensors,
+                                 CallContext& context) {
+  return sum_parts(map, map.parts(tensors), context);
 }
 
 TensorDigests add_up(const Schema& schema, std::vector<PartSum> parts) {
@@ -91,16 +78,11 @@ TensorDigests add_up_some(const Schema& schema, std::span<const std::size_t> ten
   return add_up_tensors(schema, tensors, parts, [](const PartSum&) {});
 }
 
-TensorDigests digest_tensors(const Layout& layout, std::span<const std::size_t> held, Work& work) {
-  return add_up_some(layout.schema(), held, sum_parts(layout, held_parts(layout, held), work));
-}
-
-TensorDigests digest_together(const Layout& layout, std::span<const std::size_t> tensors,
-                              Work& work) {
-  const Schema& schema = layout.schema();
-  return add_up_some(
-      schema, tensors,
-      gather_sums(sum_parts(layout, held_parts(layout, tensors), work), schema, work));
+TensorDigests add_up_partially(TensorDigests digests, std::span<const PartSum> parts) {
+  std::map<std::size_t, Sum> totals;
+  for (const PartSum& part : parts) totals[part.tensor] += part.sum;
+  for (const auto& [tensor, total] : totals) digests[tensor] = tensor_digest(total);
+  return digests;
 }
 
 }  // namespace sparsesync

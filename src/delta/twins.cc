@@ -7,14 +7,12 @@ namespace {
 
 constexpr std::uint64_t kSmallestTwinBytes = 4 * limits::kKiB;
 
-bool were_equal(const Twin& twin, const Layout* old, const TensorDigests* old_digests) {
-  if (old == nullptr) return true;
+bool were_equal(const Twin& twin, const TensorMap* old, const TensorDigests* old_digests) {
   if (old_digests != nullptr) return (*old_digests)[twin.tensor] == (*old_digests)[twin.original];
-  return old->memory_id(twin.tensor) &&
-         old->memory_id(twin.tensor) == old->memory_id(twin.original);
+  return old == nullptr || old->first_name(twin.tensor) == old->first_name(twin.original);
 }
 
-bool hold_same_bits(const Layout& weights, const Twin& twin, const Deadline& deadline) {
+bool hold_same_bits(const TensorMap& weights, const Twin& twin, const Deadline& deadline) {
   const TileGrid grid(weights.schema().cells(twin.tensor));
   Buffer first;
   Buffer second;
@@ -29,25 +27,17 @@ bool hold_same_bits(const Layout& weights, const Twin& twin, const Deadline& dea
 
 }  // namespace
 
-std::vector<Twin> find_tied_twins(const std::vector<ShardInfo>& shards, std::span<const Part> parts,
-                                  const Layout* old, const TensorDigests* old_digests) {
+std::vector<Twin> find_tied_twins(const Ties& ties, const TensorMap* old,
+                                  const TensorDigests* old_digests) {
   std::vector<Twin> twins;
-  std::vector<std::optional<std::size_t>> first_tensor(shards.size());
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    const Part& part = parts[i];
-    if (i > 0 && parts[i - 1].tensor == part.tensor) continue;
-    auto& first = first_tensor[shards[part.shard].tied_to.value_or(part.shard)];
-    if (!first) {
-      first = part.tensor;
-    } else if (were_equal({part.tensor, *first}, old, old_digests)) {
-      twins.push_back({part.tensor, *first});
-    }
+  for (const auto& [tensor, first] : ties) {
+    if (were_equal({tensor, first}, old, old_digests)) twins.push_back({tensor, first});
   }
   return twins;
 }
 
-std::vector<Twin> find_equal_twins(const Layout& weights, const TensorDigests& digests,
-                                   Work& work) {
+std::vector<Twin> find_equal_twins(const TensorMap& weights, const TensorDigests& digests,
+                                   CallContext& context) {
   const Schema& schema = weights.schema();
   std::vector<Twin> twins;
   std::map<std::uint64_t, std::size_t> first_with;
@@ -55,7 +45,7 @@ std::vector<Twin> find_equal_twins(const Layout& weights, const TensorDigests& d
     if (tensor_bytes(schema[tensor].dtype, schema[tensor].shape) < kSmallestTwinBytes) continue;
     const Twin twin{tensor, first_with.emplace(digests[tensor], tensor).first->second};
     if (twin.original != tensor && are_alike(schema[tensor], schema[twin.original]) &&
-        hold_same_bits(weights, twin, work.deadline)) {
+        hold_same_bits(weights, twin, context.deadline)) {
       twins.push_back(twin);
     }
   }

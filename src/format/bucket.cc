@@ -1,6 +1,6 @@
 #include "format/bucket.h"
 
-#include "base/frame.h"
+#include "format/frame.h"
 #include "tensor/box.h"
 
 namespace sparsesync {

@@ -21,11 +21,11 @@ BoxSums::BoxSums(const TensorSpec& tensor, const Box& box)
       where_(box, whole_box(cell_shape(tensor.dtype, tensor.shape)), 1) {}
 
 Sum BoxSums::of_cells(Bytes cells) const {
-  ReadAhead ahead(cells);
+  CachePrefetch ahead(cells);
   return of_cells(cells, ahead);
 }
 
-Sum BoxSums::of_cells(Bytes cells, ReadAhead& ahead) const {
+Sum BoxSums::of_cells(Bytes cells, CachePrefetch& ahead) const {
   Sum sum;
   where_.for_each_run([&](std::int64_t first, std::size_t packed, std::size_t count) {
     sum += kernels::sum_cells(cell_bytes_, cells.data() + packed * cell_bytes_, count,
@@ -49,7 +49,7 @@ Sum BoxSums::of_changes(const Changes& changes) const {
 }
 
 Sum BoxSums::of_strip(const std::uint8_t* cells, std::size_t first, std::size_t count,
-                      ReadAhead& ahead) const {
+                      CachePrefetch& ahead) const {
   return kernels::sum_cells(cell_bytes_, cells, count,
                             static_cast<std::uint64_t>(where_.start()) + first, ahead);
 }

@@ -24,13 +24,13 @@ class BoxSums {
   BoxSums(const TensorSpec& tensor, const Box& box);
 
   [[nodiscard]] Sum of_cells(Bytes cells) const;
-  [[nodiscard]] Sum of_cells(Bytes cells, ReadAhead& ahead) const;
+  [[nodiscard]] Sum of_cells(Bytes cells, CachePrefetch& ahead) const;
   [[nodiscard]] Sum of_changes(const Changes& changes) const;
 
   // Whether the box is one row-major range of the tensor, so that it can be summed in strips.
   [[nodiscard]] bool is_range() const { return where_.is_contiguous(); }
   [[nodiscard]] Sum of_strip(const std::uint8_t* cells, std::size_t first, std::size_t count,
-                             ReadAhead& ahead) const;
+                             CachePrefetch& ahead) const;
 
  private:
   std::size_t cell_bytes_;

@@ -5,7 +5,8 @@
 #include "base/bounds.h"
 #include "base/compress.h"
 #include "base/fail.h"
-#include "base/frame.h"
+#include "format/frame.h"
+#include "tensor/dtype.h"
 
 namespace sparsesync {
 namespace {
@@ -98,6 +99,37 @@ BucketRef take_bucket_ref(WireReader& reader, const Schema& schema) {
     reader.reject("a bucket's entry is out of range");
   }
   return bucket;
+}
+
+void put_schema(Buffer& out, const Schema& schema) {
+  put_varint(out, schema.size());
+  for (const TensorSpec& tensor : schema.tensors()) {
+    put_sized(out, bytes_of(tensor.name));
+    put_varint(out, static_cast<std::uint64_t>(tensor.dtype));
+    put_varint(out, tensor.shape.size());
+    for (const std::int64_t size : tensor.shape) put_varint(out, static_cast<std::uint64_t>(size));
+  }
+}
+
+Schema take_schema(WireReader& reader) {
+  const std::uint64_t count = reader.count(3);
+  require_tensor_count(count);
+  std::vector<TensorSpec> tensors;
+  while (tensors.size() < count) {
+    TensorSpec tensor{std::string(text_of(reader.sized())),
+                      static_cast<DType>(reader.varint(kDTypeCount - 1))};
+    tensor.shape.resize(reader.varint(limits::kRank));
+    for (std::int64_t& size : tensor.shape) {
+      size = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
+    }
+    require_valid_tensor(tensor.name, tensor.dtype, tensor.shape);
+    if ((!tensors.empty() && tensor.name <= tensors.back().name) ||
+        checkpoint_name(tensor.name) != tensor.name) {
+      reader.reject("its tensor names are not plain and sorted");
+    }
+    tensors.push_back(std::move(tensor));
+  }
+  return Schema(std::move(tensors));
 }
 
 Buffer make_schema_frame(const Schema& schema) {

@@ -45,6 +45,8 @@ Table parse_table_frame(Bytes frame, const Schema& schema, std::string_view what
 void put_bucket_ref(Buffer& out, const BucketRef& bucket);
 BucketRef take_bucket_ref(WireReader& reader, const Schema& schema);
 
+void put_schema(Buffer& out, const Schema& schema);
+Schema take_schema(WireReader& reader);
 Buffer make_schema_frame(const Schema& schema);
 Schema parse_schema_frame(Bytes frame, std::string_view what);
 

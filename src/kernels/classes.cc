@@ -191,12 +191,12 @@ class Slicer {
 // Returns how many cells it took.
 template <typename Cell, int kShift, std::uint8_t kMask>
 std::size_t slice_sheets([[maybe_unused]] const ClassTable& table, [[maybe_unused]] Bytes cells,
-                         [[maybe_unused]] ReadAhead& ahead, [[maybe_unused]] Sliced out) {
+                         [[maybe_unused]] CachePrefetch& ahead, [[maybe_unused]] Sliced out) {
 #if SPARSESYNC_VECTORS
   constexpr std::size_t kColumns = hn::MaxLanes(Columns());
   const Slicer<Cell, kShift, kMask> slicer(table);
   const std::size_t sheets = cells.size() / sizeof(Cell) / kSheetCells;
-  ReadAhead local = ahead;
+  CachePrefetch local = ahead;
   for (std::size_t sheet = 0; sheet < sheets; ++sheet) {
     for (std::size_t column = 0; column < kSheetColumns; column += kColumns) {
       keep_pace<kSheetRows * kColumns * sizeof(Cell)>(local, 0);
@@ -275,8 +275,8 @@ void count_segment(Tallies<kSegmentWords>& tallies, std::size_t first_word, std:
 }
 
 template <typename Cell, int kShift, std::uint8_t kMask>
-void index_cells(const CellFormat& format, Bytes cells, const ClassTable& table, ReadAhead& ahead,
-                 ClassIndex& index) {
+void index_cells(const CellFormat& format, Bytes cells, const ClassTable& table,
+                 CachePrefetch& ahead, ClassIndex& index) {
   Tallies<kSegmentWords> tallies;
   for (std::size_t word = 0; !cells.empty(); word += kSegmentWords) {
     const std::size_t count = std::min(cells.size() / sizeof(Cell), 64 * kSegmentWords);
@@ -290,7 +290,7 @@ void index_cells(const CellFormat& format, Bytes cells, const ClassTable& table,
 }
 
 void index_classes(const CellFormat& format, Bytes cells, const ClassBoundaries& boundaries,
-                   ReadAhead& ahead, ClassIndex& index) {
+                   CachePrefetch& ahead, ClassIndex& index) {
   const ClassTable table(boundaries);
   switch (format.exponent_shift) {
     case 2:
@@ -317,7 +317,7 @@ namespace sparsesync::kernels {
 HWY_EXPORT(index_classes);
 
 void index_classes(const CellFormat& format, Bytes cells, const ClassBoundaries& boundaries,
-                   ReadAhead& ahead, ClassIndex& index) {
+                   CachePrefetch& ahead, ClassIndex& index) {
   HWY_DYNAMIC_DISPATCH(index_classes)(format, cells, boundaries, ahead, index);
 }
 

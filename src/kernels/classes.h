@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cache_prefetch.h"
 #include "kernels/class_boundaries.h"
-#include "kernels/read_ahead.h"
 #include "sparsesync/bytes.h"
 #include "tensor/dtype.h"
 #include "tensor/tiles.h"
@@ -35,6 +35,6 @@ struct ClassIndex {
 
 // One pass. It needs two classes or more, and a format that has exponents.
 void index_classes(const CellFormat& format, Bytes cells, const ClassBoundaries& boundaries,
-                   ReadAhead& ahead, ClassIndex& index);
+                   CachePrefetch& ahead, ClassIndex& index);
 
 }  // namespace sparsesync::kernels

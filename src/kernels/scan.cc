@@ -46,7 +46,7 @@ HWY_INLINE hn::Vec<Columns> equal_cells(const std::uint8_t* one, const std::uint
 
 template <typename Cell>
 HWY_INLINE void compare_sheet(const std::uint8_t* old_cells, const std::uint8_t* new_cells,
-                              std::uint64_t* changed, ReadAhead& ahead) {
+                              std::uint64_t* changed, CachePrefetch& ahead) {
   const Columns d;
   for (std::size_t column = 0; column < kSheetColumns; column += hn::Lanes(d)) {
     keep_pace<kSheetRows * hn::MaxLanes(d) * sizeof(Cell)>(ahead, 0);
@@ -66,7 +66,7 @@ HWY_INLINE void compare_sheet(const std::uint8_t* old_cells, const std::uint8_t*
 template <typename Cell>
 HWY_INLINE void compare(const std::uint8_t* old_cells, const std::uint8_t* new_cells,
                         std::size_t count, std::uint64_t* changed,
-                        [[maybe_unused]] ReadAhead& ahead) {
+                        [[maybe_unused]] CachePrefetch& ahead) {
   std::size_t place = 0;
 #if SPARSESYNC_VECTORS
   for (; place + kSheetCells <= count; place += kSheetCells) {
@@ -85,7 +85,7 @@ HWY_INLINE void compare(const std::uint8_t* old_cells, const std::uint8_t* new_c
 template <typename Cell>
 HWY_INLINE std::size_t list_set_bits(const std::uint64_t* words, std::size_t word_count,
                                      std::uint32_t first, std::uint32_t* positions,
-                                     ReadAhead& ahead) {
+                                     CachePrefetch& ahead) {
   std::uint32_t* out = positions;
 #pragma GCC unroll 2
   for (std::size_t w = 0; w < word_count; ++w, first += 64) {
@@ -106,8 +106,9 @@ HWY_INLINE std::size_t list_set_bits(const std::uint64_t* words, std::size_t wor
 
 template <typename Cell>
 std::size_t find_cells(const std::uint8_t* old_cells, const std::uint8_t* new_cells,
-                       std::size_t count, std::uint32_t first, ChangeLists out, ReadAhead& ahead) {
-  ReadAhead local = ahead;
+                       std::size_t count, std::uint32_t first, ChangeLists out,
+                       CachePrefetch& ahead) {
+  CachePrefetch local = ahead;
   std::array<std::uint64_t, kStripCells / 64> changed;
   compare<Cell>(old_cells, new_cells, count, changed.data(), local);
   if (out.positions == nullptr) {
@@ -135,7 +136,7 @@ std::size_t find_cells(const std::uint8_t* old_cells, const std::uint8_t* new_ce
 // No lambdas here: they would not inherit the target's instruction set.
 std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
                          const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
-                         ChangeLists out, ReadAhead& ahead) {
+                         ChangeLists out, CachePrefetch& ahead) {
   auto* run = &find_cells<std::uint64_t>;
   if (cell_bytes == 1) run = &find_cells<std::uint8_t>;
   if (cell_bytes == 2) run = &find_cells<std::uint16_t>;
@@ -153,7 +154,7 @@ HWY_EXPORT(find_changes);
 
 std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
                          const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
-                         ChangeLists out, ReadAhead& ahead) {
+                         ChangeLists out, CachePrefetch& ahead) {
   return HWY_DYNAMIC_DISPATCH(find_changes)(cell_bytes, old_cells, new_cells, count, first, out,
                                             ahead);
 }

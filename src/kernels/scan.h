@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/read_ahead.h"
+#include "kernels/cache_prefetch.h"
 
 namespace sparsesync::kernels {
 
@@ -21,6 +21,6 @@ struct ChangeLists {
 // passes.
 std::size_t find_changes(std::size_t cell_bytes, const std::uint8_t* old_cells,
                          const std::uint8_t* new_cells, std::size_t count, std::uint32_t first,
-                         ChangeLists out, ReadAhead& ahead);
+                         ChangeLists out, CachePrefetch& ahead);
 
 }  // namespace sparsesync::kernels

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "kernels/read_ahead.h"
+#include "kernels/cache_prefetch.h"
 
 // The fallback target runs only the plain loops, which makes it a reference for the others.
 #undef SPARSESYNC_VECTORS
@@ -41,9 +41,9 @@ HWY_INLINE std::uint32_t lowest_bit_or_any(std::uint64_t bits) {
 
 // Fetches in step with a loop that takes kStepBytes at a time, and is at `offset`.
 template <std::size_t kStepBytes>
-HWY_INLINE void keep_pace(ReadAhead& ahead, std::size_t offset) {
-  if (kStepBytes < ReadAhead::kPaceBytes && offset % ReadAhead::kPaceBytes != 0) return;
-  for (std::size_t done = 0; done < kStepBytes; done += ReadAhead::kPaceBytes) ahead.fetch();
+HWY_INLINE void keep_pace(CachePrefetch& ahead, std::size_t offset) {
+  if (kStepBytes < CachePrefetch::kPaceBytes && offset % CachePrefetch::kPaceBytes != 0) return;
+  for (std::size_t done = 0; done < kStepBytes; done += CachePrefetch::kPaceBytes) ahead.fetch();
 }
 
 #if SPARSESYNC_VECTORS

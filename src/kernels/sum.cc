@@ -47,7 +47,7 @@ HWY_INLINE Totals multiply_pairs(hn::Vec<Words> values, hn::Vec<Words> keys) {
 // speed, and the blocks share those of the word keys.
 template <typename Word, std::size_t kBlocks>
 HWY_INLINE void add_vectors(const std::uint8_t* words, std::size_t count, std::uint64_t first_word,
-                            Totals* totals, ReadAhead& ahead) {
+                            Totals* totals, CachePrefetch& ahead) {
   Totals first[Sum::kLanes] = {};
   Totals second[Sum::kLanes] = {};
 #pragma GCC unroll 2
@@ -76,10 +76,10 @@ HWY_INLINE void add_vectors(const std::uint8_t* words, std::size_t count, std::u
 
 template <typename Word>
 Sum sum_words(const std::uint8_t* words, std::size_t count, std::uint64_t first_word,
-              [[maybe_unused]] ReadAhead& ahead) {
+              [[maybe_unused]] CachePrefetch& ahead) {
   Sum sum;
 #if SPARSESYNC_VECTORS
-  ReadAhead local = ahead;
+  CachePrefetch local = ahead;
   Totals totals[Sum::kLanes] = {};
 #endif
   while (count > 0) {
@@ -118,7 +118,7 @@ Sum sum_words(const std::uint8_t* words, std::size_t count, std::uint64_t first_
 }
 
 Sum sum_cells(std::size_t cell_bytes, const std::uint8_t* cells, std::size_t count,
-              std::uint64_t first_cell, ReadAhead& ahead) {
+              std::uint64_t first_cell, CachePrefetch& ahead) {
   if (cell_bytes == 1) return sum_words<std::uint8_t>(cells, count, first_cell, ahead);
   return sum_words<std::int16_t>(cells, count * (cell_bytes / 2), first_cell * (cell_bytes / 2),
                                  ahead);
@@ -192,7 +192,7 @@ HWY_EXPORT(sum_cells);
 HWY_EXPORT(sum_changes);
 
 Sum sum_cells(std::size_t cell_bytes, const std::uint8_t* cells, std::size_t count,
-              std::uint64_t first_cell, ReadAhead& ahead) {
+              std::uint64_t first_cell, CachePrefetch& ahead) {
   return HWY_DYNAMIC_DISPATCH(sum_cells)(cell_bytes, cells, count, first_cell, ahead);
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/read_ahead.h"
+#include "kernels/cache_prefetch.h"
 #include "kernels/sum_keys.h"
 
 namespace sparsesync::kernels {
@@ -29,7 +29,7 @@ struct Sum {
 
 // `first_cell` is the row-major index of the first cell in the whole tensor.
 Sum sum_cells(std::size_t cell_bytes, const std::uint8_t* cells, std::size_t count,
-              std::uint64_t first_cell, ReadAhead& ahead);
+              std::uint64_t first_cell, CachePrefetch& ahead);
 
 // What the sum gains when the cells at `first_cell` + positions, all within one tile, go from one
 // value to the other.

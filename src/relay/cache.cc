@@ -3,10 +3,10 @@
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/folder.h"
-#include "base/frame.h"
 #include "format/bucket.h"
+#include "format/frame.h"
 #include "store/builtin.h"
-#include "stream/keys.h"
+#include "stream/objects.h"
 
 namespace sparsesync {
 namespace {
@@ -89,7 +89,7 @@ std::optional<HeldObject> Cache::find(const std::string& key) {
     if (is_verified()) return content;
   }
   if (!is_intact(key, content.read(0, content.size()))) {
-    warn_(fmt::format("{} is damaged, and is removed.", keys::describe(*local_, key)));
+    warn_(fmt::format("{} is damaged, and is removed.", describe_object(*local_, key)));
     remove(key);
     ++losses_;
     return std::nullopt;

@@ -12,7 +12,7 @@ HeldObject::HeldObject(File file) : file_(std::make_shared<const File>(std::move
 }
 
 HeldObject::HeldObject(Buffer bytes)
-    : memory_(share(std::move(bytes))),
+    : memory_(to_shared(std::move(bytes))),
       size_(memory_.bytes.size()),
       tag_(to_hex(hash64(memory_.bytes))) {}
 

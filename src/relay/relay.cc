@@ -2,7 +2,7 @@
 
 #include "base/back_off.h"
 #include "base/fail.h"
-#include "stream/keys.h"
+#include "stream/objects.h"
 
 namespace sparsesync {
 namespace {
@@ -12,8 +12,9 @@ constexpr Seconds kPatience{5};
 // After so long without a version, the relay checks that the location was not reused.
 constexpr Seconds kQuietTime{5};
 constexpr Seconds kLossInterval{0.2};
+constexpr Seconds kOutagePause{0.3};
 constexpr Seconds kLongestFollowerPause{2};
-constexpr Seconds kLongestKeeperPause{60};
+constexpr Seconds kLongestMaintenancePause{60};
 
 ManifestPtr manifest_in(const HeldObject& content, std::uint64_t version, const std::string& what) {
   return std::make_shared<const Manifest>(
@@ -22,25 +23,25 @@ ManifestPtr manifest_in(const HeldObject& content, std::uint64_t version, const 
 
 }  // namespace
 
-Relay::Relay(const fs::path& folder, std::shared_ptr<Store> upstream, const KeeperOptions& options,
+Relay::Relay(const fs::path& folder, std::shared_ptr<Store> upstream, const RelayOptions& options,
              Warn warn)
     : warn_(std::move(warn)),
       cache_(folder, upstream, warn_),
-      view_(std::make_shared<SiteView>(cache_)),
+      view_(std::make_shared<RelayStore>(cache_)),
       upstream_(std::move(upstream)),
-      keeper_(view_, cache_, options, warn_) {
+      maintenance_(view_, cache_, options, warn_) {
   resume();
   follower_ = start(&Relay::follow_upstream);
-  keeping_ = start(&Relay::keep_folder);
+  maintainer_ = start(&Relay::keep_folder);
 }
 
 void Relay::resume() {
   const std::vector<std::uint64_t> versions =
-      keys::list_numbers(cache_.local(), keys::kManifests, Deadline());
+      list_numbers(cache_.local(), keys::kManifests, Deadline());
   for (auto version = versions.rbegin(); version != versions.rend() && !view_->head(); ++version) {
     const std::string key = keys::numbered(keys::kManifests, *version);
     const std::optional<HeldObject> frame = cache_.find(key);
-    if (frame) view_->set_head(manifest_in(*frame, *version, keys::describe(cache_.local(), key)));
+    if (frame) view_->set_head(manifest_in(*frame, *version, describe_object(cache_.local(), key)));
   }
 }
 
@@ -55,16 +56,16 @@ std::jthread Relay::start(void (Relay::*loop)(const Deadline&)) {
 }
 
 void Relay::follow_upstream(const Deadline& deadline) {
-  for (int failures = 0;;) {
+  for (FailureStreak failures(kLongestFollowerPause);;) {
     try {
       find_head(deadline);
-      failures = 0;
+      failures.end();
       while (take_next(deadline)) {
       }
     } catch (const std::exception& error) {
       deadline.check("following upstream");
       cache_.note_failure(error.what());
-      back_off(failures = std::min(failures + 1, 64), kLongestFollowerPause, deadline);
+      failures.pause(deadline);
     }
   }
 }
@@ -74,16 +75,13 @@ bool Relay::take_next(const Deadline& deadline) {
   const ManifestPtr head = view_->head();
   const std::uint64_t version = head ? head->version + 1 : 0;
   const std::string key = keys::numbered(keys::kManifests, version);
-  if (head && (!lookahead_ || lookahead_->attempt() != expected_attempt(*head))) {
-    const auto take = [this](const Attempt&, const std::string& bucket, const Deadline& lane) {
-      return view_->fetch_early(bucket, lane);
-    };
-    lookahead_.emplace(cache_.upstream(), *head, take, deadline);
+  if (head && (!prefetcher_ || prefetcher_->attempt() != expected_attempt(*head))) {
+    prefetcher_.emplace(cache_.upstream(), *head, *view_, deadline);
   }
   cache_.upstream().wait_for(key, kQuietTime, deadline.for_waiting());
   const std::optional<HeldObject> frame = cache_.fetch_now(key, deadline);
   if (!frame) return false;
-  ManifestPtr next = manifest_in(*frame, version, keys::describe(cache_.upstream(), key));
+  ManifestPtr next = manifest_in(*frame, version, describe_object(cache_.upstream(), key));
   if (head && next->parent != head->checksum) {
     cache_.remove(key);
     return false;
@@ -120,7 +118,7 @@ bool Relay::descends_from(const Manifest& head, const Manifest& known, const Dea
 }
 
 void Relay::announce(ManifestPtr head, const Deadline& deadline) {
-  const bool is_near = view_->coverage().is_near(*head);
+  const bool is_near = view_->offline_range().is_near(*head);
   // Workers in step need not wait for the index. The first ones to join do.
   if (view_->head()) view_->set_head(head);
   if (!is_near) view_->set_upstream_anchors(upstream_.index(deadline).anchors);
@@ -130,31 +128,29 @@ void Relay::announce(ManifestPtr head, const Deadline& deadline) {
 void Relay::keep_folder(const Deadline& deadline) {
   ManifestPtr done;
   std::uint64_t losses = 0;
-  std::string last_warning;
-  for (int failures = 0;;) {
+  for (FailureStreak failures(kLongestMaintenancePause);;) {
     view_->await_other_head(done, kLossInterval, deadline);
     if (const std::uint64_t now = cache_.losses(); std::exchange(losses, now) != now) {
-      view_->forget_coverage();
+      view_->forget_offline_range();
       done = nullptr;
     }
     const ManifestPtr head = view_->head();
     try {
-      if (head && head != done) keeper_.look_after(head, deadline);
+      if (head && head != done) maintenance_.look_after(head, deadline);
       done = head;
-      failures = 0;
+      failures.end();
     } catch (const std::exception& error) {
       deadline.check("looking after the relay's folder");
       // The follower has told of an outage, and a try during one costs no request.
-      const bool is_outage = cache_.is_cut_off();
-      if (is_outage) {
-        Coverage coverage = view_->coverage();
-        coverage.is_stuck = true;
-        view_->set_coverage(std::move(coverage));
-      } else if (std::exchange(last_warning, error.what()) != error.what()) {
-        warn_(last_warning);
+      if (cache_.is_cut_off()) {
+        OfflineRange range = view_->offline_range();
+        range.is_stuck = true;
+        view_->set_offline_range(std::move(range));
+        deadline.sleep(kOutagePause, "looking after the relay's folder");
+      } else {
+        if (failures.is_news(error)) warn_(error.what());
+        failures.pause(deadline);
       }
-      failures = is_outage ? 4 : std::min(failures + 1, 64);
-      back_off(failures, kLongestKeeperPause, deadline);
     }
   }
 }
@@ -169,10 +165,10 @@ void Relay::wait_for(const std::string& key, Seconds longest, const Deadline& de
 
 std::vector<Metric> Relay::metrics() {
   std::vector<Metric> all = cache_.metrics();
-  all.push_back(
-      {"sparsesync_anchors_built_total", "Anchors that were built here.", keeper_.anchors_built()});
+  all.push_back({"sparsesync_anchors_built_total", "Anchors that were built here.",
+                 maintenance_.anchors_built()});
   if (const ManifestPtr head = view_->announced()) all.push_back(version_metric(head->version));
-  if (const ManifestPtr whole = view_->coverage().whole) {
+  if (const ManifestPtr whole = view_->offline_range().whole) {
     all.push_back({"sparsesync_whole_version",
                    "The newest version that can be served without upstream.", whole->version});
   }

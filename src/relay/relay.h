@@ -2,17 +2,17 @@
 
 #include <thread>
 
-#include "relay/keeper.h"
-#include "stream/lookahead.h"
+#include "relay/relay_maintenance.h"
+#include "stream/bucket_prefetcher.h"
 
 namespace sparsesync {
 
-// Serves another store's stream from a folder. One thread follows upstream, and one runs the
-// keeper.
+// Serves another store's stream from a folder. One thread follows upstream, and one
+// maintains the folder.
 class Relay final : public ObjectSource {
  public:
   // `warn` is called from any thread.
-  Relay(const fs::path& folder, std::shared_ptr<Store> upstream, const KeeperOptions& options,
+  Relay(const fs::path& folder, std::shared_ptr<Store> upstream, const RelayOptions& options,
         Warn warn);
 
   Lookup open(const std::string& key, const Deadline& deadline) override;
@@ -31,13 +31,13 @@ class Relay final : public ObjectSource {
 
   const Warn warn_;
   Cache cache_;
-  const std::shared_ptr<SiteView> view_;
+  const std::shared_ptr<RelayStore> view_;
   StreamReader upstream_;
   bool lacks_stream_ = false;
-  Keeper keeper_;
-  std::optional<Lookahead> lookahead_;
+  RelayMaintenance maintenance_;
+  std::optional<BucketPrefetcher> prefetcher_;
   std::jthread follower_;
-  std::jthread keeping_;
+  std::jthread maintainer_;
 };
 
 }  // namespace sparsesync

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "base/folder.h"
+#include "format/keys.h"
 #include "sparsesync/error.h"
 #include "store/builtin.h"
-#include "stream/keys.h"
 
 namespace sparsesync {
 namespace {

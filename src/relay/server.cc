@@ -6,6 +6,7 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "http/reply_head.h"
 
 namespace sparsesync {
 namespace {
@@ -52,13 +53,13 @@ Server::Server(const ServerOptions& options) : options_(options), address_(optio
 Server::~Server() = default;
 
 void Server::run(ObjectSource& objects, const Deadline& deadline) {
-  const Routes routes(objects, options_.token, [this] { return metrics(); });
+  const Endpoints endpoints(objects, options_.token, [this] { return metrics(); });
   try {
     while (true) {
       deadline.check("serving");
       std::optional<Socket> socket = listener_->accept(kAcceptInterval);
       forget_finished();
-      if (socket) admit(std::move(*socket), routes);
+      if (socket) admit(std::move(*socket), endpoints);
     }
   } catch (...) {
     drain();
@@ -66,12 +67,12 @@ void Server::run(ObjectSource& objects, const Deadline& deadline) {
   }
 }
 
-void Server::admit(Socket socket, const Routes& routes) {
+void Server::admit(Socket socket, const Endpoints& endpoints) {
   const bool has_room = make_room();
   Connection& connection = connections_.emplace_back(std::move(socket));
   try {
     if (has_room) {
-      connection.thread = std::jthread([&] { serve(connection, routes); });
+      connection.thread = std::jthread([&] { serve(connection, endpoints); });
       return;
     }
   } catch (const std::system_error&) {
@@ -103,7 +104,7 @@ bool Server::make_room() {
   return true;
 }
 
-void Server::serve(Connection& connection, const Routes& routes) {
+void Server::serve(Connection& connection, const Endpoints& endpoints) {
   ++open_connections_;
   try {
     // A long poll whose client has left must not hold its connection to the end.
@@ -114,7 +115,7 @@ void Server::serve(Connection& connection, const Routes& routes) {
     RequestReader reader(connection.socket);
     while (const std::optional<Query> query = reader.next()) {
       const Clock::time_point idle_since = connection.idle_since.exchange(kBusy);
-      const Reply reply = routes.answer(*query, deadline);
+      const Reply reply = endpoints.answer(*query, deadline);
       // Without the token, a client is as good as silent, however slowly it reads.
       const bool is_trusted = reply.status != 401 && query->path != "/healthz";
       if (!is_trusted) connection.idle_since = idle_since;
@@ -136,7 +137,7 @@ bool Server::send(const Socket& socket, const Reply& reply, bool has_body, bool 
     const std::lock_guard lock(mutex_);
     ++replies_[reply.status];
   }
-  std::string head = head_of(reply, keeps_alive);
+  std::string head = reply_head(reply.status, reply.headers, reply.range.length, keeps_alive);
   const std::uint64_t length = has_body ? reply.range.length : 0;
   for (std::uint64_t done = 0; done < length || !head.empty(); head.clear()) {
     const std::uint64_t count = std::min(kPieceBytes, length - done);

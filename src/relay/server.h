@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "relay/routes.h"
+#include "relay/endpoints.h"
 
 namespace sparsesync {
 
@@ -30,9 +30,9 @@ class Server {
  private:
   struct Connection;
 
-  void admit(Socket socket, const Routes& routes);
+  void admit(Socket socket, const Endpoints& endpoints);
   bool make_room();
-  void serve(Connection& connection, const Routes& routes);
+  void serve(Connection& connection, const Endpoints& endpoints);
   bool send(const Socket& socket, const Reply& reply, bool has_body, bool keeps_alive);
   void forget_finished();
   void drain();

@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
-#include <list>
 
 #include "base/back_off.h"
 #include "base/fail.h"
 #include "base/secrets.h"
+#include "http/protocol.h"
+#include "http/range.h"
 #include "store/builtin.h"
-#include "store/http_protocol.h"
-#include "store/http_range.h"
+#include "store/unfinished_downloads.h"
 
 namespace sparsesync {
 namespace {
@@ -82,14 +82,13 @@ class HttpStore final : public Store {
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& deadline) override {
     require_valid_key(key);
-    const std::string label = fmt::format("{} {}", key, range.offset);
-    HttpRange body = take_unfinished(label).value_or(HttpRange(range));
+    HttpRange body = unfinished_.take(key, range.offset).value_or(HttpRange(range));
     body.set_length(range.length);
     try {
       return gather(key, body, deadline.for_waiting()) ? std::optional(body.release())
                                                        : std::nullopt;
     } catch (...) {
-      if (body.gathered_bytes() > 0) keep_unfinished(label, std::move(body));
+      if (body.gathered_bytes() > 0) unfinished_.keep(key, range.offset, std::move(body));
       throw;
     }
   }
@@ -199,30 +198,12 @@ class HttpStore final : public Store {
     return out;
   }
 
-  std::optional<HttpRange> take_unfinished(const std::string& label) {
-    const std::lock_guard lock(mutex_);
-    const auto found = std::find_if(unfinished_.begin(), unfinished_.end(),
-                                    [&](const auto& entry) { return entry.first == label; });
-    if (found == unfinished_.end()) return std::nullopt;
-    HttpRange body = std::move(found->second);
-    unfinished_.erase(found);
-    return body;
-  }
-
-  void keep_unfinished(const std::string& label, HttpRange body) {
-    const std::lock_guard lock(mutex_);
-    unfinished_.emplace_back(label, std::move(body));
-    if (unfinished_.size() > kMostUnfinished) unfinished_.pop_front();
-  }
-
   const std::pair<std::string, std::string> url_;
   const std::string name_;
   const Settings settings_;
   HttpClient client_;
   std::atomic<double> resume_at_ = 0;
-  std::mutex mutex_;
-  // What calls that failed or timed out had gathered, so that the next one goes on from there.
-  std::list<std::pair<std::string, HttpRange>> unfinished_;
+  UnfinishedDownloads<HttpRange> unfinished_{kMostUnfinished};
 };
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include <mutex>
 
 #include "base/fail.h"
+#include "http/url.h"
 #include "sparsesync/store.h"
 #include "store/builtin.h"
-#include "store/url.h"
 
 namespace sparsesync {
 namespace {

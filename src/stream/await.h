@@ -1,8 +1,8 @@
 #pragma once
 
+#include "format/keys.h"
 #include "sparsesync/error.h"
 #include "sparsesync/store.h"
-#include "stream/keys.h"
 #include "stream/reader.h"
 #include "stream/retry.h"
 

@@ -5,8 +5,7 @@
 #include "base/waiting.h"
 #include "base/wire.h"
 #include "store/builtin.h"
-#include "stream/keys.h"
-#include "stream/retention.h"
+#include "stream/objects.h"
 
 namespace sparsesync {
 namespace {
@@ -100,12 +99,12 @@ std::shared_ptr<Store> make_broadcaster(Broadcast broadcast, BroadcastOptions op
   return std::make_shared<Broadcaster>(std::move(broadcast), std::move(options));
 }
 
-Inbox::Inbox(BroadcastOptions options)
+BroadcastReceiver::BroadcastReceiver(BroadcastOptions options)
     : options_(std::move(options)), memory_(make_memory_store(options_.name)) {
   require_valid_keep(options_.keep);
 }
 
-void Inbox::deliver(Bytes message) {
+void BroadcastReceiver::deliver(Bytes message) {
   WireReader reader(message, "a broadcast");
   const auto action = reader.fixed<std::uint8_t>();
   const std::string key(text_of(reader.sized()));
@@ -119,18 +118,18 @@ void Inbox::deliver(Bytes message) {
   changed_.notify_all();
 }
 
-void Inbox::close(std::string why) {
+void BroadcastReceiver::close(std::string why) {
   const std::lock_guard lock(mutex_);
   why_closed_ = std::move(why);
   changed_.notify_all();
 }
 
-int Inbox::parallel_transfers() const {
+int BroadcastReceiver::parallel_transfers() const {
   return options_.fallback ? std::max(options_.fallback->parallel_transfers(), 1) : 1;
 }
 
-std::optional<Buffer> Inbox::get(const std::string& key, ByteRange range,
-                                 const Deadline& deadline) {
+std::optional<Buffer> BroadcastReceiver::get(const std::string& key, ByteRange range,
+                                             const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   const bool is_closed = why_closed_.has_value();
   lock.unlock();
@@ -149,7 +148,8 @@ std::optional<Buffer> Inbox::get(const std::string& key, ByteRange range,
       quote(name()), printable(why_closed_.value()));
 }
 
-void Inbox::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
+void BroadcastReceiver::wait_for(const std::string& key, Seconds longest,
+                                 const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   const auto has_news = [&] { return why_closed_ || memory_->get(key, {}, deadline); };
   wait_at_most(longest, changed_, lock, has_news, deadline, "waiting for a new version");

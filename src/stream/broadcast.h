@@ -24,9 +24,9 @@ using Broadcast = std::function<void(Buffer message, const Deadline&)>;
 std::shared_ptr<Store> make_broadcaster(Broadcast broadcast, BroadcastOptions options);
 
 // A worker's side.
-class Inbox final : public Store {
+class BroadcastReceiver final : public Store {
  public:
-  explicit Inbox(BroadcastOptions options);
+  explicit BroadcastReceiver(BroadcastOptions options);
 
   // Throws CorruptError for what is no message.
   void deliver(Bytes message);

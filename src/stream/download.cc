@@ -2,7 +2,8 @@
 
 #include <utility>
 
-#include "stream/keys.h"
+#include "base/fail.h"
+#include "stream/objects.h"
 
 namespace sparsesync {
 namespace {
@@ -18,70 +19,77 @@ Download::Download(Fetcher& fetcher, const Deadline& deadline)
       deadline_(deadline),
       transfers_(fetcher.reader().store().parallel_transfers(), deadline) {}
 
-std::shared_ptr<const Payloads> Download::add(const Manifest& manifest, const PayloadRef& payload,
+std::shared_ptr<const Payloads> Download::add(const Manifest& manifest, const DataRef& data,
                                               std::vector<bool> unwanted) {
   StreamReader& reader = fetcher_.reader();
-  const std::shared_ptr<const Table> table = reader.table(manifest, payload, deadline_);
-  Cargo& cargo = cargoes_.emplace_back(Cargo{
+  const std::shared_ptr<const Table> table = reader.table(manifest, data, deadline_);
+  DeltaDownload& delta = deltas_.emplace_back(DeltaDownload{
       std::make_shared<Payloads>(reader.schema(manifest, deadline_), table), std::move(unwanted),
       std::is_sorted(table->buckets.begin(), table->buckets.end(), starts_earlier)});
-  const std::vector<std::string> names = keys::buckets(payload.attempt, *table);
+  const std::vector<std::string> names = keys::buckets(data.attempt, *table);
   for (std::size_t i = 0; i < names.size(); ++i) {
-    parcels_.push_back(
-        {&cargo,
-         {payload.attempt, names[i], keys::describe(reader.store(), names[i]), table->buckets[i]}});
+    downloads_.push_back(
+        {&delta,
+         {data.attempt, names[i], describe_object(reader.store(), names[i]), table->buckets[i]}});
   }
-  return cargo.payloads;
+  return delta.payloads;
 }
 
 void Download::start() {
   if (std::exchange(has_started_, true)) return;
-  std::stable_sort(parcels_.begin(), parcels_.end(), [](const Parcel& a, const Parcel& b) {
-    return starts_earlier(a.bucket.ref, b.bucket.ref);
-  });
-  for (Parcel& parcel : parcels_) {
-    transfers_.add([this, &parcel](const Deadline& deadline) {
-      parcel.runs = fetcher_.fetch(parcel.bucket, *parcel.cargo->payloads->schema(),
-                                   parcel.cargo->unwanted, deadline);
+  std::stable_sort(downloads_.begin(), downloads_.end(),
+                   [](const BucketDownload& a, const BucketDownload& b) {
+                     return starts_earlier(a.bucket.ref, b.bucket.ref);
+                   });
+  for (BucketDownload& one : downloads_) {
+    transfers_.add([this, &one](const Deadline& deadline) {
+      one.runs =
+          fetcher_.fetch(one.bucket, *one.delta->payloads->schema(), one.delta->unwanted, deadline);
     });
   }
 }
 
 void Download::await(std::size_t tensor, std::uint64_t tile) {
   start();
-  while (first_packed_ < parcels_.size() && parcels_[first_packed_].is_unpacked) ++first_packed_;
+  if (!has_met_damage_ && catch_damage([&] { unpack_up_to(tensor, tile); })) has_met_damage_ = true;
+  for (const DeltaDownload& delta : deltas_) delta.payloads->sort();
+}
+
+void Download::unpack_up_to(std::size_t tensor, std::uint64_t tile) {
+  while (first_packed_ < downloads_.size() && downloads_[first_packed_].is_unpacked)
+    ++first_packed_;
   for (std::size_t i = first_packed_;
-       i < parcels_.size() && parcels_[i].bucket.ref.first_tensor <= tensor; ++i) {
-    const Cargo& cargo = *parcels_[i].cargo;
+       i < downloads_.size() && downloads_[i].bucket.ref.first_tensor <= tensor; ++i) {
+    const DeltaDownload& delta = *downloads_[i].delta;
     // A large tensor fills many buckets, and its first tiles need not wait for the last.
-    if (!cargo.is_in_order || !cargo.payloads->has_reached(tensor, tile)) unpack(i);
+    if (!delta.is_in_order || !delta.payloads->has_reached(tensor, tile)) unpack(i);
   }
-  for (const Cargo& cargo : cargoes_) cargo.payloads->sort();
 }
 
 void Download::finish() {
   start();
-  for (std::size_t i = first_packed_; i < parcels_.size(); ++i) {
-    deadline_.report("downloading", static_cast<double>(i) / static_cast<double>(parcels_.size()));
+  for (std::size_t i = first_packed_; i < downloads_.size(); ++i) {
+    deadline_.report("downloading",
+                     static_cast<double>(i) / static_cast<double>(downloads_.size()));
     unpack(i);
   }
-  for (const Cargo& cargo : cargoes_) cargo.payloads->sort();
+  for (const DeltaDownload& delta : deltas_) delta.payloads->sort();
 }
 
 void Download::unpack(std::size_t index) {
-  Parcel& parcel = parcels_[index];
-  if (std::exchange(parcel.is_unpacked, true)) return;
+  BucketDownload& one = downloads_[index];
+  if (std::exchange(one.is_unpacked, true)) return;
   transfers_.wait(index + 1, deadline_, "downloading");
-  for (const auto& [run, bytes] : std::exchange(parcel.runs, {})) {
-    parcel.cargo->payloads->add_run(run, bytes, parcel.bucket.what);
+  for (const auto& [run, bytes] : std::exchange(one.runs, {})) {
+    one.delta->payloads->add_run(run, bytes, one.bucket.what);
   }
 }
 
 std::shared_ptr<const Payloads> download(Fetcher& fetcher, const Manifest& manifest,
-                                         const PayloadRef& payload, std::vector<bool> unwanted,
+                                         const DataRef& data, std::vector<bool> unwanted,
                                          const Deadline& deadline) {
   Download whole(fetcher, deadline);
-  std::shared_ptr<const Payloads> payloads = whole.add(manifest, payload, std::move(unwanted));
+  std::shared_ptr<const Payloads> payloads = whole.add(manifest, data, std::move(unwanted));
   whole.finish();
   return payloads;
 }

@@ -14,40 +14,43 @@ class Download {
   Download(Fetcher& fetcher, const Deadline& deadline);
 
   // Comes before the other calls. Fetcher::fetch explains `unwanted`.
-  std::shared_ptr<const Payloads> add(const Manifest& manifest, const PayloadRef& payload,
+  std::shared_ptr<const Payloads> add(const Manifest& manifest, const DataRef& data,
                                       std::vector<bool> unwanted);
 
-  // Returns once the payloads have all that they will for this tile and those before it.
+  // Returns once the payloads have all that they will for this tile and those before it. After a
+  // bucket that is lost or damaged they get no more, which the digests of a replay then show.
   void await(std::size_t tensor, std::uint64_t tile);
   void finish();
 
  private:
-  struct Cargo {
+  struct DeltaDownload {
     std::shared_ptr<Payloads> payloads;
     std::vector<bool> unwanted;
     bool is_in_order = false;  // Its buckets go through the tensors in the schema's order.
   };
-  struct Parcel {
-    Cargo* cargo = nullptr;
+  struct BucketDownload {
+    DeltaDownload* delta = nullptr;
     Fetcher::Bucket bucket;
     Fetcher::Runs runs;
     bool is_unpacked = false;
   };
 
   void start();
+  void unpack_up_to(std::size_t tensor, std::uint64_t tile);
   void unpack(std::size_t index);
 
   Fetcher& fetcher_;
   const Deadline& deadline_;
-  std::deque<Cargo> cargoes_;
-  std::vector<Parcel> parcels_;
+  std::deque<DeltaDownload> deltas_;
+  std::vector<BucketDownload> downloads_;
   bool has_started_ = false;
+  bool has_met_damage_ = false;
   std::size_t first_packed_ = 0;
   Transfers transfers_;  // Last, so that its threads end before what they use.
 };
 
 std::shared_ptr<const Payloads> download(Fetcher& fetcher, const Manifest& manifest,
-                                         const PayloadRef& payload, std::vector<bool> unwanted,
+                                         const DataRef& data, std::vector<bool> unwanted,
                                          const Deadline& deadline);
 
 }  // namespace sparsesync

@@ -1,6 +1,6 @@
 #include "stream/fetcher.h"
 
-#include "base/frame.h"
+#include "format/frame.h"
 #include "sparsesync/error.h"
 
 namespace sparsesync {

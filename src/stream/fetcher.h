@@ -6,12 +6,13 @@
 
 #include "base/spool.h"
 #include "format/payloads.h"
+#include "stream/bucket_prefetcher.h"
 #include "stream/reader.h"
 
 namespace sparsesync {
 
 // Downloads buckets, or parts of them, and keeps them so that a second try costs nothing.
-class Fetcher {
+class Fetcher final : public EarlyBuckets {
  public:
   struct Bucket {
     Attempt attempt;
@@ -34,7 +35,8 @@ class Fetcher {
 
   // For buckets that no table names yet, of one attempt at a time. Any thread may call. fetch()
   // uses them, and counts them as downloaded only then.
-  bool fetch_early(const Attempt& attempt, const std::string& key, const Deadline& deadline);
+  bool fetch_early(const Attempt& attempt, const std::string& key,
+                   const Deadline& deadline) override;
   std::optional<SharedBytes> find_early(const std::string& key);
   void forget_early_up_to(std::uint64_t version);
 

@@ -3,7 +3,7 @@
 namespace sparsesync {
 namespace {
 
-// Steps are counted back from the target.
+// A version's age is how far it lies before the target.
 class Planner {
  public:
   Planner(const Schema& schema, std::uint64_t target, const std::vector<std::size_t>& tensors,
@@ -14,7 +14,7 @@ class Planner {
         history_(history),
         open_(tensors),
         origins_(schema.size()),
-        steps_back_(schema.size()) {}
+        ages_(schema.size()) {}
 
   Plan run(const TensorDigests* live) {
     do {
@@ -23,8 +23,8 @@ class Planner {
     } while (!open_.empty() && is_worth_going_on());
     if (!open_.empty()) {
       const TensorDigests base = history_.base_digests(open_);
-      for (std::size_t step = 0; step < visited_.size() && !base.empty(); ++step) {
-        match(base, Origin::kBase, step);
+      for (std::size_t age = 0; age < visited_.size() && !base.empty(); ++age) {
+        match(base, Origin::kLocalCopy, age);
       }
     }
     return finish(live);
@@ -32,17 +32,17 @@ class Planner {
 
  private:
   struct Anchor {
-    std::size_t step = 0;
+    std::size_t age = 0;
     std::uint64_t bytes = 0;
   };
 
-  void match(const TensorDigests& held, Origin origin, std::size_t step) {
-    const TensorDigests* digests = visited_[step].digests;
+  void match(const TensorDigests& held, Origin origin, std::size_t age) {
+    const TensorDigests* digests = visited_[age].digests;
     if (digests == nullptr) return;
     std::erase_if(open_, [&](std::size_t tensor) {
       if (held[tensor] != (*digests)[tensor]) return false;
       origins_[tensor] = origin;
-      steps_back_[tensor] = step;
+      ages_[tensor] = age;
       return true;
     });
   }
@@ -58,10 +58,10 @@ class Planner {
     if (!can_go_on || !anchor_) return can_go_on;
     const double share = open_share();
     double cost = 0;
-    for (std::size_t step = anchor_->step; step < visited_.size(); ++step) {
-      const Waypoint& point = visited_[step];
-      cost += share * static_cast<double>(replay_cost(point.delta_bytes.value_or(0), schema_)) +
-              (1 - share) * static_cast<double>(point.lookup_bytes);
+    for (std::size_t age = anchor_->age; age < visited_.size(); ++age) {
+      const VersionInfo& info = visited_[age];
+      cost += share * static_cast<double>(replay_cost(info.delta_bytes.value_or(0), schema_)) +
+              (1 - share) * static_cast<double>(info.lookup_bytes);
     }
     return cost <= share * static_cast<double>(anchor_->bytes);
   }
@@ -79,19 +79,19 @@ class Planner {
     if (!anchor_) {
       plan.unreachable = open_;
     } else if (!open_.empty()) {
-      plan.anchor = target_ - anchor_->step;
+      plan.anchor = target_ - anchor_->age;
       for (const std::size_t tensor : open_) {
         origins_[tensor] = Origin::kAnchor;
-        steps_back_[tensor] = anchor_->step;
+        ages_[tensor] = anchor_->age;
       }
     }
     std::size_t farthest = 0;
-    for (const std::size_t tensor : tensors_) farthest = std::max(farthest, steps_back_[tensor]);
+    for (const std::size_t tensor : tensors_) farthest = std::max(farthest, ages_[tensor]);
     plan.first_version = target_ - farthest;
     const TensorDigests* first = visited_[farthest].digests;
     plan.live_is_first_version = live != nullptr && first != nullptr;
     for (const std::size_t tensor : tensors_) {
-      plan.starts[tensor] = {origins_[tensor], farthest - steps_back_[tensor]};
+      plan.starts[tensor] = {origins_[tensor], farthest - ages_[tensor]};
       if (live == nullptr || first == nullptr) continue;
       if ((*live)[tensor] != (*first)[tensor]) plan.live_is_first_version = false;
     }
@@ -104,8 +104,8 @@ class Planner {
   History& history_;
   std::vector<std::size_t> open_;  // The tensors that have no start yet.
   std::vector<Origin> origins_;
-  std::vector<std::size_t> steps_back_;
-  std::vector<Waypoint> visited_;
+  std::vector<std::size_t> ages_;
+  std::vector<VersionInfo> visited_;
   std::size_t searched_ = 0;
   std::optional<Anchor> anchor_;
 };

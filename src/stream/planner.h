@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "delta/chain_source.h"
+#include "backend/chain.h"
 
 // Chooses the cheapest way to a version, tensor by tensor. It does no I/O of its own.
 namespace sparsesync {
@@ -12,7 +12,7 @@ namespace sparsesync {
 // What replaying a delta costs, in bytes of download. Even an empty one takes requests and time.
 std::uint64_t replay_cost(std::uint64_t delta_bytes, const Schema& schema);
 
-struct Waypoint {
+struct VersionInfo {
   const TensorDigests* digests = nullptr;    // Null if they are unknown.
   std::optional<std::uint64_t> delta_bytes;  // Absent if no usable delta leads to the version.
   std::uint64_t lookup_bytes = 0;            // Paid however few tensors are wanted.
@@ -22,7 +22,7 @@ struct Waypoint {
 class History {
  public:
   virtual ~History() = default;
-  virtual Waypoint at(std::uint64_t version) = 0;
+  virtual VersionInfo at(std::uint64_t version) = 0;
   virtual std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) = 0;
   // The base's digests of these tensors, in the order of the schema. Empty without a base.
   virtual TensorDigests base_digests(const std::vector<std::size_t>& tensors) = 0;

@@ -2,8 +2,8 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
-#include "base/frame.h"
-#include "stream/keys.h"
+#include "format/frame.h"
+#include "stream/objects.h"
 
 namespace sparsesync {
 namespace {
@@ -12,12 +12,12 @@ namespace {
   const std::optional<Attempt> attempt = keys::attempt_of(key);
   if (!attempt) {
     fail<NotFoundError>("{} is missing. If the store is being copied, try again.",
-                        keys::describe(store, key));
+                        describe_object(store, key));
   }
   fail<NotFoundError>(
       "version {} lacks {}: retention removed it, or it is still being copied. 'sparsesync log' "
       "lists what is kept.",
-      attempt->version, keys::describe(store, key));
+      attempt->version, describe_object(store, key));
 }
 
 }  // namespace
@@ -82,7 +82,8 @@ StreamReader::Found StreamReader::last_after(Found found, const Deadline& deadli
 }
 
 ManifestPtr StreamReader::parse(const Found& found) const {
-  const std::string what = keys::describe(*store_, keys::numbered(keys::kManifests, found.version));
+  const std::string what =
+      describe_object(*store_, keys::numbered(keys::kManifests, found.version));
   return std::make_shared<const Manifest>(parse_manifest(found.frame, found.version, what));
 }
 
@@ -101,36 +102,35 @@ ManifestPtr StreamReader::manifest(std::uint64_t version, const Deadline& deadli
 std::shared_ptr<const Schema> StreamReader::schema(const Manifest& manifest,
                                                    const Deadline& deadline) {
   if (!schema_ || schema_ref_ != manifest.schema) {
-    schema_ = std::make_shared<const Schema>(parse_schema_frame(
-        get_meta(manifest.schema, deadline), keys::describe(*store_, keys::meta(manifest.schema))));
+    schema_ = std::make_shared<const Schema>(
+        parse_schema_frame(get_meta(manifest.schema, deadline),
+                           describe_object(*store_, keys::meta(manifest.schema))));
     schema_ref_ = manifest.schema;
     tables_.clear();
   }
   return schema_;
 }
 
-std::shared_ptr<const Table> StreamReader::table(const Manifest& manifest,
-                                                 const PayloadRef& payload,
+std::shared_ptr<const Table> StreamReader::table(const Manifest& manifest, const DataRef& data,
                                                  const Deadline& deadline) {
   const std::shared_ptr<const Schema> tensors = schema(manifest, deadline);
-  if (const auto known = tables_.find(payload.attempt); known != tables_.end())
-    return known->second;
-  const std::string key = keys::table(payload.attempt);
-  const std::string what = keys::describe(*store_, key);
-  const Buffer frame = get(key, {0, payload.table_bytes}, deadline);
+  if (const auto known = tables_.find(data.attempt); known != tables_.end()) return known->second;
+  const std::string key = keys::table(data.attempt);
+  const std::string what = describe_object(*store_, key);
+  const Buffer frame = get(key, {0, data.table_bytes}, deadline);
   auto parsed = std::make_shared<const Table>(parse_table_frame(frame, *tensors, what));
-  const bool is_delta = !payload.attempt.is_side_anchor && manifest.kind == VersionKind::kDelta;
-  if (checksum_of(frame) != payload.table_checksum || to_hex(parsed->to) != manifest.digest ||
+  const bool is_delta = !data.attempt.is_side_anchor && manifest.kind == VersionKind::kDelta;
+  if (checksum_of(frame) != data.table_checksum || to_hex(parsed->to) != manifest.digest ||
       parsed->from.has_value() != is_delta) {
     fail_damaged(what, "it belongs to another version");
   }
-  return tables_[payload.attempt] = std::move(parsed);
+  return tables_[data.attempt] = std::move(parsed);
 }
 
 FileList StreamReader::file_list(const Manifest& manifest, const Deadline& deadline) {
   if (!manifest.side_files) return {};
   return parse_file_list(get_meta(*manifest.side_files, deadline),
-                         keys::describe(*store_, keys::meta(*manifest.side_files)));
+                         describe_object(*store_, keys::meta(*manifest.side_files)));
 }
 
 SideFiles StreamReader::side_files(const Manifest& manifest, const LocalFiles& read_local,
@@ -141,7 +141,7 @@ SideFiles StreamReader::side_files(const Manifest& manifest, const LocalFiles& r
     std::optional<Buffer> content = read_local ? read_local(name) : std::nullopt;
     if (!content || content->size() > room_bytes || content_hash(*content) != ref.content_hash) {
       content = parse_side_file_frame(get_meta(ref.object, deadline), room_bytes,
-                                      keys::describe(*store_, keys::meta(ref.object)));
+                                      describe_object(*store_, keys::meta(ref.object)));
     }
     room_bytes -= content->size();
     files.emplace(name, std::move(*content));
@@ -150,23 +150,23 @@ SideFiles StreamReader::side_files(const Manifest& manifest, const LocalFiles& r
 }
 
 bool StreamReader::is_retained(const Manifest& manifest, const Deadline& deadline) {
-  return get_if_present(keys::table(manifest.payload.attempt), {0, 1}, deadline).has_value();
+  return get_if_present(keys::table(manifest.data.attempt), {0, 1}, deadline).has_value();
 }
 
-std::optional<PayloadRef> StreamReader::side_anchor(const Manifest& manifest,
-                                                    const Deadline& deadline) {
+std::optional<DataRef> StreamReader::side_anchor(const Manifest& manifest,
+                                                 const Deadline& deadline) {
   const std::string key = keys::numbered(keys::kAnchors, manifest.version);
   const std::optional<Buffer> frame = get_record(key, deadline);
   if (!frame) return std::nullopt;
   const AnchorRecord record =
-      parse_anchor_record(*frame, manifest.version, keys::describe(*store_, key));
-  return record.stream == manifest.stream ? std::optional(record.payload) : std::nullopt;
+      parse_anchor_record(*frame, manifest.version, describe_object(*store_, key));
+  return record.stream == manifest.stream ? std::optional(record.data) : std::nullopt;
 }
 
 Index StreamReader::index(const Deadline& deadline) {
   const std::optional<Buffer> frame = get_record(keys::kIndex, deadline);
   try {
-    return frame ? parse_index(*frame, keys::describe(*store_, keys::kIndex)) : Index{};
+    return frame ? parse_index(*frame, describe_object(*store_, keys::kIndex)) : Index{};
   } catch (const CorruptError&) {
     return {};
   }
@@ -192,14 +192,14 @@ std::optional<Buffer> StreamReader::get_record(const std::string& key, const Dea
 Buffer StreamReader::get(const std::string& key, ByteRange range, const Deadline& deadline) {
   std::optional<Buffer> bytes = get_if_present(key, range, deadline);
   if (!bytes) fail_missing(*store_, key);
-  if (bytes->size() != range.length) fail_damaged(keys::describe(*store_, key), "it is cut short");
+  if (bytes->size() != range.length) fail_damaged(describe_object(*store_, key), "it is cut short");
   return std::move(*bytes);
 }
 
 Buffer StreamReader::get_meta(const MetaRef& ref, const Deadline& deadline) {
   Buffer frame = get(keys::meta(ref), {0, ref.bytes}, deadline);
   if (content_hash(frame) != ref.hash) {
-    fail_damaged(keys::describe(*store_, keys::meta(ref)), "its checksum is wrong");
+    fail_damaged(describe_object(*store_, keys::meta(ref)), "its checksum is wrong");
   }
   return frame;
 }

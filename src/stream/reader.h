@@ -6,10 +6,9 @@
 #include <memory>
 #include <optional>
 
-#include "checkpoint/side_files.h"
+#include "format/records.h"
 #include "format/table.h"
 #include "sparsesync/store.h"
-#include "stream/records.h"
 
 namespace sparsesync {
 
@@ -34,7 +33,7 @@ class StreamReader {
   ManifestPtr manifest(std::uint64_t version, const Deadline& deadline);
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
   // `payload` is the manifest's own, or an anchor of its version.
-  std::shared_ptr<const Table> table(const Manifest& manifest, const PayloadRef& payload,
+  std::shared_ptr<const Table> table(const Manifest& manifest, const DataRef& data,
                                      const Deadline& deadline);
   FileList file_list(const Manifest& manifest, const Deadline& deadline);
   // A file that `read_local` has right is not downloaded.
@@ -45,7 +44,7 @@ class StreamReader {
   // Whether the version's own table is there. Retention removes that first.
   bool is_retained(const Manifest& manifest, const Deadline& deadline);
   // Absent also if the record is left over from another stream.
-  std::optional<PayloadRef> side_anchor(const Manifest& manifest, const Deadline& deadline);
+  std::optional<DataRef> side_anchor(const Manifest& manifest, const Deadline& deadline);
   // Empty if it is absent or damaged, since it is only a hint.
   Index index(const Deadline& deadline);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "base/back_off.h"
@@ -37,6 +38,25 @@ auto with_retries(const Deadline& deadline, Seconds until, Read read) {
 template <typename Read>
 auto with_retries(const Deadline& deadline, Read read) {
   return with_retries(deadline, deadline.runtime().now(), read);
+}
+
+// Repeats `step` through any failure that may pass, and tells `warn` of each new one. It ends by
+// throwing: another kind of failure, or whatever the deadline throws.
+[[noreturn]] inline void retry_forever(const std::function<void()>& step,
+                                       const std::function<void(std::string_view)>& warn,
+                                       const Deadline& deadline) {
+  for (FailureStreak failures(Seconds(5));;) {
+    deadline.check("following");
+    try {
+      step();
+      failures.end();
+    } catch (const Error& error) {
+      if (!may_pass(error) && dynamic_cast<const TimeoutError*>(&error) == nullptr) throw;
+      deadline.check("following");
+      if (failures.is_news(error)) warn(error.what());
+      failures.pause(deadline);
+    }
+  }
 }
 
 }  // namespace sparsesync

@@ -5,76 +5,75 @@
 namespace sparsesync {
 
 StoredHistory::StoredHistory(StreamReader& reader, std::shared_ptr<const Schema> schema,
-                             const Manifest& target, const TensorDigests* live, const Base* base,
-                             Work& work)
+                             const Manifest& target, const TensorDigests* live,
+                             const LocalCopy* base, CallContext& context)
     : reader_(reader),
       schema_(std::move(schema)),
       schema_ref_(target.schema),
       live_(live),
       base_(base),
-      work_(work) {}
+      context_(context) {}
 
 ManifestPtr StoredHistory::manifest(std::uint64_t version) {
-  const auto entry = manifests_.try_emplace(version);
-  if (entry.second) {
-    tolerate(std::nullopt, [&] {
-      ManifestPtr found = reader_.manifest(version, work_.deadline);
-      if (found->schema != schema_ref_) fail_damaged("a manifest", "a delta changes the shapes");
-      entry.first->second = std::move(found);
-    });
-  }
-  return entry.first->second;
+  ManifestPtr sound;
+  if (lost_manifests_.contains(version)) return sound;
+  tolerate(std::nullopt, [&] {
+    ManifestPtr found = reader_.manifest(version, context_.deadline);
+    if (found->schema != schema_ref_) fail_damaged("a manifest", "a delta changes the shapes");
+    sound = std::move(found);
+  });
+  if (!sound) lost_manifests_.insert(version);
+  return sound;
 }
 
-const Table* StoredHistory::table(const Manifest& manifest, const PayloadRef& payload) {
-  const auto entry = tables_.try_emplace(payload.attempt);
-  if (entry.second) {
-    tolerate(payload.attempt,
-             [&] { entry.first->second = reader_.table(manifest, payload, work_.deadline); });
-  }
-  return entry.first->second.get();
+const Table* StoredHistory::table(const Manifest& manifest, const DataRef& data) {
+  const Table* sound = nullptr;
+  if (lost_tables_.contains(data.attempt)) return sound;
+  tolerate(data.attempt, [&] { sound = reader_.table(manifest, data, context_.deadline).get(); });
+  if (sound == nullptr) lost_tables_.insert(data.attempt);
+  return sound;
 }
 
-Waypoint StoredHistory::at(std::uint64_t version) {
+VersionInfo StoredHistory::at(std::uint64_t version) {
   const ManifestPtr found = manifest(version);
   if (!found) return {};
-  Waypoint point{.lookup_bytes = found->frame_bytes + found->payload.table_bytes};
-  if (const Table* own = table(*found, found->payload)) {
-    point.digests = &own->digests;
-    if (found->kind == VersionKind::kDelta && !unusable_.contains(found->payload.attempt)) {
-      point.delta_bytes = found->payload.bytes;
+  VersionInfo info{.lookup_bytes = found->frame_bytes + found->data.table_bytes};
+  if (const Table* own = table(*found, found->data)) {
+    info.digests = &own->digests;
+    if (found->kind == VersionKind::kDelta && !unusable_.contains(found->data.attempt)) {
+      info.delta_bytes = found->data.bytes;
     }
   } else if (live_ != nullptr && to_hex(model_digest(*schema_, *live_)) == found->digest) {
-    point.digests = live_;
-  } else if (const std::optional<PayloadRef> side = anchor(version)) {
-    point.digests = &table(*found, *side)->digests;
+    info.digests = live_;
+  } else if (const std::optional<DataRef> side = anchor(version)) {
+    info.digests = &table(*found, *side)->digests;
   }
-  return point;
+  return info;
 }
 
-std::optional<PayloadRef> StoredHistory::anchor(std::uint64_t version) {
+std::optional<DataRef> StoredHistory::anchor(std::uint64_t version) {
   const ManifestPtr found = manifest(version);
   if (!found) return std::nullopt;
-  const auto is_usable = [&](const PayloadRef& payload) {
-    return table(*found, payload) != nullptr && !unusable_.contains(payload.attempt);
+  const auto is_usable = [&](const DataRef& data) {
+    return table(*found, data) != nullptr && !unusable_.contains(data.attempt);
   };
-  if (found->kind == VersionKind::kAnchor && is_usable(found->payload)) return found->payload;
+  if (found->kind == VersionKind::kAnchor && is_usable(found->data)) return found->data;
   if (!probes_anchors_ && !is_listed(version)) return std::nullopt;
   const auto entry = side_anchors_.try_emplace(version);
-  std::optional<PayloadRef>& side = entry.first->second;
+  std::optional<DataRef>& side = entry.first->second;
   if (entry.second)
-    tolerate(std::nullopt, [&] { side = reader_.side_anchor(*found, work_.deadline); });
+    tolerate(std::nullopt, [&] { side = reader_.side_anchor(*found, context_.deadline); });
   return side && is_usable(*side) ? side : std::nullopt;
 }
 
 std::optional<std::uint64_t> StoredHistory::anchor_bytes(std::uint64_t version) {
-  const std::optional<PayloadRef> payload = anchor(version);
-  return payload ? std::optional(payload->bytes) : std::nullopt;
+  const std::optional<DataRef> data = anchor(version);
+  return data ? std::optional(data->bytes) : std::nullopt;
 }
 
 bool StoredHistory::is_listed(std::uint64_t version) {
   if (!listed_anchors_) {
-    const Index index = reader_.index(work_.deadline);
+    const Index index = reader_.index(context_.deadline);
     listed_anchors_.emplace(index.anchors.begin(), index.anchors.end());
   }
   return listed_anchors_->contains(version);
@@ -83,9 +82,10 @@ bool StoredHistory::is_listed(std::uint64_t version) {
 TensorDigests StoredHistory::base_digests(const std::vector<std::size_t>& tensors) {
   if (base_ == nullptr) return {};
   std::vector<std::size_t> held = tensors;
-  std::erase_if(held, [&](std::size_t tensor) { return !base_->layout.holds(tensor); });
+  std::erase_if(held, [&](std::size_t tensor) { return !base_->map.holds(tensor); });
   TensorDigests digests;
-  tolerate(std::nullopt, [&] { digests = digest_tensors(base_->layout, held, work_); });
+  tolerate(std::nullopt,
+           [&] { digests = add_up_some(*schema_, held, sum_tensors(base_->map, held, context_)); });
   return digests;
 }
 

@@ -2,8 +2,8 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
-#include "base/frame.h"
-#include "stream/keys.h"
+#include "format/frame.h"
+#include "stream/objects.h"
 #include "stream/reader.h"
 
 namespace sparsesync {
@@ -56,25 +56,20 @@ void Upload::add_bucket(SharedBytes bucket) {
 
 BucketSink Upload::sink(const Deadline& deadline) {
   return [this, &deadline](Buffer bucket) {
-    add_bucket(share(std::move(bucket)));
+    add_bucket(to_shared(std::move(bucket)));
     const auto ahead = static_cast<std::size_t>(store_.parallel_transfers());
     transfers_.wait(keys_.size() - std::min(keys_.size(), ahead), deadline, "uploading");
   };
 }
 
-void Upload::await_ranks(Work& work) {
-  if (work.team.is_alone()) return;
-  transfers_.wait(keys_.size(), work.deadline, "uploading");
-  work.team.barrier(work.deadline);
-  // A rank can time out at a barrier that the leader passes, and must then not tidy up.
-  is_kept_ = !work.team.leads();
-  work.team.barrier(work.deadline);
+void Upload::flush(const Deadline& deadline) {
+  transfers_.wait(keys_.size(), deadline, "uploading");
 }
 
-PayloadRef Upload::finish(const Table& table, const Deadline& deadline) {
-  const SharedBytes frame = share(make_table_frame(table));
+DataRef Upload::finish(const Table& table, const Deadline& deadline) {
+  const SharedBytes frame = to_shared(make_table_frame(table));
   put(keys::table(attempt_), frame);
-  transfers_.wait(keys_.size(), deadline, "uploading");
+  flush(deadline);
   transfers_.cancel();
   std::uint64_t bytes = frame.bytes.size();
   for (const BucketRef& bucket : table.buckets) bytes += bucket.bytes;
@@ -105,7 +100,7 @@ MetaRef upload_side_files(Store& store, const SideFiles& files, FileList list,
 }
 
 Index write_index(Store& store, std::uint64_t newest, const Deadline& deadline) {
-  Index index{newest, keys::list_numbers(store, keys::kAnchors, deadline)};
+  Index index{newest, list_numbers(store, keys::kAnchors, deadline)};
   store.put(keys::kIndex, make_record(index), deadline.for_waiting());
   return index;
 }

@@ -4,10 +4,9 @@
 #include <vector>
 
 #include "base/transfers.h"
-#include "checkpoint/side_files.h"
 #include "format/bucket.h"
+#include "format/records.h"
 #include "sparsesync/store.h"
-#include "stream/records.h"
 
 namespace sparsesync {
 
@@ -28,11 +27,10 @@ class Upload {
   void add_bucket(SharedBytes bucket);
   // For buckets that exist nowhere else: it waits for the store, so that few are held at once.
   [[nodiscard]] BucketSink sink(const Deadline& deadline);
-  // Collective. Returns once every rank's buckets are stored, and only the leader can remove its
-  // own.
-  void await_ranks(Work& work);
+  // Returns once the buckets so far are stored.
+  void flush(const Deadline& deadline);
   // The leader's. Returns once every object is stored.
-  PayloadRef finish(const Table& table, const Deadline& deadline);
+  DataRef finish(const Table& table, const Deadline& deadline);
   // To be set before a record that names the objects may come to exist.
   void set_kept(bool is_kept) { is_kept_ = is_kept; }
 

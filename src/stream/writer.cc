@@ -1,8 +1,8 @@
 #include "stream/writer.h"
 
 #include "base/fail.h"
-#include "base/frame.h"
-#include "stream/keys.h"
+#include "format/frame.h"
+#include "stream/objects.h"
 #include "stream/retry.h"
 
 namespace sparsesync {
@@ -14,7 +14,7 @@ void require_no_foreign_index(StreamReader& reader, const Deadline& deadline) {
   const std::optional<Buffer> index = reader.get_record(keys::kIndex, deadline);
   if (!index || starts_with_frame(*index, FrameKind::kIndex)) return;
   fail<ConflictError>("{} is not a stream's, and would be replaced. Choose another location.",
-                      keys::describe(reader.store(), keys::kIndex));
+                      describe_object(reader.store(), keys::kIndex));
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ StreamWriter::StreamWriter(StreamReader& reader, bool resume, const Deadline& de
         quote(store_.name()), tip_->version);
   }
   if (!tip_) require_no_foreign_index(reader, deadline);
-  const std::vector<std::uint64_t> epochs = keys::list_numbers(store_, keys::kEpochs, deadline);
+  const std::vector<std::uint64_t> epochs = list_numbers(store_, keys::kEpochs, deadline);
   if (!epochs.empty()) epoch_ = epochs.back();
   // A writer that starts a stream shares the newest epoch, so that it fences out nobody: of two
   // that start at once, the first to commit goes on.
@@ -98,9 +98,9 @@ void StreamWriter::require_in_charge(const Deadline& deadline) {
     const std::optional<Buffer> frame = reader_.get_record(key, deadline);
     if (!frame) {
       fail<NotFoundError>("{} is gone: the stream was deleted. Start a new publisher.",
-                          keys::describe(store_, key));
+                          describe_object(store_, key));
     }
-    const Manifest found = parse_manifest(*frame, tip_->version, keys::describe(store_, key));
+    const Manifest found = parse_manifest(*frame, tip_->version, describe_object(store_, key));
     if (found.checksum != tip_->checksum) give_up("another run has reused the location");
   });
 }
@@ -109,14 +109,14 @@ bool StreamWriter::commit(Manifest manifest, std::uint64_t cost, Upload& upload,
                           const Deadline& deadline) {
   const bool is_delta = manifest.kind == VersionKind::kDelta;
   manifest.stream = stream_;
-  manifest.version = manifest.payload.attempt.version;
+  manifest.version = manifest.data.attempt.version;
   manifest.epoch = epoch_;
   manifest.parent = tip_ ? tip_->checksum : 0;
   manifest.root = is_delta ? tip_->root : manifest.version;
   manifest.replay_bytes = is_delta ? tip_->replay_bytes + cost : 0;
   const Buffer frame = make_record(manifest);
   const std::string key = keys::numbered(keys::kManifests, manifest.version);
-  const std::string what = keys::describe(store_, key);
+  const std::string what = describe_object(store_, key);
   require_in_charge(deadline);
 
   is_in_doubt_ = true;

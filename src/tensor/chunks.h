@@ -7,22 +7,13 @@
 #include <vector>
 
 #include "base/bounds.h"
-#include "base/work.h"
+#include "base/call_context.h"
 #include "tensor/box.h"
 #include "tensor/dtype.h"
-#include "tensor/layout.h"
+#include "tensor/tensor_map.h"
 #include "tensor/tiles.h"
 
 namespace sparsesync {
-
-// A block of a tensor that is to be worked on.
-struct Part {
-  std::size_t tensor = 0;
-  Box box;
-  std::size_t shard = 0;
-  bool is_replica = false;  // Another shard, here or on another rank, stands for the block.
-  std::size_t partner = 0;  // Its shard in a second set of weights, where the work has one.
-};
 
 struct Chunk {
   std::size_t part = 0;
@@ -30,27 +21,6 @@ struct Chunk {
   std::uint64_t tile = 0;
   Box box;
 };
-
-// What a layout holds of the tensors: each as a whole, or else block by block.
-inline std::vector<Part> held_parts(const Layout& layout, std::span<const std::size_t> tensors) {
-  std::vector<Part> parts;
-  parts.reserve(tensors.size());
-  for (const std::size_t tensor : tensors) {
-    if (!layout.is_split(tensor)) {
-      if (layout.holds(tensor)) parts.push_back({tensor, whole_box(layout.schema().cells(tensor))});
-      continue;
-    }
-    for (const std::size_t shard : layout.shards(tensor)) {
-      if (!layout.is_replica(shard))
-        parts.push_back({tensor, layout.source().shards()[shard].box, shard});
-    }
-  }
-  return parts;
-}
-
-inline Share share_of(const Team& team) {
-  return team.is_alone() ? Share::kWhole : Share::kPart;
-}
 
 // Is told the last chunk of a wave, before any of them is computed.
 using BeforeWave = std::function<void(const Chunk& last)>;
@@ -64,10 +34,11 @@ struct Pass {
 // Calls compute(chunk) for every chunk of the parts, on any thread, and then collect(chunk, result)
 // on the calling thread and in order. It goes in waves, so that few results exist at once.
 template <typename Compute, typename Collect>
-void map_chunks(const Schema& schema, std::span<const Part> parts, Work& work, const Pass& pass,
-                Compute compute, Collect collect) {
+void map_chunks(const Schema& schema, std::span<const Part> parts, CallContext& context,
+                const Pass& pass, Compute compute, Collect collect) {
   constexpr std::size_t kWaveChunks = 4096;
-  const std::uint64_t wave_bytes = std::max<std::uint64_t>(4, work.pool.size()) * 4 * limits::kMiB;
+  const std::uint64_t wave_bytes =
+      std::max<std::uint64_t>(4, context.pool.size()) * 4 * limits::kMiB;
   const auto bytes_in = [&](std::size_t tensor, const Box& box) {
     return volume(box.extent) * cell_bytes(schema[tensor].dtype);
   };
@@ -79,11 +50,11 @@ void map_chunks(const Schema& schema, std::span<const Part> parts, Work& work, c
   std::uint64_t done_bytes = 0;
   std::uint64_t wave_cells = 0;
   const auto run_wave = [&] {
-    work.deadline.report(pass.doing,
-                         static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
+    context.deadline.report(pass.doing,
+                            static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
     if (pass.before_wave) pass.before_wave(wave.back());
     std::vector<std::invoke_result_t<Compute&, const Chunk&>> results(wave.size());
-    work.pool.run(wave.size(), [&](std::size_t i) { results[i] = compute(wave[i]); });
+    context.pool.run(wave.size(), [&](std::size_t i) { results[i] = compute(wave[i]); });
     for (std::size_t i = 0; i < wave.size(); ++i) collect(wave[i], results[i]);
     wave.clear();
     wave_cells = 0;

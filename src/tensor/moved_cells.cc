@@ -37,8 +37,8 @@ void put_indices(const BlockPatch& patch, const StridedBox& where, std::size_t c
 
 }  // namespace
 
-MovedCells::MovedCells(const Arrays& arrays, std::vector<int> devices, Mover& mover)
-    : arrays_(arrays), devices_(std::move(devices)), mover_(mover), starts_(devices_.size()) {
+MovedCells::MovedCells(const Arrays& arrays, std::vector<int> devices, DeviceCopier& copier)
+    : arrays_(arrays), devices_(std::move(devices)), copier_(copier), starts_(devices_.size()) {
   forget_what_was_read();
   const std::vector<ShardInfo>& all = arrays_.shards();
   std::vector<std::tuple<std::string, Shape, std::size_t>> sorted;
@@ -76,18 +76,18 @@ Bytes MovedCells::read(std::size_t shard, const Box& box, Buffer& scratch) const
 
 void MovedCells::copy_out(std::uint64_t offset, std::span<std::uint8_t> out) const {
   while (!out.empty()) {
-    const std::uint64_t page = offset / Mover::kBucketBytes;
+    const std::uint64_t page = offset / DeviceCopier::kBufferBytes;
     std::shared_lock lock(mutex_);
-    const auto bucket =
+    const auto buffer =
         static_cast<std::size_t>(std::find(pages_.begin(), pages_.end(), page) - pages_.begin());
-    if (bucket == pages_.size()) {
+    if (buffer == pages_.size()) {
       lock.unlock();
       load(page);
       continue;
     }
-    const std::size_t first = offset % Mover::kBucketBytes;
-    const std::size_t bytes = std::min(out.size(), Mover::kBucketBytes - first);
-    std::memcpy(out.data(), buckets_[bucket] + first, bytes);
+    const std::size_t first = offset % DeviceCopier::kBufferBytes;
+    const std::size_t bytes = std::min(out.size(), DeviceCopier::kBufferBytes - first);
+    std::memcpy(out.data(), buffers_[buffer] + first, bytes);
     out = out.subspan(bytes);
     offset += bytes;
   }
@@ -96,9 +96,9 @@ void MovedCells::copy_out(std::uint64_t offset, std::span<std::uint8_t> out) con
 void MovedCells::load(std::uint64_t page) const {
   const std::lock_guard lock(mutex_);
   if (std::find(pages_.begin(), pages_.end(), page) != pages_.end()) return;
-  const std::uint64_t first = page * Mover::kBucketBytes;
-  const std::uint64_t end = first + Mover::kBucketBytes;
-  std::vector<Mover::Range> ranges;
+  const std::uint64_t first = page * DeviceCopier::kBufferBytes;
+  const std::uint64_t end = first + DeviceCopier::kBufferBytes;
+  std::vector<DeviceCopier::Range> ranges;
   auto shard = std::prev(std::partition_point(
       order_.begin(), order_.end(), [&](std::size_t one) { return starts_[one] <= first; }));
   for (; shard != order_.end() && starts_[*shard] < end; ++shard) {
@@ -111,18 +111,18 @@ void MovedCells::load(std::uint64_t page) const {
   const auto distance = [&](std::uint64_t other) {
     return other == kNoPage ? kNoPage : other < page ? 2 * (page - other) + 1 : 2 * (other - page);
   };
-  const auto bucket =
+  const auto buffer =
       static_cast<std::size_t>(std::ranges::max_element(pages_, {}, distance) - pages_.begin());
-  pages_[bucket] = kNoPage;
-  buckets_[bucket] = mover_.bucket(bucket);
-  mover_.gather(ranges, bucket);
-  for (const Mover::Range& range : ranges) BusMeter::count(range.bytes);
-  pages_[bucket] = page;
+  pages_[buffer] = kNoPage;
+  buffers_[buffer] = copier_.buffer(buffer);
+  copier_.gather(ranges, buffer);
+  for (const DeviceCopier::Range& range : ranges) BusMeter::count(range.bytes);
+  pages_[buffer] = page;
 }
 
 std::uint64_t MovedCells::write(std::span<const BlockPatch* const> patches, Direction direction) {
   forget_what_was_read();
-  mover_.drain();
+  copier_.drain();
   std::map<std::tuple<bool, int, std::size_t>, std::vector<const BlockPatch*>> alike;
   for (const BlockPatch* patch : patches) {
     const bool is_run =
@@ -139,12 +139,12 @@ std::uint64_t MovedCells::write(std::span<const BlockPatch* const> patches, Dire
 }
 
 // One array that spans all the tensors takes the cells of any number of them in a single launch.
-Mover::Scatter MovedCells::plan_scatter(std::span<const BlockPatch* const> patches) const {
+DeviceCopier::Scatter MovedCells::plan_scatter(std::span<const BlockPatch* const> patches) const {
   const std::size_t width = cell_bytes(shards()[patches[0]->shard].dtype);
   const auto address_of = [&](const BlockPatch& patch) {
     return reinterpret_cast<std::uintptr_t>(arrays_.view(patch.shard).data);
   };
-  Mover::Scatter job{.shard = patches[0]->shard, .origin = UINTPTR_MAX, .cell_bytes = width};
+  DeviceCopier::Scatter job{.shard = patches[0]->shard, .origin = UINTPTR_MAX, .cell_bytes = width};
   std::uintptr_t last = 0;
   for (const BlockPatch* patch : patches) {
     if (address_of(*patch) % width != 0) {
@@ -160,7 +160,7 @@ Mover::Scatter MovedCells::plan_scatter(std::span<const BlockPatch* const> patch
   return job;
 }
 
-std::int64_t MovedCells::index_of(const Mover::Scatter& job, std::size_t shard) const {
+std::int64_t MovedCells::index_of(const DeviceCopier::Scatter& job, std::size_t shard) const {
   const auto address = reinterpret_cast<std::uintptr_t>(arrays_.view(shard).data);
   return static_cast<std::int64_t>((address - job.origin) / job.cell_bytes);
 }
@@ -168,15 +168,15 @@ std::int64_t MovedCells::index_of(const Mover::Scatter& job, std::size_t shard) 
 std::uint64_t MovedCells::scatter_runs(std::span<const BlockPatch* const> patches,
                                        Direction direction) {
   constexpr std::size_t kRunBytes = 2 * sizeof(std::int64_t);
-  Mover::Scatter job = plan_scatter(patches);
+  DeviceCopier::Scatter job = plan_scatter(patches);
   const auto width = static_cast<std::int64_t>(job.cell_bytes);
   std::uint64_t foreign = 0;
-  for (std::uint8_t* runs = mover_.bucket(0); !patches.empty();
+  for (std::uint8_t* runs = copier_.buffer(0); !patches.empty();
        patches = patches.subspan(job.runs)) {
     std::size_t bytes = 0;
     for (job.runs = 0; job.runs < patches.size(); ++job.runs) {
       const std::size_t more = bytes + patches[job.runs]->old_bits.size();
-      if ((job.runs + 1) * kRunBytes + 2 * more > Mover::kBucketBytes) break;
+      if ((job.runs + 1) * kRunBytes + 2 * more > DeviceCopier::kBufferBytes) break;
       bytes = more;
     }
     job.count = bytes / job.cell_bytes;
@@ -192,22 +192,22 @@ std::uint64_t MovedCells::scatter_runs(std::span<const BlockPatch* const> patche
       new_bits = std::ranges::copy(patch.new_bits, new_bits).out;
     }
     BusMeter::count(job.runs * kRunBytes + 2 * bytes);
-    foreign += mover_.scatter(job, 0);
+    foreign += copier_.scatter(job, 0);
   }
   return foreign;
 }
 
 std::uint64_t MovedCells::scatter_cells(std::span<const BlockPatch* const> patches,
                                         Direction direction) {
-  Mover::Scatter job = plan_scatter(patches);
+  DeviceCopier::Scatter job = plan_scatter(patches);
   const std::size_t width = job.cell_bytes;
   std::uint64_t left = 0;
   for (const BlockPatch* patch : patches) left += cells_in(*patch);
   std::uint64_t foreign = 0;
   std::size_t done = 0;  // Of the first patch that is left.
-  for (std::uint8_t* indices = mover_.bucket(0); left > 0; left -= job.count) {
-    job.count =
-        std::min<std::uint64_t>(left, Mover::kBucketBytes / (sizeof(std::int64_t) + 2 * width));
+  for (std::uint8_t* indices = copier_.buffer(0); left > 0; left -= job.count) {
+    job.count = std::min<std::uint64_t>(
+        left, DeviceCopier::kBufferBytes / (sizeof(std::int64_t) + 2 * width));
     std::uint8_t* old_bits = indices + job.count * sizeof(std::int64_t);
     std::uint8_t* new_bits = old_bits + job.count * width;
     if (direction == Direction::kBackward) std::swap(old_bits, new_bits);
@@ -223,7 +223,7 @@ std::uint64_t MovedCells::scatter_cells(std::span<const BlockPatch* const> patch
       if (done == 0) patches = patches.subspan(1);
     }
     BusMeter::count(job.count * (sizeof(std::int64_t) + 2 * width));
-    foreign += mover_.scatter(job, 0);
+    foreign += copier_.scatter(job, 0);
   }
   return foreign;
 }

@@ -9,12 +9,12 @@
 
 namespace sparsesync {
 
-// Moves bytes to and from memory that the library cannot address, a bucket at a time. Calls come
+// Moves bytes to and from memory that the library cannot address, a buffer at a time. Calls come
 // from any thread, but never two at once.
-class Mover {
+class DeviceCopier {
  public:
-  static constexpr std::size_t kBucketBytes = 16 * limits::kMiB;
-  static constexpr std::size_t kBuckets = 4;
+  static constexpr std::size_t kBufferBytes = 16 * limits::kMiB;
+  static constexpr std::size_t kBuffers = 4;
 
   // Some of the bytes that a shard's cells would be, were they row-major.
   struct Range {
@@ -22,7 +22,7 @@ class Mover {
     std::uint64_t first = 0;
     std::uint64_t bytes = 0;
   };
-  // A bucket of 64-bit indices, then `count` cells to find, then as many to put. The indices count
+  // A buffer of 64-bit indices, then `count` cells to find, then as many to put. The indices count
   // cells from the address `origin`, and stay below `span`. There is one for each cell, or else an
   // index and a length for each of some runs of cells.
   struct Scatter {
@@ -34,31 +34,31 @@ class Mover {
     std::size_t runs = 0;
   };
 
-  virtual ~Mover() = default;
-  // Host memory of kBucketBytes, which lasts as long as the mover.
-  virtual std::uint8_t* bucket(std::size_t number) = 0;
-  // Both return once the device is done. The first fills a bucket with the ranges.
-  virtual void gather(std::span<const Range> ranges, std::size_t bucket) = 0;
+  virtual ~DeviceCopier() = default;
+  // Host memory of kBufferBytes, which lasts as long as the mover.
+  virtual std::uint8_t* buffer(std::size_t number) = 0;
+  // Both return once the device is done. The first fills a buffer with the ranges.
+  virtual void gather(std::span<const Range> ranges, std::size_t buffer) = 0;
   // Waits for every stream, since an engine's queued kernels still read the old weights.
   virtual void drain() = 0;
   // As Target::write.
-  virtual std::uint64_t scatter(const Scatter& scatter, std::size_t bucket) = 0;
+  virtual std::uint64_t scatter(const Scatter& scatter, std::size_t buffer) = 0;
 };
 
-// The shards that only a Mover reaches. They are read ahead in the order of their names, which is
-// the order of every pass, so a pass copies each byte once however small the tensors are.
+// The shards that only a DeviceCopier reaches. They are read ahead in the order of their names,
+// which is the order of every pass, so a pass copies each byte once however small the tensors are.
 class MovedCells {
  public:
   static constexpr int kNotMoved = 0;
 
   // `devices` has a number for each shard. Its views' addresses are that device's, with no negative
   // strides. The arrays and the mover must outlive this.
-  MovedCells(const Arrays& arrays, std::vector<int> devices, Mover& mover);
+  MovedCells(const Arrays& arrays, std::vector<int> devices, DeviceCopier& copier);
 
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const;
   // As Resident::window_cells.
   [[nodiscard]] std::uint64_t window_cells() const {
-    return 2 * Mover::kBucketBytes / widest_cell_;
+    return 2 * DeviceCopier::kBufferBytes / widest_cell_;
   }
   // One thread at a time.
   std::uint64_t write(std::span<const BlockPatch* const> patches, Direction direction);
@@ -71,21 +71,22 @@ class MovedCells {
   [[nodiscard]] const std::vector<ShardInfo>& shards() const { return arrays_.shards(); }
   void copy_out(std::uint64_t offset, std::span<std::uint8_t> out) const;
   void load(std::uint64_t page) const;
-  [[nodiscard]] Mover::Scatter plan_scatter(std::span<const BlockPatch* const> patches) const;
-  [[nodiscard]] std::int64_t index_of(const Mover::Scatter& job, std::size_t shard) const;
+  [[nodiscard]] DeviceCopier::Scatter plan_scatter(
+      std::span<const BlockPatch* const> patches) const;
+  [[nodiscard]] std::int64_t index_of(const DeviceCopier::Scatter& job, std::size_t shard) const;
   std::uint64_t scatter_cells(std::span<const BlockPatch* const> patches, Direction direction);
   std::uint64_t scatter_runs(std::span<const BlockPatch* const> patches, Direction direction);
 
   const Arrays& arrays_;
   std::vector<int> devices_;
-  Mover& mover_;
+  DeviceCopier& copier_;
   std::size_t widest_cell_ = 1;
-  // The devices' shards lie end to end in one imagined array, whose pages are a bucket long.
+  // The devices' shards lie end to end in one imagined array, whose pages are a buffer long.
   std::vector<std::size_t> order_;
   std::vector<std::uint64_t> starts_;  // For each shard.
   mutable std::shared_mutex mutex_;
-  mutable std::array<std::uint64_t, Mover::kBuckets> pages_{};
-  mutable std::array<const std::uint8_t*, Mover::kBuckets> buckets_{};
+  mutable std::array<std::uint64_t, DeviceCopier::kBuffers> pages_{};
+  mutable std::array<const std::uint8_t*, DeviceCopier::kBuffers> buffers_{};
 };
 
 }  // namespace sparsesync

@@ -15,7 +15,7 @@ std::uint64_t write_patch(const BlockPatch& patch, Direction direction, std::siz
 
 std::uint64_t memory_bytes(const BlockPatch& patch);
 
-// Writes patches forward as they come. They wait for a bucket's worth of others, unless the target
+// Writes patches forward as they come. They wait for a copier's buffer of others, unless the target
 // allows concurrent writes, and then any thread may call.
 class PatchWriter {
  public:

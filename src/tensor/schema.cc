@@ -90,37 +90,6 @@ void choose_names(Source& weights, const Schema& schema) {
       [&](std::string_view name) { return schema.find(checkpoint_name(name)).has_value(); });
 }
 
-void put_schema(Buffer& out, const Schema& schema) {
-  put_varint(out, schema.size());
-  for (const TensorSpec& tensor : schema.tensors()) {
-    put_sized(out, bytes_of(tensor.name));
-    put_varint(out, static_cast<std::uint64_t>(tensor.dtype));
-    put_varint(out, tensor.shape.size());
-    for (const std::int64_t size : tensor.shape) put_varint(out, static_cast<std::uint64_t>(size));
-  }
-}
-
-Schema take_schema(WireReader& reader) {
-  const std::uint64_t count = reader.count(3);
-  require_tensor_count(count);
-  std::vector<TensorSpec> tensors;
-  while (tensors.size() < count) {
-    TensorSpec tensor{std::string(text_of(reader.sized())),
-                      static_cast<DType>(reader.varint(kDTypeCount - 1))};
-    tensor.shape.resize(reader.varint(limits::kRank));
-    for (std::int64_t& size : tensor.shape) {
-      size = static_cast<std::int64_t>(reader.varint(limits::kTensorElements));
-    }
-    require_valid_tensor(tensor.name, tensor.dtype, tensor.shape);
-    if ((!tensors.empty() && tensor.name <= tensors.back().name) ||
-        checkpoint_name(tensor.name) != tensor.name) {
-      reader.reject("its tensor names are not plain and sorted");
-    }
-    tensors.push_back(std::move(tensor));
-  }
-  return Schema(std::move(tensors));
-}
-
 void require_same_tensor(const ShardInfo& first, const ShardInfo& second) {
   if (first.name != second.name) fail_name_clash(first.name, second.name);
   if (first.dtype != second.dtype || first.shape != second.shape) {

@@ -5,12 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "base/wire.h"
 #include "sparsesync/weights.h"
 
 namespace sparsesync {
 
-// The name without what DDP, FSDP, torch.compile and activation checkpointing add to it.
+// The name without what DDP, FSDP, torch.compile and activation checkpointing add to it. Readers
+// refuse a stored name that this would change, so the list is part of format 1 and cannot grow.
 std::string checkpoint_name(std::string_view name);
 
 struct TensorSpec {
@@ -59,9 +59,6 @@ std::uint64_t bytes_in(std::span<const ShardInfo> shards);
 
 // Lets weights that have several sets of names go by the schema's.
 void choose_names(Source& weights, const Schema& schema);
-
-void put_schema(Buffer& out, const Schema& schema);
-Schema take_schema(WireReader& reader);
 
 // Throws MismatchError unless two shards agree on their tensor.
 void require_same_tensor(const ShardInfo& first, const ShardInfo& second);

@@ -8,7 +8,7 @@ include(${top}/cmake/kernels.cmake)
 include(${top}/cmake/embedded_kernels.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS ${top}/src/kernels/*.cc)
-foreach(layer base tensor codec format backend backend/host backend/cuda delta checkpoint)
+foreach(layer base tensor codec format backend backend/host backend/cuda delta ranks checkpoint)
   file(GLOB files CONFIGURE_DEPENDS ${top}/src/${layer}/*.cc)
   cmake_path(GET layer FILENAME group)
   set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${group})
@@ -29,4 +29,4 @@ target_include_directories(kernel_tests PRIVATE ${top}/include ${top}/src ${top}
 target_include_directories(kernel_tests SYSTEM PRIVATE ${ROOT}/include)
 target_link_directories(kernel_tests PRIVATE ${ROOT}/lib/aarch64-linux-gnu)
 target_link_libraries(kernel_tests PRIVATE gtest_main gtest rapidcheck hwy -l:libzstd.a
-  -l:libxxhash.a)
+  -l:libxxhash.a ${CMAKE_DL_LIBS})

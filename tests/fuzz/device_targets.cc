@@ -30,7 +30,7 @@ Buffer device_cells_for(DType dtype, std::uint8_t size) {
 
 std::optional<Buffer> decode_on_host(DType dtype, Bytes payload, Buffer cells) {
   DecodedChunk decoded;
-  ReadAhead ahead(cells);
+  CachePrefetch ahead(cells);
   if (catch_damage([&] { decode_chunk(dtype, payload, cells, ahead, decoded); }))
     return std::nullopt;
   decoded.changes.apply_to(cells.data(), cell_bytes(dtype));

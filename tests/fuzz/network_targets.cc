@@ -1,11 +1,11 @@
 #include "fuzz/network_targets.h"
 
-#include "base/frame.h"
 #include "base/secrets.h"
 #include "base/wire.h"
-#include "relay/routes.h"
+#include "format/frame.h"
+#include "http/range.h"
+#include "relay/endpoints.h"
 #include "store/builtin.h"
-#include "store/http_range.h"
 #include "stream/broadcast.h"
 
 namespace sparsesync::test {
@@ -23,7 +23,7 @@ class OneObject final : public ObjectSource {
 
 void ask_server(const std::string& path, const std::string& header) {
   OneObject objects;
-  const Routes routes(objects, "token", [] { return std::vector{version_metric(0)}; });
+  const Endpoints routes(objects, "token", [] { return std::vector{version_metric(0)}; });
   std::ignore = routes.answer({.method = "GET", .authorization = header}, Deadline());
   const Reply reply = routes.answer(
       {.method = "GET", .path = "/" + path, .authorization = "Bearer token", .range = header},
@@ -53,7 +53,7 @@ void parse_message(Bytes input) {
   const std::string content(text_of(reader.rest()));
   ask_server(key, content);
   answer_client(content);
-  Inbox({"an inbox", 1}).deliver(input);
+  BroadcastReceiver({"an inbox", 1}).deliver(input);
 }
 
 std::vector<Buffer> valid_messages() {

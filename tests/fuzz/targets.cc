@@ -1,16 +1,17 @@
 #include "fuzz/targets.h"
 
 #include "base/compress.h"
-#include "base/frame.h"
-#include "checkpoint/journal.h"
-#include "checkpoint/mirror.h"
 #include "codec/chunk.h"
 #include "delta/delta_file.h"
-#include "delta/encoder.h"
+#include "format/frame.h"
+#include "format/keys.h"
 #include "fuzz/device_targets.h"
 #include "fuzz/network_targets.h"
+#include "mirror/journal.h"
+#include "mirror/mirror.h"
+#include "ranks/shard_assignment.h"
+#include "ranks/totals.h"
 #include "sparsesync/error.h"
-#include "stream/keys.h"
 #include "support/model.h"
 #include "tensor/patch.h"
 
@@ -63,7 +64,7 @@ void parse_chunk(Bytes input) {
   const auto dtype = static_cast<DType>(reader.fixed<std::uint8_t>() % kDTypeCount);
   const Buffer old = old_cells_for(dtype, 1 + reader.fixed<std::uint8_t>());
   DecodedChunk decoded;
-  ReadAhead ahead(old);
+  CachePrefetch ahead(old);
   decode_chunk(dtype, reader.rest(), old, ahead, decoded);
   Buffer cells = old;
   if (decoded.is_sparse) decoded.changes.apply_to(cells.data(), cell_bytes(dtype));
@@ -84,7 +85,7 @@ std::vector<Buffer> valid_chunks() {
         if (is_favoured && random() % 100 < percent) next[at] += 1 + random() % 3;
       }
       ChangeScan scan;
-      ReadAhead ahead(old);
+      CachePrefetch ahead(old);
       scan.start(cell_format(dtype), old);
       scan.add_strip(next.data(), ahead);
       put_bytes(inputs.emplace_back(head), encode_chunk(scan, next, ahead));
@@ -103,9 +104,9 @@ void parse_delta(Bytes input) {
   put_bytes(directory, reader.sized());
   directory = make_frame(FrameKind::kDirectory, directory);
 
-  Work work(1, Deadline());
-  static const Survey from = survey(*model.open(), work);
-  static const Survey to = survey(*new_model(0.05).open(), work);
+  CallContext context(1, Deadline());
+  static const ModelDigests from = digest_weights(*model.open(), context);
+  static const ModelDigests to = digest_weights(*new_model(0.05).open(), context);
   const Buffer plain =
       make_table_frame({.from = from.digest(), .to = to.digest(), .digests = to.digests});
   const Bytes body = only_frame(plain, FrameKind::kTable, kWhat).body;
@@ -210,13 +211,14 @@ class Echo final : public Group {
 
 void encode_with(const std::shared_ptr<Group>& group) {
   Model model = old_model();
-  Work work(1, Deadline(), group);
-  work.team.together(work.deadline, [&] {
+  GroupCall call(1, Deadline(), group);
+  call.ranks.all_or_none([&] {
     const std::shared_ptr<Target> weights = model.open();
-    const std::shared_ptr<const Division> division = divide(*weights, nullptr, work);
-    encode(
-        *weights, {.expected = {.schema = &model_schema(), .division = division.get()}},
-        [](const Buffer&) {}, work);
+    const std::shared_ptr<const ShardAssignment> assignment =
+        assign_shards(*weights, nullptr, call);
+    encode_together(
+        *weights, {.expected = {.schema = &model_schema(), .replicas = &assignment->is_replica}},
+        [](const Buffer&) {}, call);
   });
 }
 
@@ -320,7 +322,7 @@ void parse_record(Bytes input) {
 std::vector<Buffer> valid_records() {
   const std::string hash(32, 'a');
   const MetaRef meta{hash, 50};
-  const PayloadRef payload{{1, false, 5}, 60, 7, 800};
+  const DataRef payload{{1, false, 5}, 60, 7, 800};
   std::vector<Buffer> inputs = {buffer_of("k" + keys::table(payload.attempt))};
   for (const Buffer& frame : {make_record(Manifest{1, 1, 2, 3, hash, R"({"step":1})", meta, meta,
                                                    VersionKind::kDelta, payload}),

@@ -3,13 +3,13 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "base/json.h"
-#include "checkpoint/journal.h"
 #include "delta/delta_file.h"
+#include "maintain/stream.h"
+#include "mirror/journal.h"
+#include "mirror/mirror_sync.h"
 #include "sparsesync/publisher.h"
-#include "stream/anchors.h"
 #include "support/model.h"
 #include "support/thread_group.h"
-#include "sync/puller.h"
 
 namespace sparsesync::test {
 namespace {
@@ -58,15 +58,15 @@ void publish_from_ranks(const std::shared_ptr<Store>& store, Model next, int ran
 // A mirror that was killed halfway from version 0 to version 1.
 void leave_mirror_in_mid_patch(const std::shared_ptr<Store>& store, const fs::path& folder,
                                const Buffer& delta) {
-  Puller(store, folder, {}).pull(0, Deadline());
+  MirrorSync(store, folder, {}).pull(0, Deadline());
   Mirror mirror(folder);
   if (mirror.try_lock(File::Lock::kExclusive)) mirror.drop_claim();
   Checkpoint weights(folder, File::Mode::kUpdate);
   const std::shared_ptr<const Payloads> payloads = read_delta({delta}, "the delta");
-  Staged staged(weights, payloads->schema(), nullptr, {}, std::nullopt);
-  Work work(1, Deadline());
-  staged.add(chain_of({payloads}, nullptr), staged.tensors(), work);
-  const std::span<const BlockPatch> patches = staged.patches();
+  CallContext context(1, Deadline());
+  const PendingWrite write =
+      build_update(weights, chain_of({payloads}, nullptr), std::nullopt, context);
+  const std::span<const BlockPatch> patches = write.patch().on_host();
   write_journal(File(Mirror::private_folder(folder) / "journal", File::Mode::kCreateNew), patches);
   weights.write(patches.first(patches.size() / 2), Direction::kForward);
 }
@@ -87,10 +87,7 @@ void write_golden(const fs::path& folder) {
   publisher.publish(*versions[1].open(), {.metadata = R"({"step":1})"});
   publish_from_ranks(store, versions[2], 3, Profile::kSmallest);
   publish_from_ranks(store, versions[3], 2, Profile::kSliceable);
-  Courier courier(store, std::nullopt, std::nullopt);
-  Work work(1, Deadline());
-  courier.reader().require_head(work.deadline);
-  ensure_anchor(courier, courier.reader().manifest(2, work.deadline), work);
+  Stream(store).anchor(2);
 
   const Buffer delta = diff(*versions[0].open(), *versions[1].open());
   write_file(folder / "smallest.delta", text_of(delta));

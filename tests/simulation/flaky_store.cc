@@ -3,8 +3,8 @@
 #include <array>
 #include <deque>
 
+#include "format/keys.h"
 #include "sparsesync/error.h"
-#include "stream/keys.h"
 
 namespace sparsesync::test {
 

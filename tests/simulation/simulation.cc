@@ -2,10 +2,9 @@
 
 #include <array>
 
+#include "maintain/stream.h"
 #include "simulation/trainer.h"
 #include "simulation/worker.h"
-#include "stream/anchors.h"
-#include "stream/retention.h"
 
 namespace sparsesync::test {
 namespace {
@@ -96,17 +95,16 @@ class SimulatedRun {
   }
 
   void run_tool() {
-    Work work(1, Deadline(world_.call(), world_.scheduler));
-    Courier courier(world_.network.connect(), world_.publisher_options.base, std::nullopt);
+    const CallOptions call = world_.call();
+    Stream stream(world_.network.connect(),
+                  {.base = world_.publisher_options.base, .runtime = world_.scheduler});
     if (world_.one_in(2)) {
-      world_.tally["objects collected"] += collect_exactly(courier, world_.keep, work).objects;
-      return;
+      world_.tally["objects collected"] += stream.gc(world_.keep, call).objects;
+    } else if (const ManifestPtr newest = stream.newest(call)) {
+      const std::uint64_t age = world_.random() % std::min<std::uint64_t>(newest->version + 1, 4);
+      world_.tally["anchors by hand"] +=
+          stream.anchor(newest->version - age, call).bytes != 0 ? 1 : 0;
     }
-    const std::uint64_t newest = courier.reader().require_head(work.deadline)->version;
-    const std::uint64_t version = newest - world_.random() % std::min<std::uint64_t>(newest + 1, 4);
-    const bool is_new =
-        ensure_anchor(courier, courier.reader().manifest(version, work.deadline), work) != 0;
-    world_.tally["anchors by hand"] += is_new ? 1 : 0;
   }
 
   void require_convergence() {

@@ -1,6 +1,6 @@
 #include "simulation/worker.h"
 
-#include "stream/keys.h"
+#include "format/keys.h"
 #include "support/thread_group.h"
 
 namespace sparsesync::test {

@@ -1,8 +1,8 @@
 #include "simulation/world.h"
 
 #include "base/json.h"
+#include "format/keys.h"
 #include "store/builtin.h"
-#include "stream/keys.h"
 
 namespace sparsesync::test {
 namespace {

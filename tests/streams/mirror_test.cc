@@ -1,9 +1,9 @@
 #include "base/folder.h"
-#include "stream/keys.h"
+#include "format/keys.h"
+#include "mirror/mirror_sync.h"
 #include "stream/upload.h"
 #include "support/faulty_disk.h"
 #include "support/stream_fixture.h"
-#include "sync/puller.h"
 
 namespace sparsesync::test {
 namespace {
@@ -19,8 +19,8 @@ class Mirroring : public StreamFixture {
     publish({.full = full, .side_files = folder / "side"});
   }
 
-  Pulled pull(std::optional<std::uint64_t> version = std::nullopt, PullerOptions options = {}) {
-    return Puller(store, mirror, std::move(options)).pull(version, Deadline({}, runtime));
+  Pulled pull(std::optional<std::uint64_t> version = std::nullopt, MirrorSyncOptions options = {}) {
+    return MirrorSync(store, mirror, std::move(options)).pull(version, Deadline({}, runtime));
   }
 
   std::optional<std::uint64_t> claimed_version() {
@@ -39,7 +39,7 @@ class Mirroring : public StreamFixture {
   // Stops a pull from version `from` to `to` at each change to the disk in turn, and pulls again.
   // Returns the most that a second pull downloaded.
   std::uint64_t crash_everywhere(std::optional<std::uint64_t> from, std::uint64_t to,
-                                 const PullerOptions& options = {}) {
+                                 const MirrorSyncOptions& options = {}) {
     std::uint64_t most_bytes = 0;
     int crashes = 0;
     for (bool has_crashed = true; has_crashed; ++crashes) {
@@ -174,14 +174,16 @@ TEST_F(Mirroring, ASideFileOutsideTheMirrorIsRefusedBeforeAnyWrite) {
   EXPECT_FALSE(fs::exists(folder / "escaped.json"));
 }
 
-TEST_F(Mirroring, IsHeldStillForAVisitorWhileOthersMayReadIt) {
+TEST_F(Mirroring, IsHeldStillForOneReaderWhileOthersMayReadIt) {
   publish_with_config();
-  Puller(store, mirror, {}).pull(std::nullopt, Deadline(), [&](const Pulled&) {
+  {
+    MirrorSync holder(store, mirror, {});
+    const HeldMirror held = holder.pull(std::nullopt, Deadline());
     EXPECT_FALSE(pull().has_written);
     publish_with_config();
     EXPECT_FAILS(TimeoutError, "release the mirror", pull());
     expect_mirror_holds(0);
-  });
+  }
   pull();
   expect_mirror_holds(1);
 }

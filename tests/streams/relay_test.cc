@@ -1,9 +1,9 @@
 #include "relay/relay.h"
 
 #include "base/secrets.h"
+#include "format/keys.h"
 #include "relay/served_folder.h"
 #include "relay/server.h"
-#include "stream/keys.h"
 #include "support/stream_fixture.h"
 
 // tests/python has the relay's behaviour. This runs its threads and parsers under the sanitizers.

@@ -1,10 +1,8 @@
 #pragma once
 
+#include "maintain/stream.h"
 #include "sparsesync/sparsesync.h"
 #include "store/builtin.h"
-#include "stream/anchors.h"
-#include "stream/audit.h"
-#include "stream/retention.h"
 #include "support/expect.h"
 #include "support/hooked_store.h"
 #include "support/model.h"
@@ -66,27 +64,16 @@ class StreamFixture : public ::testing::Test {
     EXPECT_EQ(joiner.model, versions.at(version));
   }
 
-  template <typename Action>
-  auto as_operator(Action action, const std::shared_ptr<Store>& link = nullptr) {
-    Work work(1, Deadline({}, runtime));
-    Courier courier(link ? link : store, std::nullopt, std::nullopt);
-    return action(courier, work);
+  Stream stream_at(const std::shared_ptr<Store>& link) {
+    return Stream(link ? link : store, {.runtime = runtime});
   }
   Collected gc(std::uint64_t keep, const std::shared_ptr<Store>& link = nullptr) {
-    return as_operator([&](Courier& c, Work& work) { return collect_exactly(c, keep, work); },
-                       link);
+    return stream_at(link).gc(keep);
   }
   std::uint64_t anchor(std::uint64_t version, const std::shared_ptr<Store>& link = nullptr) {
-    return as_operator(
-        [&](Courier& courier, Work& work) {
-          courier.reader().require_head(work.deadline);
-          return ensure_anchor(courier, courier.reader().manifest(version, work.deadline), work);
-        },
-        link);
+    return stream_at(link).anchor(version).bytes;
   }
-  Audit audit() {
-    return as_operator([](Courier& c, Work& work) { return audit_stream(c, std::nullopt, work); });
-  }
+  Audit audit() { return stream_at(store).verify(); }
 
   std::vector<ObjectInfo> objects(const std::string& part_of_key = "") {
     std::vector<ObjectInfo> found = store->list("data", Deadline());

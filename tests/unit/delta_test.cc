@@ -2,10 +2,10 @@
 
 #include <gtest/gtest.h>
 
-#include "base/frame.h"
 #include "base/hash.h"
 #include "base/memory.h"
-#include "delta/encoder.h"
+#include "format/frame.h"
+#include "ranks/totals.h"
 #include "support/expect.h"
 #include "support/model.h"
 #include "support/thread_group.h"
@@ -101,13 +101,13 @@ TEST_F(Delta, ManyWritersMakeOneDeltaAndTheirNumberMayChange) {
     std::vector<Buffer> written(static_cast<std::size_t>(ranks));
     Table table;
     run_ranks(ranks, [&](const std::shared_ptr<Group>& group) {
-      Work work(1, Deadline(), group);
+      GroupCall call(1, Deadline(), group);
       const std::shared_ptr<Target> old_shards = old.open();
-      const Layout layout(*old_shards, schema);
-      const Encoded encoded = encode(
+      const TensorMap layout(*old_shards, schema);
+      const EncodeResult encoded = encode_together(
           *open_arrays(columns_of(next, *group)),
           {.expected = {&schema}, .old = &layout, .bucket_bytes = 1024},
-          [&](const Buffer& bucket) { put_bytes(written[group->rank()], bucket); }, work);
+          [&](const Buffer& bucket) { put_bytes(written[group->rank()], bucket); }, call);
       if (group->rank() == 0) table = encoded.table;
     });
     EXPECT_EQ(table.buckets.back().writer, ranks - 1);

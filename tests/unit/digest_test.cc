@@ -19,7 +19,7 @@ void expect_pairs_never_cancel(Random& random) {
   const Buffer original = random_bytes(kCells * sizeof(Cell), random);
   Buffer cells = original;
   const auto sum = [&] {
-    kernels::ReadAhead ahead(cells);
+    kernels::CachePrefetch ahead(cells);
     return kernels::sum_cells(sizeof(Cell), cells.data(), kCells, 0, ahead).lanes;
   };
   std::set seen{sum()};

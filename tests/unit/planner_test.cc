@@ -13,7 +13,7 @@ class Planning : public ::testing::Test, public History {
  protected:
   static TensorDigests digests_of(std::uint64_t version) { return {100 + version, 7}; }
 
-  Waypoint at(std::uint64_t version) override {
+  VersionInfo at(std::uint64_t version) override {
     oldest_asked = std::min(oldest_asked, version);
     return {&(digests[version] = digests_of(version)),
             version == first_delta - 1 ? std::nullopt : std::optional<std::uint64_t>(1000)};
@@ -59,10 +59,10 @@ TEST_F(Planning, TheBaseStandsInForTheFirstAnchorAndForFrozenTensors) {
   base = digests_of(0);
   const Plan early = plan(30, {1, 2});
   EXPECT_EQ(early.anchor, std::nullopt);
-  EXPECT_EQ(early.starts[0].origin, Origin::kBase);
+  EXPECT_EQ(early.starts[0].origin, Origin::kLocalCopy);
   const Plan late = plan(55, {1, 2});
   EXPECT_EQ(late.starts[0].origin, Origin::kAnchor);
-  EXPECT_EQ(late.starts[1].origin, Origin::kBase);
+  EXPECT_EQ(late.starts[1].origin, Origin::kLocalCopy);
   EXPECT_EQ(late.starts[1].first_delta, 5);
 }
 

@@ -21,7 +21,7 @@ TEST(Property, AnyPairOfChunksRoundTripsInNoMoreThanItsOwnBytesAndOne) {
     RC_PRE(next != old);
 
     ChangeScan scan;
-    ReadAhead ahead(old);
+    CachePrefetch ahead(old);
     scan.start(scan_format(dtype, static_cast<Profile>(draw(0, 1))), old);
     for (std::size_t at = 0; at < cells; at += ChangeScan::kStripCells)
       scan.add_strip(&next[at * width], ahead);

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "base/frame.h"
 #include "base/raw.h"
+#include "format/frame.h"
 #include "kernels/cast.h"
 #include "sparsesync/delta.h"
 #include "support/model.h"

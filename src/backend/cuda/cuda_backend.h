@@ -10,11 +10,12 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Device& device) : device_(device) {}
 
-  std::vector<Sum> read(const ReadJob& job, Parts parts, Work& work) override;
-  std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts, Work& work) override;
-  std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts, Work& work) override;
-  void note(const NoteJob& job, Parts parts, Work& work) override;
-  void cast(const CastJob& job, Parts parts, Work& work) override;
+  std::vector<Sum> read(const ReadJob& job, Parts parts, CallContext& context) override;
+  std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts, CallContext& context) override;
+  std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts,
+                                   CallContext& context) override;
+  void note(const NoteJob& job, Parts parts, CallContext& context) override;
+  void cast(const CastJob& job, Parts parts, CallContext& context) override;
 
  private:
   Device& device_;

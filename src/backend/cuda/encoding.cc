@@ -15,9 +15,9 @@ class EncodeWave : public Wave {
     std::optional<Operand> old;  // If one shard has all the part's old cells.
   };
 
-  EncodeWave(Device& device, const EncodeJob& job, Backend::Parts parts, Work& work,
+  EncodeWave(Device& device, const EncodeJob& job, Backend::Parts parts, CallContext& context,
              std::vector<EncodedPart>& results)
-      : Wave(device), job_(job), parts_(parts), work_(work), results_(results) {}
+      : Wave(device), job_(job), parts_(parts), context_(context), results_(results) {}
 
   Setup set_up(std::size_t index) {
     const Part& part = parts_[index];
@@ -51,7 +51,7 @@ class EncodeWave : public Wave {
   }
 
   void start() {
-    inputs.flush(work_.pool);
+    inputs.flush(context_.pool);
     comparison.start();
   }
 
@@ -59,7 +59,7 @@ class EncodeWave : public Wave {
     comparison.finish({.downloads_whole_chunks = true}, [&](const Slice& slice) {
       std::vector<Bytes> payloads = code_on_device(slice);
       const std::vector<Buffer> kept = code_on_host(slice, payloads);
-      if (job_.baseline != nullptr && slice.memory) advance_baseline(slice);
+      if (job_.undo_log != nullptr && slice.memory) advance_snapshot(slice);
       collect(slice, payloads);
     });
     items_.clear();
@@ -113,7 +113,7 @@ class EncodeWave : public Wave {
     }
     const std::vector<Bytes> cells = download_cells(queue, views);
     std::vector<Buffer> coded(chunks.size());
-    work_.pool.run(chunks.size(), [&](std::size_t next) {
+    context_.pool.run(chunks.size(), [&](std::size_t next) {
       const DType dtype = items_[slice.first + chunks[next]].dtype;
       const Bytes before = cells[2 * next];
       const Bytes after = cells[2 * next + 1];
@@ -124,7 +124,7 @@ class EncodeWave : public Wave {
     return coded;
   }
 
-  void advance_baseline(const Slice& slice) {
+  void advance_snapshot(const Slice& slice) {
     Patch here;
     std::vector<DevicePatch> elsewhere;
     for (std::size_t i = 0; i < slice.chunks.size(); ++i) {
@@ -134,12 +134,12 @@ class EncodeWave : public Wave {
                         slice.chunks[i].changes, slice.memory};
       item.is_old_here ? here.add(std::move(patch)) : elsewhere.push_back(std::move(patch));
     }
-    if (here.bytes() != 0) job_.baseline->advance(std::move(here));
+    if (here.bytes() != 0) job_.undo_log->write(std::move(here));
     if (elsewhere.empty()) return;
     const Bytes copy = queue.download<std::uint8_t>(slice.memory->address, slice.memory->bytes);
     queue.wait();
-    work_.pool.run(elsewhere.size(), [&](std::size_t i) {
-      job_.baseline->advance(to_block_patch(elsewhere[i], copy.data(), slice.memory->address));
+    context_.pool.run(elsewhere.size(), [&](std::size_t i) {
+      job_.undo_log->write(to_block_patch(elsewhere[i], copy.data(), slice.memory->address));
     });
   }
 
@@ -155,23 +155,29 @@ class EncodeWave : public Wave {
       const std::uint64_t changed = is_relative ? found.changed : item.region.cells();
       if (is_relative) result.old_sum += found.before_sum;
       result.changed += changed;
-      if (!payloads[i].empty()) job_.add(part, item.tile, payloads[i], changed);
+      if (!payloads[i].empty()) job_.buckets.add(part, item.tile, payloads[i], changed);
     }
   }
 
   const EncodeJob& job_;
   Backend::Parts parts_;
-  Work& work_;
+  CallContext& context_;
   std::vector<EncodedPart>& results_;
   std::vector<Item> items_;
 };
 
 }  // namespace
 
-std::vector<EncodedPart> CudaBackend::encode(const EncodeJob& job, Parts parts, Work& work) {
+std::vector<EncodedPart> CudaBackend::encode(const EncodeJob& job, Parts parts,
+                                             CallContext& context) {
+  for (const Part& part : parts) {
+    if (job.undo_log == nullptr || part.is_replica || volume(part.box.extent) == 0) continue;
+    const std::optional<std::size_t> slot = job.old->shard_with(part.tensor, part.box);
+    if (slot) job.undo_log->snapshot().bring_near(*slot, device_);
+  }
   std::vector<EncodedPart> results(parts.size());
-  run_waves<EncodeWave>(job.schema, parts, "encoding the weights", work, device_, job, parts, work,
-                        results);
+  run_waves<EncodeWave>(job.schema, parts, "encoding the weights", context, device_, job, parts,
+                        context, results);
   return results;
 }
 

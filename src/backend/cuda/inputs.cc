@@ -23,15 +23,15 @@ View Inputs::view(const Operand& operand, std::size_t tensor, const TileRegion& 
                        return read_as(source, shard, region.box(), dtype, scratch);
                      });
   }
-  const ChangeLog* undone = operand.residence->undone;
-  if (undone != nullptr && !undone->entries(tensor, place.tile).empty()) {
-    return copy(operand, undone, tensor, place);
+  const ChangeLog* rewound = operand.residence->rewound;
+  if (rewound != nullptr && !rewound->entries(tensor, place.tile).empty()) {
+    return copy(operand, rewound, tensor, place);
   }
   queue_.follow(operand.residence->stream);
   return operand.cells->view(place.chunk);
 }
 
-View Inputs::copy(const Operand& operand, const ChangeLog* undone, std::size_t tensor,
+View Inputs::copy(const Operand& operand, const ChangeLog* rewound, std::size_t tensor,
                   const TileRegion& place) {
   View cells;
   if (operand.residence) {
@@ -42,7 +42,7 @@ View Inputs::copy(const Operand& operand, const ChangeLog* undone, std::size_t t
   } else {
     cells = view(operand, tensor, place);
   }
-  if (undone != nullptr) take_back(cells, *undone, tensor, place);
+  if (rewound != nullptr) take_back(cells, *rewound, tensor, place);
   return cells;
 }
 

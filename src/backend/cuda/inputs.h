@@ -32,7 +32,7 @@ class Inputs {
   // Of the cells as they are when the view is read.
   View view(const Operand& operand, std::size_t tensor, const TileRegion& place);
   // Of the cells as they are at flush(), with a log's changes taken back if one is given.
-  View copy(const Operand& operand, const ChangeLog* undone, std::size_t tensor,
+  View copy(const Operand& operand, const ChangeLog* rewound, std::size_t tensor,
             const TileRegion& place);
   View from_host(const Region& region, std::size_t cell_bytes, HostRead read);
   // At flush(), after the copies from the host and before any changes are taken back.

@@ -13,9 +13,9 @@ class ReadWave : public Wave {
     std::optional<Operand> slot;
   };
 
-  ReadWave(Device& device, const ReadJob& job, Backend::Parts parts, Work& work,
+  ReadWave(Device& device, const ReadJob& job, Backend::Parts parts, CallContext& context,
            std::vector<Sum>& sums)
-      : Wave(device), job_(job), parts_(parts), work_(work), sums_(sums) {}
+      : Wave(device), job_(job), parts_(parts), context_(context), sums_(sums) {}
 
   Setup set_up(std::size_t index) {
     const Part& part = parts_[index];
@@ -46,7 +46,7 @@ class ReadWave : public Wave {
   }
 
   void start() {
-    inputs.flush(work_.pool);
+    inputs.flush(context_.pool);
     queue.run<CopyTask>(Kernel::kCopy, std::exchange(copies_, {}));
     comparison.start();
   }
@@ -58,7 +58,7 @@ class ReadWave : public Wave {
       }
     });
     const std::vector<Bytes> cells = download_cells(queue, downloads_);
-    work_.pool.run(cells.size(), [&](std::size_t i) {
+    context_.pool.run(cells.size(), [&](std::size_t i) {
       job_.sink->overwrite(destinations_[i].first, destinations_[i].second.box(), cells[i]);
     });
     summed_parts_.clear();
@@ -73,7 +73,7 @@ class ReadWave : public Wave {
 
   const ReadJob& job_;
   Backend::Parts parts_;
-  Work& work_;
+  CallContext& context_;
   std::vector<Sum>& sums_;
   std::vector<std::size_t> summed_parts_;
   std::vector<CopyTask> copies_;
@@ -83,9 +83,9 @@ class ReadWave : public Wave {
 
 }  // namespace
 
-std::vector<Sum> CudaBackend::read(const ReadJob& job, Parts parts, Work& work) {
+std::vector<Sum> CudaBackend::read(const ReadJob& job, Parts parts, CallContext& context) {
   std::vector<Sum> sums(parts.size());
-  run_waves<ReadWave>(job.schema, parts, job.doing, work, device_, job, parts, work, sums);
+  run_waves<ReadWave>(job.schema, parts, job.doing, context, device_, job, parts, context, sums);
   return sums;
 }
 

@@ -24,9 +24,9 @@ class ReplayWave : public Wave {
     std::optional<std::uint64_t> last_awaited;
   };
 
-  ReplayWave(Device& device, const ReplayJob& job, Backend::Parts parts, Work& work,
+  ReplayWave(Device& device, const ReplayJob& job, Backend::Parts parts, CallContext& context,
              std::vector<ReplayedPart>& results)
-      : Wave(device), job_(job), parts_(parts), work_(work), results_(results) {}
+      : Wave(device), job_(job), parts_(parts), context_(context), results_(results) {}
 
   Setup set_up(std::size_t index) {
     const Part& part = parts_[index];
@@ -50,7 +50,7 @@ class ReplayWave : public Wave {
   }
 
   void start() {
-    inputs.flush(work_.pool);
+    inputs.flush(context_.pool);
     sums_.start();
   }
 
@@ -85,9 +85,9 @@ class ReplayWave : public Wave {
 
   void await_payloads(Setup& setup, std::uint64_t tile) const {
     constexpr std::uint64_t kTilesAhead = 255;
-    if (!job_.hooks.before_wave || (setup.last_awaited && tile <= *setup.last_awaited)) return;
+    if (job_.source == nullptr || (setup.last_awaited && tile <= *setup.last_awaited)) return;
     setup.last_awaited = std::min(tile + kTilesAhead, setup.last_tile);
-    job_.hooks.before_wave({.tensor = setup.tensor, .tile = *setup.last_awaited});
+    job_.source->await(setup.tensor, *setup.last_awaited);
   }
 
   // Lists the chunk's payloads, oldest first. Returns false if the kernels cannot decode one.
@@ -260,8 +260,8 @@ class ReplayWave : public Wave {
     if (!decodes) results_[piece.part].is_sound = false;
     if (!decodes || changes.count == 0) return;
     if (job_.target != nullptr) return writes_.push_back({piece.cells, changes});
-    job_.keep(parts_[piece.part].tensor,
-              DevicePatch{piece.shard, piece.region, piece.cells.cell_bytes(), changes, memory});
+    job_.patch->add(
+        DevicePatch{piece.shard, piece.region, piece.cells.cell_bytes(), changes, memory});
   }
 
   void write_delivered() {
@@ -273,7 +273,7 @@ class ReplayWave : public Wave {
 
   const ReplayJob& job_;
   Backend::Parts parts_;
-  Work& work_;
+  CallContext& context_;
   std::vector<ReplayedPart>& results_;
   std::vector<Coded> coded_;  // Of the chunk that is being added.
   std::vector<WriteTask> writes_;
@@ -292,9 +292,10 @@ class ReplayWave : public Wave {
 
 }  // namespace
 
-std::vector<ReplayedPart> CudaBackend::replay(const ReplayJob& job, Parts parts, Work& work) {
+std::vector<ReplayedPart> CudaBackend::replay(const ReplayJob& job, Parts parts,
+                                              CallContext& context) {
   std::vector<ReplayedPart> results(parts.size());
-  run_waves<ReplayWave>(job.live.schema(), parts, job.doing, work, device_, job, parts, work,
+  run_waves<ReplayWave>(job.live.schema(), parts, job.doing, context, device_, job, parts, context,
                         results);
   return results;
 }

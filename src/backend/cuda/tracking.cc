@@ -7,10 +7,11 @@ namespace {
 // Compares chunks with what they were at the last publish, and keeps the difference in the log.
 class LogWave : public Wave {
  public:
-  LogWave(Device& device, ChangeLog& log, Work& work) : Wave(device), log_(log), work_(work) {}
+  LogWave(Device& device, ChangeLog& log, CallContext& context)
+      : Wave(device), log_(log), context_(context) {}
 
   void start() {
-    inputs.flush(work_.pool);
+    inputs.flush(context_.pool);
     queue.run<CopyTask>(Kernel::kCopy, std::exchange(writes, {}));
     comparison.start();
   }
@@ -60,14 +61,14 @@ class LogWave : public Wave {
 
  private:
   ChangeLog& log_;
-  Work& work_;
+  CallContext& context_;
   std::vector<Chunk> noted_;
 };
 
 class NoteWave : public LogWave {
  public:
-  NoteWave(Device& device, const NoteJob& job, Backend::Parts parts, Work& work)
-      : LogWave(device, job.log, work), job_(job), parts_(parts) {}
+  NoteWave(Device& device, const NoteJob& job, Backend::Parts parts, CallContext& context)
+      : LogWave(device, job.log, context), job_(job), parts_(parts) {}
 
   Pair set_up(std::size_t index) {
     const Part& part = parts_[index];
@@ -90,8 +91,8 @@ class CastWave : public LogWave {
     std::vector<Pair> noted;
   };
 
-  CastWave(Device& device, const CastJob& job, Backend::Parts parts, Work& work)
-      : LogWave(device, job.log, work), job_(job), parts_(parts) {}
+  CastWave(Device& device, const CastJob& job, Backend::Parts parts, CallContext& context)
+      : LogWave(device, job.log, context), job_(job), parts_(parts) {}
 
   Setup set_up(std::size_t index) {
     const Part& part = parts_[index];
@@ -119,13 +120,14 @@ class CastWave : public LogWave {
 
 }  // namespace
 
-void CudaBackend::note(const NoteJob& job, Parts parts, Work& work) {
-  run_waves<NoteWave>(job.log.scope()->schema, parts, "comparing the weights", work, device_, job,
-                      parts, work);
+void CudaBackend::note(const NoteJob& job, Parts parts, CallContext& context) {
+  run_waves<NoteWave>(job.log.scope()->schema, parts, "comparing the weights", context, device_,
+                      job, parts, context);
 }
 
-void CudaBackend::cast(const CastJob& job, Parts parts, Work& work) {
-  run_waves<CastWave>(job.schema, parts, "casting the weights", work, device_, job, parts, work);
+void CudaBackend::cast(const CastJob& job, Parts parts, CallContext& context) {
+  run_waves<CastWave>(job.schema, parts, "casting the weights", context, device_, job, parts,
+                      context);
 }
 
 }  // namespace sparsesync::cuda

@@ -48,8 +48,8 @@ class Wave {
 //   finish()                does the rest.
 // A wave starts before the last one finishes, so the device has work while the host has too.
 template <typename Kind, typename... Arguments>
-void run_waves(const Schema& schema, Backend::Parts parts, std::string_view doing, Work& work,
-               Arguments&... arguments) {
+void run_waves(const Schema& schema, Backend::Parts parts, std::string_view doing,
+               CallContext& context, Arguments&... arguments) {
   Kind first(arguments...);
   Kind second(arguments...);
   Kind* filling = &first;
@@ -58,13 +58,13 @@ void run_waves(const Schema& schema, Backend::Parts parts, std::string_view doin
   double queued_cells = 0;
   for (const Part& part : parts) total_cells += static_cast<double>(volume(part.box.extent));
   const auto turn = [&] {
-    work.deadline.report(doing, queued_cells / total_cells);
+    context.deadline.report(doing, queued_cells / total_cells);
     if (!filling->is_empty()) filling->start();
     if (!running->is_empty()) running->finish();
     running->clear();
     std::swap(filling, running);
   };
-  work.deadline.report(doing, 0);
+  context.deadline.report(doing, 0);
   for (std::size_t part = 0; part < parts.size(); ++part) {
     if (volume(parts[part].box.extent) == 0) continue;
     auto setup = filling->set_up(part);

@@ -21,7 +21,7 @@ class ChunkEncoder {
     const BoxSums sums(tensor, chunk.box);
     CodedChunk coded;
     const Bytes given = job.weights.read(part.shard, chunk.box, given_);
-    ReadAhead ahead = is_relative ? read_ahead_of(given) : ReadAhead(given);
+    CachePrefetch ahead = is_relative ? prefetch_of(given) : CachePrefetch(given);
     const Bytes cells = read_strips(job.weights.shards()[part.shard].dtype, tensor.dtype, given,
                                     sums, is_relative, ahead, coded.new_sum);
     if (part.is_replica) return coded;
@@ -36,25 +36,25 @@ class ChunkEncoder {
                                     : coded.new_sum - sums.of_changes(changes);
     if (changes.count == 0) return coded;
     if (job.is_coded(part)) coded.payload = encode_chunk(scan_, cells, ahead);
-    if (job.baseline != nullptr) {
+    if (job.undo_log != nullptr) {
       BlockPatch patch = make_patch(scan_, cells);
       patch.shard = job.old->shard_with(chunk.tensor, chunk.box).value();
       patch.box = chunk.box;
-      job.baseline->advance(patch);
+      job.undo_log->write(patch);
     }
     return coded;
   }
 
  private:
   // The strips are scanned and summed in step.
-  [[nodiscard]] ReadAhead read_ahead_of(Bytes given) const {
+  [[nodiscard]] CachePrefetch prefetch_of(Bytes given) const {
     const bool is_classed = scan_.format().exponent_mask != 0;
     return {scan_.old_cells(), given, ChangeScan::kPasses + 1, is_classed ? 1U : 0U};
   }
 
   // Casts, compares and sums each strip while it is in L1. Returns the chunk's new cells.
   Bytes read_strips(DType from, DType to, Bytes given, const BoxSums& sums, bool compares,
-                    ReadAhead& ahead, Sum& sum) {
+                    CachePrefetch& ahead, Sum& sum) {
     const std::size_t width = cell_bytes(to);
     const std::size_t count = given.size() / cell_bytes(from);
     std::uint8_t* cast = from == to ? nullptr : room_for(cast_, count * width);
@@ -80,10 +80,11 @@ class ChunkEncoder {
 
 }  // namespace
 
-std::vector<EncodedPart> HostBackend::encode(const EncodeJob& job, Parts parts, Work& work) {
+std::vector<EncodedPart> HostBackend::encode(const EncodeJob& job, Parts parts,
+                                             CallContext& context) {
   std::vector<EncodedPart> results(parts.size());
   map_chunks(
-      job.schema, parts, work, {"encoding the weights", window_cells_of(job.weights)},
+      job.schema, parts, context, {"encoding the weights", window_cells_of(job.weights)},
       [&](const Chunk& chunk) {
         thread_local ChunkEncoder encoder;
         return encoder.code(job, parts[chunk.part], chunk);
@@ -94,7 +95,7 @@ std::vector<EncodedPart> HostBackend::encode(const EncodeJob& job, Parts parts, 
         result.new_sum += coded.new_sum;
         result.changed += coded.changed;
         if (coded.payload.empty()) return;
-        job.add(parts[chunk.part], chunk.tile, coded.payload, coded.changed);
+        job.buckets.add(parts[chunk.part], chunk.tile, coded.payload, coded.changed);
       });
   return results;
 }

@@ -19,10 +19,10 @@ Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dty
   return cast_to(dtype, given, source.read(shard, box, given == dtype ? scratch : uncast), scratch);
 }
 
-std::vector<Sum> HostBackend::read(const ReadJob& job, Parts parts, Work& work) {
+std::vector<Sum> HostBackend::read(const ReadJob& job, Parts parts, CallContext& context) {
   std::vector<Sum> sums(parts.size());
   map_chunks(
-      job.schema, parts, work, {job.doing, window_cells_of(job.source)},
+      job.schema, parts, context, {job.doing, window_cells_of(job.source)},
       [&](const Chunk& chunk) {
         const Part& part = parts[chunk.part];
         const TensorSpec& tensor = job.schema[chunk.tensor];

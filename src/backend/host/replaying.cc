@@ -4,16 +4,20 @@
 
 namespace sparsesync {
 
-std::vector<ReplayedPart> HostBackend::replay(const ReplayJob& job, Parts parts, Work& work) {
+std::vector<ReplayedPart> HostBackend::replay(const ReplayJob& job, Parts parts,
+                                              CallContext& context) {
   std::vector<ReplayedPart> results(parts.size());
   std::optional<PatchWriter> writer;
   if (job.target != nullptr) writer.emplace(*job.target);
+  Pass pass{job.doing, window_cells_of(job.live.source())};
+  if (job.source != nullptr) {
+    pass.before_wave = [&](const Chunk& last) { job.source->await(last.tensor, last.tile); };
+  }
   map_chunks(
-      job.live.schema(), parts, work,
-      {job.doing, window_cells_of(job.live.source()), job.hooks.before_wave},
+      job.live.schema(), parts, context, pass,
       [&](const Chunk& chunk) {
         std::optional<TilePatch> tile;
-        if (job.hooks.recall) tile = job.hooks.recall(job.chain, chunk);
+        if (job.source != nullptr) tile = job.source->take_decoded(job.chain, chunk);
         if (!tile) tile = make_tile_patch(job.chain, job.live, chunk);
         if (writer) writer->add(std::exchange(tile->patches, {}));
         return std::move(*tile);
@@ -23,7 +27,7 @@ std::vector<ReplayedPart> HostBackend::replay(const ReplayJob& job, Parts parts,
         result.live_sum += tile.live_sum;
         result.new_sum += tile.new_sum;
         if (!tile.decodes) result.is_sound = false;
-        for (BlockPatch& patch : tile.patches) job.keep(chunk.tensor, std::move(patch));
+        for (BlockPatch& patch : tile.patches) job.patch->add(std::move(patch));
       });
   if (writer && writer->finish() != 0) {
     for (ReplayedPart& result : results) result.is_sound = false;

@@ -32,15 +32,15 @@ void add_patch(TilePatch& result, BlockPatch patch, std::size_t shard, Box box) 
   result.patches.push_back(std::move(patch));
 }
 
-void compare_shards(const Layout& layout, const Chunk& tile, Bytes live, Bytes wanted,
+void compare_shards(const TensorMap& map, const Chunk& tile, Bytes live, Bytes wanted,
                     TileScratch& scratch, TilePatch& result) {
-  const std::size_t width = cell_bytes(layout.schema()[tile.tensor].dtype);
-  const std::vector<std::size_t>& shards = layout.shards(tile.tensor);
+  const std::size_t width = cell_bytes(map.schema()[tile.tensor].dtype);
+  const std::vector<std::size_t>& shards = map.shards(tile.tensor);
   for (const std::size_t shard : shards) {
-    std::optional<Box> box = intersect(layout.source().shards()[shard].box, tile.box);
+    std::optional<Box> box = intersect(map.source().shards()[shard].box, tile.box);
     if (!box) continue;
     const Bytes old_cells =
-        shards.size() == 1 ? live : layout.source().read(shard, *box, scratch.shard);
+        shards.size() == 1 ? live : map.source().read(shard, *box, scratch.shard);
     Bytes new_cells = wanted;
     if (*box != tile.box) {
       StridedBox(*box, tile.box, width)
@@ -66,14 +66,14 @@ bool decodes(Decode decode) {
 }
 
 // The common case, in which the result's cells are never laid out.
-TilePatch patch_from_payload(Bytes payload, const Layout& live, const Chunk& tile, Bytes cells,
+TilePatch patch_from_payload(Bytes payload, const TensorMap& live, const Chunk& tile, Bytes cells,
                              DecodedChunk& decoded) {
   const TensorSpec& tensor = live.schema()[tile.tensor];
   const BoxSums sums(tensor, tile.box);
   // Whichever goes through all the cells comes first. If both do, the sum is last, because what it
   // reads ahead would push the decoder's index out of the cache.
   const bool is_classed = !is_sliceable(payload);
-  ReadAhead ahead = is_classed ? ReadAhead(cells, 1, 1) : ReadAhead(cells);
+  CachePrefetch ahead = is_classed ? CachePrefetch(cells, 1, 1) : CachePrefetch(cells);
   TilePatch result;
   if (!is_classed) result.live_sum = sums.of_cells(cells, ahead);
   result.decodes = decodes([&] { decode_chunk(tensor.dtype, payload, cells, ahead, decoded); });
@@ -88,7 +88,7 @@ TilePatch patch_from_payload(Bytes payload, const Layout& live, const Chunk& til
 
 }  // namespace
 
-TilePatch make_tile_patch(const Chain& chain, const Layout& live, const Chunk& tile) {
+TilePatch make_tile_patch(const Chain& chain, const TensorMap& live, const Chunk& tile) {
   thread_local TileScratch scratch;
   const Bytes cells = live.read(tile.tensor, tile.box, scratch.live);
   const bool is_one_shard = live.shards(tile.tensor).size() == 1;

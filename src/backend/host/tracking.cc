@@ -49,10 +49,10 @@ CastChunk cast_chunk(const CastJob& job, const Part& part, const Chunk& chunk) {
 
 }  // namespace
 
-void HostBackend::note(const NoteJob& job, Parts parts, Work& work) {
+void HostBackend::note(const NoteJob& job, Parts parts, CallContext& context) {
   const Schema& schema = job.log.scope()->schema;
   map_chunks(
-      schema, parts, work, {"comparing the weights", window_cells_of(job.after)},
+      schema, parts, context, {"comparing the weights", window_cells_of(job.after)},
       [&](const Chunk& chunk) {
         thread_local std::array<Buffer, 2> scratch;
         const Part& part = parts[chunk.part];
@@ -66,10 +66,10 @@ void HostBackend::note(const NoteJob& job, Parts parts, Work& work) {
 }
 
 // Only the cells that change are written.
-void HostBackend::cast(const CastJob& job, Parts parts, Work& work) {
+void HostBackend::cast(const CastJob& job, Parts parts, CallContext& context) {
   PatchWriter writer(job.working);
   map_chunks(
-      job.schema, parts, work,
+      job.schema, parts, context,
       {"casting the weights", std::min(window_cells_of(job.master), window_cells_of(job.working))},
       [&](const Chunk& chunk) { return cast_chunk(job, parts[chunk.part], chunk); },
       [&](const Chunk&, CastChunk& result) {

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "console.h"
+#include "maintain/stream.h"
+
+namespace sparsesync::cli {
+
+// What every verb takes.
+struct CommonArguments {
+  bool json = false;
+  std::optional<double> timeout;
+  int threads = 1;
+};
+
+// What the verbs take that read a stream.
+struct StoreArguments : CommonArguments {
+  std::string store;
+  std::vector<std::string> store_options;
+  std::optional<std::string> base;
+  std::optional<std::string> cache_dir;
+
+  [[nodiscard]] fs::path temporary_folder() const {
+    return cache_dir.value_or(default_temporary_folder());
+  }
+};
+
+// With the options of --store-option.
+std::shared_ptr<Store> open_named_store(const std::string& url, const StoreArguments& arguments);
+Stream open_stream(const StoreArguments& arguments);
+// A shell puts "step-10" before "step-9".
+void warn_of_shell_order(const std::vector<std::string>& checkpoints, Console& console);
+
+}  // namespace sparsesync::cli

@@ -1,0 +1,49 @@
+#include "options.h"
+
+#include <fmt/ranges.h>
+
+#include <map>
+
+namespace sparsesync::cli {
+
+CLI::Option* add_choice(CLI::App& verb, const char* name, const std::vector<std::string>& choices,
+                        const char* help, const std::function<void(const std::string&)>& take) {
+  return verb.add_option_function(name, take, help)
+      ->check(CLI::IsMember(choices).description(""))
+      ->type_name(fmt::format("{}", fmt::join(choices, "|")));
+}
+
+void add_store_options(CLI::App& verb, StoreArguments& arguments) {
+  verb.add_option("--store-option", arguments.store_options,
+                  "Such as token_file=PATH or endpoint=URL. Keep secrets in the environment")
+      ->allow_extra_args(false)
+      ->check(name_and_value())
+      ->type_name("NAME=VALUE");
+}
+
+void add_base(CLI::App& verb, StoreArguments& arguments) {
+  add_path(verb, "--base", arguments.base, "The checkpoint that is the stream's version 0");
+}
+
+void add_cache_dir(CLI::App& verb, StoreArguments& arguments) {
+  add_path(verb, "--cache-dir", arguments.cache_dir,
+           "Where temporary files of the model's size go (default: TMPDIR)");
+}
+
+void add_dtype(CLI::App& verb, std::optional<DType>& dtype, const char* help) {
+  const std::map<std::string, std::string> spellings = {
+      {"bf16", "BF16"}, {"bfloat16", "BF16"}, {"f16", "F16"}, {"fp16", "F16"}, {"float16", "F16"}};
+  add_choice(verb, "--dtype", {"BF16", "F16"}, help, [&](const std::string& name) {
+    dtype = parse_dtype(name);
+  })->transform(CLI::Transformer(spellings, CLI::ignore_case).description(""));
+}
+
+void add_profile(CLI::App& verb, Profile& profile) {
+  add_choice(verb, "--profile", {"smallest", "sliceable"},
+             "sliceable is larger, and decodes without a tensor's other values (default: smallest)",
+             [&](const std::string& name) {
+               profile = name == "sliceable" ? Profile::kSliceable : Profile::kSmallest;
+             });
+}
+
+}  // namespace sparsesync::cli

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "delta/live_weights.h"
+#include "format/records.h"
+
+namespace sparsesync {
+
+// The version that some weights held when they were last verified.
+struct Position {
+  ManifestPtr manifest;
+  std::shared_ptr<const Schema> schema;
+  TensorDigests digests;
+  TensorDigests partial_digests;  // Only of weights that have such. See LiveOptions.
+
+  [[nodiscard]] bool is_at(const Manifest& version) const {
+    return manifest->checksum == version.checksum;
+  }
+  // What measuring the weights gives, as long as they hold the version.
+  [[nodiscard]] const TensorDigests& measured_digests() const {
+    return partial_digests.empty() ? digests : partial_digests;
+  }
+
+  // A full version may have given `live` another schema.
+  [[nodiscard]] bool matches(const LiveWeights& live, const TensorDigests& measured) const {
+    return std::ranges::all_of(live.followed(), [&](std::size_t tensor) {
+      const auto then =
+          live.schema() == schema ? tensor : schema->find((*live.schema())[tensor].name);
+      return then && measured[tensor] == measured_digests()[*then];
+    });
+  }
+
+  // Whether the digests are likely to lead to `target`, which saves measuring the weights first.
+  [[nodiscard]] bool leads_to(const Manifest& target) const {
+    return manifest->schema == target.schema && manifest->stream == target.stream &&
+           manifest->version <= target.version;
+  }
+};
+
+}  // namespace sparsesync

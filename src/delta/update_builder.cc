@@ -1,0 +1,170 @@
+#include "delta/update_builder.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/fail.h"
+#include "base/scope_exit.h"
+#include "delta/chain_source.h"
+
+namespace sparsesync {
+namespace {
+
+// A tensor that overlaps another keeps its patch whatever the budget, since writing its neighbour
+// spoils its old values.
+Patch empty_patch_for(const LiveWeights& live) {
+  std::vector<bool> is_essential(live.shards().size());
+  for (const std::size_t tensor : live.map().held()) {
+    if (!live.overlaps(tensor)) continue;
+    for (const std::size_t shard : live.map().shards(tensor)) is_essential[shard] = true;
+  }
+  return {live.patch_budget_bytes(), std::move(is_essential)};
+}
+
+std::uint64_t least_patch_bytes(const Chain& chain, const Part& part, const TensorMap& live) {
+  const std::size_t width = cell_bytes(live.schema()[part.tensor].dtype);
+  const std::uint64_t dense = 2 * volume(part.box.extent) * width;
+  if (chain.starts[part.tensor].origin != Origin::kLive) return chain.is_copy_near ? 0 : dense;
+  if (chain.starts[part.tensor].first_delta >= chain.deltas.size()) return 0;
+  const auto likely = static_cast<std::uint64_t>(chain.changed_share * static_cast<double>(dense));
+  // The changes of a split tensor may all be another rank's.
+  const std::uint64_t changed =
+      live.is_split(part.tensor) ? 0 : chain.deltas.back()->changed(part.tensor);
+  return std::clamp(changed * (4 + 2 * width), std::min(likely, dense), dense);
+}
+
+// A tie may exist on this rank only, so a second name can be open when the first is not.
+std::vector<std::size_t> first_names(const TensorMap& map,
+                                     const std::vector<std::size_t>& tensors) {
+  std::set<std::size_t> names;
+  for (const std::size_t tensor : tensors) {
+    if (map.holds(tensor)) names.insert(names.end(), map.first_name(tensor));
+  }
+  return {names.begin(), names.end()};
+}
+
+}  // namespace
+
+BuildOptions build_options_for(const Manifest& target, std::optional<Position> expected,
+                               bool is_retry) {
+  const bool trusts = !is_retry && expected && expected->leads_to(target);
+  return {std::move(expected), trusts ? BuildPass::kReplay : BuildPass::kMeasure,
+          is_retry ? BuildPass::kFromScratch : BuildPass::kRepair};
+}
+
+UpdateBuilder::UpdateBuilder(std::shared_ptr<const LiveWeights> live, TileSource& source,
+                             BuildOptions options)
+    : live_(std::move(live)),
+      source_(source),
+      options_(std::move(options)),
+      pass_(options_.first_pass),
+      open_(live_->followed()),
+      patch_(empty_patch_for(*live_)) {
+  if (options_.expected && pass_ != BuildPass::kMeasure)
+    live_digests_ = options_.expected->measured_digests();
+}
+
+PassSums UpdateBuilder::run_pass(CallContext& context) {
+  if (pass_ == BuildPass::kMeasure) return {live_->measure(context)};
+  const std::vector<std::size_t> tensors = first_names(live_->map(), open_);
+  forget(tensors);
+  // The source lets go before the ranks meet, since another rank may be waiting for its mirror.
+  const ScopeExit ends_pass([&] { source_.end_pass(); });
+  return replay(begin_pass(tensors, context), live_->map().parts(tensors), context);
+}
+
+Chain UpdateBuilder::begin_pass(std::vector<std::size_t> tensors, CallContext& context) {
+  const bool is_from_scratch = pass_ == BuildPass::kFromScratch;
+  const bool has_digests = !is_from_scratch && !live_digests_.empty();
+  try {
+    return source_.begin_pass(
+        {pass_, live_->map(), std::move(tensors), has_digests ? &live_digests_ : nullptr}, context);
+  } catch (const MismatchError&) {
+    // That there is no anchor to start from is not what went wrong first.
+    if (is_from_scratch) fail_wrong_result(*live_->schema(), open_);
+    throw;
+  }
+}
+
+PassSums UpdateBuilder::replay(Chain chain, std::vector<Part> parts, CallContext& context) {
+  live_->require_ties_hold(chain.digests);
+  std::uint64_t least_bytes = 0;
+  for (const Part& part : parts) least_bytes += least_patch_bytes(chain, part, live_->map());
+  patch_.expect(least_bytes);
+  const std::vector<ReplayedPart> replayed = backend().replay(
+      {chain, live_->map(), "verifying the update", &source_, &patch_}, parts, context);
+
+  std::vector<PartSum> live;
+  std::vector<PartSum> result;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    live.push_back({parts[i].tensor, parts[i].box, replayed[i].live_sum});
+    result.push_back({parts[i].tensor, parts[i].box, replayed[i].new_sum, replayed[i].is_sound});
+  }
+  replays_.push_back({std::move(chain), result});
+  live_->add_tied_sums(live);
+  live_->add_tied_sums(result);
+  return {std::move(live), std::move(result)};
+}
+
+// Drops what earlier passes made of tensors that are replayed again.
+void UpdateBuilder::forget(const std::vector<std::size_t>& tensors) {
+  if (replays_.empty()) return;
+  std::vector<bool> is_dropped(live_->shards().size());
+  for (const std::size_t tensor : tensors) {
+    for (const std::size_t shard : live_->map().shards(tensor)) is_dropped[shard] = true;
+  }
+  patch_.drop(is_dropped);
+  for (PendingWrite::Replay& earlier : replays_) {
+    std::erase_if(earlier.results, [&](const PartSum& part) {
+      return std::ranges::binary_search(tensors, part.tensor);
+    });
+  }
+}
+
+void UpdateBuilder::verify(PassSums all_ranks) {
+  const TensorDigests measured = live_->add_up(open_, std::move(all_ranks.live));
+  live_digests_.resize(measured.size());
+  for (const std::size_t tensor : open_) live_digests_[tensor] = measured[tensor];
+  if (options_.expected && !options_.expected->matches(*live_, live_digests_))
+    matches_expected_ = false;
+  if (all_ranks.result) close_reached(live_->add_up(open_, std::move(*all_ranks.result)));
+  is_done_ = pass_ == options_.last_pass || (pass_ != BuildPass::kMeasure && open_.empty());
+  pass_ = static_cast<BuildPass>(static_cast<int>(pass_) + (is_done_ ? 0 : 1));
+}
+
+// Nothing says what digest a part of a tensor should have, so its source must have been verified.
+void UpdateBuilder::close_reached(const TensorDigests& reached) {
+  const TensorDigests& wanted = replays_.back().chain.digests;
+  if (reached_digests_.empty()) reached_digests_ = wanted;
+  std::erase_if(open_, [&](std::size_t tensor) {
+    reached_digests_[tensor] = reached[tensor];
+    return reached[tensor] == wanted[tensor] ||
+           (live_->has_partial_digests() && live_->map().is_split(tensor));
+  });
+}
+
+Position UpdateBuilder::position_after(ManifestPtr version) const {
+  return {std::move(version), live_->schema(), replays_.back().chain.digests,
+          live_->has_partial_digests() ? reached_digests_ : TensorDigests()};
+}
+
+PendingWrite UpdateBuilder::finish() {
+  if (!open_.empty()) fail_wrong_result(*live_->schema(), open_);
+  return PendingWrite(live_, std::move(patch_), std::move(replays_));
+}
+
+void run_passes(UpdateBuilder& builder, CallContext& context) {
+  while (!builder.is_done()) builder.verify(builder.run_pass(context));
+}
+
+PendingWrite build_update(Target& weights, const Chain& chain,
+                          std::optional<std::uint64_t> patch_bytes, CallContext& context) {
+  ChainTiles tiles(chain);
+  UpdateBuilder builder(
+      std::make_shared<LiveWeights>(weights, chain.schema, LiveOptions{.patch_bytes = patch_bytes}),
+      tiles, {});
+  run_passes(builder, context);
+  return builder.finish();
+}
+
+}  // namespace sparsesync

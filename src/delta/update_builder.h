@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "delta/pending_write.h"
+#include "delta/position.h"
+
+namespace sparsesync {
+
+// The sums that one pass found, on one rank or on all.
+struct PassSums {
+  std::vector<PartSum> live;
+  std::optional<std::vector<PartSum>> result;  // Absent if it only measured.
+};
+
+struct BuildOptions {
+  std::optional<Position> expected;
+  // To start with the replay is to trust the expected digests until that pass has checked them.
+  BuildPass first_pass = BuildPass::kReplay;
+  BuildPass last_pass = BuildPass::kReplay;
+};
+
+// For a version of a stream. A retry trusts nothing, and tries everything.
+BuildOptions build_options_for(const Manifest& target, std::optional<Position> expected,
+                               bool is_retry);
+
+// Takes weights, whatever they hold, to a verified update, and writes nothing. The caller runs
+// passes until it is done, and verifies each with the sums of all the ranks.
+class UpdateBuilder {
+ public:
+  // The source must outlive this.
+  UpdateBuilder(std::shared_ptr<const LiveWeights> live, TileSource& source, BuildOptions options);
+
+  [[nodiscard]] bool is_done() const { return is_done_; }
+  PassSums run_pass(CallContext& context);
+  void verify(PassSums all_ranks);
+
+  // False once the weights are found not to hold the expected position, even if no update follows.
+  [[nodiscard]] bool matches_expected() const { return matches_expected_; }
+  [[nodiscard]] const LiveWeights& live() const { return *live_; }
+  // What the live weights were last found to have, and what they will have after the update.
+  [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
+  [[nodiscard]] Position position_after(ManifestPtr version) const;
+  // The tensors that have not reached their digests.
+  [[nodiscard]] const std::vector<std::size_t>& open_tensors() const { return open_; }
+
+  // Throws CorruptError if any tensor is open.
+  PendingWrite finish();
+
+ private:
+  Chain begin_pass(std::vector<std::size_t> tensors, CallContext& context);
+  PassSums replay(Chain chain, std::vector<Part> parts, CallContext& context);
+  void forget(const std::vector<std::size_t>& tensors);
+  void close_reached(const TensorDigests& reached);
+
+  std::shared_ptr<const LiveWeights> live_;
+  TileSource& source_;
+  BuildOptions options_;
+  BuildPass pass_;
+  bool is_done_ = false;
+  bool matches_expected_ = true;
+  std::vector<std::size_t> open_;
+  TensorDigests live_digests_;
+  TensorDigests reached_digests_;
+  Patch patch_;
+  std::vector<PendingWrite::Replay> replays_;  // One for each pass.
+};
+
+// All the passes for weights that no other rank shares, where nothing is to be done between them.
+void run_passes(UpdateBuilder& builder, CallContext& context);
+
+// The update that takes whole weights along a chain. Throws CorruptError if it leads elsewhere.
+PendingWrite build_update(Target& weights, const Chain& chain,
+                          std::optional<std::uint64_t> patch_bytes, CallContext& context);
+
+}  // namespace sparsesync

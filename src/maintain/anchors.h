@@ -1,0 +1,32 @@
+#pragma once
+
+#include "maintain/shared_upload.h"
+#include "stream/client.h"
+
+// Anchors that are added beside a version's delta.
+namespace sparsesync {
+
+// Downloads an anchor, and checks its checksums.
+[[nodiscard]] bool is_sound(StreamClient& client, const Manifest& manifest, const DataRef& anchor,
+                            const Deadline& deadline);
+
+std::uint64_t expected_anchor_bytes(const Schema& schema);
+// Whether replaying the deltas since the newest anchor costs more than a new anchor would.
+[[nodiscard]] bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,
+                                 const Deadline& deadline);
+
+struct AnchorOptions {
+  UploadOptions upload;
+  bool replaces_damaged = false;
+};
+
+// `weights` must be the version, or else this throws CorruptError. Returns the bytes that it added,
+// which is zero if another anchor came first. Only the leader learns those.
+std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest,
+                           const DigestedWeights& weights, const AnchorOptions& options,
+                           GroupCall& call);
+
+// Verifies the version's anchor, or builds one from the stream. Returns the bytes that it added.
+std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call);
+
+}  // namespace sparsesync

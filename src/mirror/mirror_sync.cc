@@ -1,0 +1,234 @@
+#include "mirror/mirror_sync.h"
+
+#include <unistd.h>
+
+#include "base/fail.h"
+#include "base/folder.h"
+#include "delta/update_builder.h"
+#include "stream/await.h"
+#include "stream/retry.h"
+#include "stream/stream_tiles.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr Seconds kLockPoll{0.02};
+
+Claim claim_of(const Manifest& manifest) {
+  return {manifest.stream, manifest.version, manifest.digest};
+}
+
+}  // namespace
+
+MirrorSync::MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSyncOptions options)
+    : folder_(std::move(folder)),
+      options_(std::move(options)),
+      process_(::getpid()),
+      // TMPDIR is often small, and the mirror's own file system has room for a model.
+      client_(std::move(store), options_.base, Mirror::private_folder(folder_)) {
+  if (holds_stream(folder_)) {
+    fail<ConflictError>("{} is a store, and cannot be a mirror. Check the arguments.",
+                        quote_path(folder_));
+  }
+  std::error_code ignored;
+  if (options_.base && (fs::equivalent(*options_.base, folder_, ignored) ||
+                        fs::equivalent(folder_of(*options_.base), folder_, ignored))) {
+    fail<ConflictError>(
+        "the base {} lies in the mirror, where it would be patched. Leave out the base to update "
+        "it in place, or name another folder.",
+        quote_path(*options_.base));
+  }
+}
+
+HeldMirror MirrorSync::pull(std::optional<std::uint64_t> version, const Deadline& deadline,
+                            Trust trust) {
+  CallContext context(options_.threads, deadline);
+  StreamReader& reader = client_.reader();
+  if (prefetcher_) prefetcher_->settle(deadline);
+  prefetcher_.reset();
+  const std::uint64_t bytes_before = reader.downloaded_bytes();
+  HeldMirror held{{await_manifest(reader, version, deadline)}};
+  if (options_.is_private) {
+    // If this fails, opening the mirror says why.
+    std::error_code ignored;
+    fs::create_directory(folder_, ignored);
+    fs::permissions(folder_, fs::perms::owner_all, ignored);
+  }
+  // Anew, in case the folder was removed, and its lock with it.
+  mirror_ = std::make_unique<Mirror>(folder_);
+  held.lock.reset(mirror_.get());
+  with_retries(deadline, [&](bool is_retry) {
+    if (is_retry) {
+      const std::uint64_t newest = reader.require_head(deadline)->version;
+      held.manifest = reader.manifest(version.value_or(newest), deadline);
+    }
+    settle(held, !version, is_retry, trust, context);
+  });
+  client_.finish(held.manifest->version);
+  held.bytes = reader.downloaded_bytes() - bytes_before;
+  return held;
+}
+
+std::shared_ptr<const LocalCopy> MirrorSync::open(std::shared_ptr<const Schema> schema) const {
+  return std::make_shared<const LocalCopy>(open_checkpoint(folder_), std::move(schema));
+}
+
+void MirrorSync::discard_if_private() const {
+  std::error_code ignored;
+  if (options_.is_private && process_ == ::getpid()) fs::remove_all(folder_, ignored);
+}
+
+MirrorLock MirrorSync::hold_at(const Manifest& manifest) {
+  if (mirror_->try_lock(File::Lock::kShared) && mirror_->state().claim == claim_of(manifest)) {
+    return MirrorLock(mirror_.get());
+  }
+  mirror_->unlock();
+  fail<ConflictError>("the mirror {} has moved on from version {}. Prepare again.",
+                      quote_path(folder_), manifest.version);
+}
+
+bool MirrorSync::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
+  const ManifestPtr head = client_.reader().require_head(deadline);
+  if (!handled || head->stream != handled->stream || head->version > handled->version) return true;
+  if (!prefetcher_) {
+    prefetcher_.emplace(client_.reader().store(), *head, client_.fetcher(), deadline);
+  }
+  await_version(client_.reader().store(), head->version + 1, Seconds(1), deadline);
+  return false;
+}
+
+// Ends with the shared lock held. It never blocks on a lock: while it waits to write, another
+// process may write the same version, and then hold it for long.
+void MirrorSync::settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
+                        CallContext& context) {
+  const Deadline patience = context.deadline.for_waiting();
+  const auto lock = [&](File::Lock kind) {
+    if (!mirror_->try_lock(kind)) return false;
+    const std::optional<Claim>& claim = mirror_->state().claim;
+    if (takes_newer && claim && claim->stream == pulled.manifest->stream &&
+        claim->version > pulled.manifest->version) {
+      pulled.manifest = client_.reader().manifest(claim->version, context.deadline);
+    }
+    return true;
+  };
+  std::optional<Claim> written;
+  std::optional<Claim> refuted;
+  while (true) {
+    if (lock(File::Lock::kShared)) {
+      const Claim wanted = claim_of(*pulled.manifest);
+      if (mirror_->state().claim == wanted && refuted != wanted) {
+        if (written == wanted || trust == Trust::kClaim || verify(*pulled.manifest, context))
+          return;
+        refuted = wanted;
+      }
+      mirror_->unlock();
+    }
+    if (lock(File::Lock::kExclusive)) {
+      const std::optional<Claim> claim = mirror_->state().claim;
+      if (claim && claim->stream != pulled.manifest->stream) pulled.has_changed_stream = true;
+      if (claim == refuted) mirror_->drop_claim();
+      update(pulled.manifest, is_retry, context);
+      pulled.has_written = true;
+      written = claim_of(*pulled.manifest);
+      refuted.reset();
+    } else {
+      patience.sleep(kLockPoll * (1 + context.deadline.runtime().random() % 4),
+                     "waiting for another process to release the mirror");
+    }
+  }
+}
+
+bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
+  const SideFiles files = side_files(manifest, context.deadline);
+  try {
+    Checkpoint weights(folder_);
+    return mirror_->holds(files) &&
+           to_hex(digest_weights(weights, context).digest()) == manifest.digest;
+  } catch (const TimeoutError&) {
+    throw;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void MirrorSync::update(const ManifestPtr& target, bool is_retry, CallContext& context) {
+  mirror_->recover();
+  const SideFiles files = side_files(*target, context.deadline);
+  if (!mirror_->foreign_weights().empty()) adopt(context);
+  mirror_->require_room_for(files);
+  if (!patch(target, is_retry, context)) {
+    Chain chain = client_.fetch_all(target, context);
+    const std::shared_ptr<const Schema> schema = chain.schema;
+    ChainSource source(std::move(chain));
+    mirror_->rebuild(source, *schema, files, context);
+  }
+  mirror_->finish(files, claim_of(*target));
+}
+
+// False if the folder does not hold the version's names and shapes.
+bool MirrorSync::patch(const ManifestPtr& target, bool is_retry, CallContext& context) {
+  const std::unique_ptr<Checkpoint> weights = mirror_->open_for_patching();
+  if (!weights) {
+    mirror_->drop_claim();
+    return false;
+  }
+  const std::shared_ptr<const Schema> schema = client_.reader().schema(*target, context.deadline);
+  if (TensorMap(*weights, *schema).differences().any()) return false;
+  StreamTiles tiles(client_, target, is_retry);
+  UpdateBuilder builder(std::make_shared<LiveWeights>(
+                            *weights, schema, LiveOptions{.patch_bytes = options_.patch_bytes}),
+                        tiles,
+                        build_options_for(*target, claimed(*target, context.deadline), is_retry));
+  while (!builder.is_done()) {
+    builder.verify(builder.run_pass(context));
+    if (!builder.matches_expected()) mirror_->drop_claim();
+  }
+  PendingWrite write = builder.finish();
+  // A process that was killed may have left writes that are right, but not yet on disk.
+  if (!mirror_->state().claim) weights->finish();
+  mirror_->patch(write, options_.threads);
+  return true;
+}
+
+// What the mirror claims to hold, if its digests are still to be had.
+std::optional<Position> MirrorSync::claimed(const Manifest& target, const Deadline& deadline) {
+  const std::optional<Claim>& claim = mirror_->state().claim;
+  if (!claim || claim->stream != target.stream) return std::nullopt;
+  StreamReader& reader = client_.reader();
+  std::optional<Position> position;
+  catch_damage([&] {
+    const ManifestPtr held = reader.manifest(claim->version, deadline);
+    if (held->schema != target.schema) return;
+    position = {held, reader.schema(*held, deadline),
+                reader.table(*held, held->data, deadline)->digests};
+  });
+  return position;
+}
+
+// Weights that sparsesync did not write are taken over only if they are a version that is retained.
+void MirrorSync::adopt(CallContext& context) {
+  StreamReader& reader = client_.reader();
+  std::string digest;
+  catch_damage([&] {
+    Checkpoint weights(folder_);
+    digest = to_hex(digest_weights(weights, context).digest());
+  });
+  const std::uint64_t newest = reader.require_head(context.deadline)->version;
+  for (std::uint64_t version = 0; version <= newest && !digest.empty(); ++version) {
+    const ManifestPtr manifest = reader.manifest(version, context.deadline);
+    if (manifest->digest == digest && reader.is_retained(*manifest, context.deadline)) {
+      return mirror_->adopt(side_files(*manifest, context.deadline));
+    }
+  }
+  fail<ConflictError>(
+      "{} holds {}, which sparsesync did not write and which is no version that the stream keeps. "
+      "Name another folder, or remove it.",
+      quote_path(folder_), quote_some(mirror_->foreign_weights()));
+}
+
+SideFiles MirrorSync::side_files(const Manifest& manifest, const Deadline& deadline) {
+  return client_.reader().side_files(
+      manifest, [&](const std::string& name) { return mirror_->read_side_file(name); }, deadline);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <optional>
+
+#include "delta/position.h"
+#include "mirror/mirror.h"
+#include "stream/bucket_prefetcher.h"
+#include "stream/client.h"
+
+namespace sparsesync {
+
+struct MirrorSyncOptions {
+  std::optional<fs::path> base;
+  std::optional<std::uint64_t> patch_bytes;
+  int threads = 1;
+  bool is_private = false;  // Only this user may read the folder, and it is removed at the end.
+};
+
+struct Pulled {
+  ManifestPtr manifest;
+  bool has_written = false;  // False if the mirror was right already.
+  bool has_changed_stream = false;
+  std::uint64_t bytes = 0;  // Downloaded.
+};
+
+// A mirror that no process changes for as long as this lives, which must end before the next pull.
+struct HeldMirror : Pulled {
+  MirrorLock lock;
+};
+
+// Keeps a mirror at a version of a stream. Any number of processes may share the mirror. Nothing is
+// made before the first pull.
+class MirrorSync {
+ public:
+  // A caller that checks what it reads may take the mirror's word for what it holds.
+  enum class Trust : std::uint8_t { kNone, kClaim };
+
+  MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSyncOptions options);
+  ~MirrorSync() { discard_if_private(); }
+  MirrorSync(const MirrorSync&) = delete;
+  MirrorSync& operator=(const MirrorSync&) = delete;
+
+  // Brings the mirror to the version, or to the newest, and verifies it. A version that is still to
+  // come is waited for.
+  HeldMirror pull(std::optional<std::uint64_t> version, const Deadline& deadline,
+                  Trust trust = Trust::kNone);
+  // Comes after pull(). Holds the mirror again, or throws ConflictError if it has moved on.
+  MirrorLock hold_at(const Manifest& manifest);
+  // Its weights, which may be read only while it is held.
+  [[nodiscard]] std::shared_ptr<const LocalCopy> open(std::shared_ptr<const Schema> schema) const;
+  void discard_if_private() const;
+
+  // Whether the stream has moved on from `handled`, which may be null. It waits for up to a second,
+  // and throws NotFoundError while there is no stream.
+  bool await_newer(const ManifestPtr& handled, const Deadline& deadline);
+
+ private:
+  void settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust, CallContext& context);
+  bool verify(const Manifest& manifest, CallContext& context);
+  void update(const ManifestPtr& target, bool is_retry, CallContext& context);
+  bool patch(const ManifestPtr& target, bool is_retry, CallContext& context);
+  void adopt(CallContext& context);
+  std::optional<Position> claimed(const Manifest& target, const Deadline& deadline);
+  SideFiles side_files(const Manifest& manifest, const Deadline& deadline);
+
+  fs::path folder_;
+  MirrorSyncOptions options_;
+  pid_t process_;  // A forked child leaves a private mirror alone.
+  StreamClient client_;
+  std::unique_ptr<Mirror> mirror_;  // Made once there is a stream, so a typo leaves no folder.
+  std::optional<BucketPrefetcher> prefetcher_;
+};
+
+}  // namespace sparsesync

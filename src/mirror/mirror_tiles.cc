@@ -1,0 +1,32 @@
+#include "mirror/mirror_tiles.h"
+
+namespace sparsesync {
+
+Chain MirrorTiles::begin_pass(const TileRequest& request, CallContext& context) {
+  Chain chain{.schema = wanted_.schema,
+              .digests = wanted_.digests,
+              .starts = std::vector<Start>(wanted_.schema->size()),
+              .is_copy_near = is_near_};
+  bool is_behind = false;
+  for (const std::size_t tensor : request.tensors) {
+    if (request.live_digests != nullptr && (*request.live_digests)[tensor] == chain.digests[tensor])
+      continue;
+    chain.starts[tensor].origin = Origin::kLocalCopy;
+    is_behind = true;
+  }
+  if (!is_behind) return chain;
+  hold(context.deadline);
+  chain.local_copy = mirror_.open(chain.schema);
+  if (chain.local_copy->map.differences().any()) fail_wrong_result(*chain.schema, request.tensors);
+  return chain;
+}
+
+void MirrorTiles::hold(const Deadline& deadline) {
+  if (lock_) return;
+  HeldMirror held = mirror_.pull(wanted_.manifest->version, deadline, trust_);
+  lock_ = std::move(held.lock);
+  has_pulled_ = true;
+  downloaded_bytes_ += held.bytes;
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,291 @@
+#include "sparsesync/publisher.h"
+
+#include <unistd.h>
+
+#include "base/fail.h"
+#include "base/folder.h"
+#include "base/waiting.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/side_files.h"
+#include "publish/committer.h"
+#include "publish/delta_maker.h"
+#include "publish/upload_queue.h"
+#include "stream/objects.h"
+#include "stream/retry.h"
+
+namespace sparsesync {
+namespace {
+
+PublisherOptions checked(PublisherOptions options) {
+  require_thread_count(options.threads);
+  if (options.keep) require_valid_keep(*options.keep);
+  require_cast_dtype(options.dtype);
+  if (options.bucket_bytes != kGrowingBuckets &&
+      (options.bucket_bytes < limits::kSmallestBucketBytes ||
+       options.bucket_bytes > limits::kBucketBytes)) {
+    fail<std::invalid_argument>("bucket_bytes must be from {} to {}, not {}",
+                                limits::kSmallestBucketBytes, limits::kBucketBytes,
+                                options.bucket_bytes);
+  }
+  if (options.snapshot == SnapshotPlace::kDevice && options.tracker) {
+    fail<std::invalid_argument>(
+        "a tracker takes the place of the snapshot, so there is none to keep on a device");
+  }
+  if (!options.base && !options.upload_base) {
+    fail<std::invalid_argument>("without a base there is no upload of it to leave out");
+  }
+  return options;
+}
+
+// What the ranks must have in common.
+std::string describe_opening(const PublisherOptions& options) {
+  return fmt::format(
+      "open a publisher (base: {}, upload_base: {}, dtype: {}, profile: {}, tracker: {})",
+      options.base.has_value(), options.upload_base,
+      options.dtype ? dtype_name(*options.dtype) : "none",
+      options.profile == Profile::kSmallest ? "smallest" : "sliceable", options.tracker != nullptr);
+}
+
+// It may be the first version's model or the newest's, since a full version can change the shapes.
+void require_base_of_stream(const Source& base, std::shared_ptr<Store> store,
+                            const Deadline& deadline) {
+  StreamReader reader(std::move(store));
+  with_retries(deadline, [&](bool) {
+    const ManifestPtr head = reader.head(deadline);
+    if (!head) return;
+    const Differences from_head = TensorMap(base, *reader.schema(*head, deadline)).differences();
+    if (!from_head.any() ||
+        Schema::of(base.shards()) == *reader.schema(*reader.manifest(0, deadline), deadline))
+      return;
+    from_head.require_none(
+        {"the stream", "the base",
+         "Resume with the stream's own base, or start a new stream in another place."});
+  });
+}
+
+}  // namespace
+
+class Publisher::Impl {
+ public:
+  Impl(std::shared_ptr<Store> store, PublisherOptions options, const CallOptions& call_options)
+      : options_(checked(std::move(options))), maker_(options_), uploads_(options_.runtime) {
+    GroupCall call = start_call(call_options);
+    const auto tracker_lock = maker_.lock_tracker(call.deadline);
+    maker_.clear();
+    call.run(describe_opening(options_), [&] { open(std::move(store), call); });
+  }
+
+  Report publish(Source& weights, const PublishOptions& options) {
+    GroupCall call = start_call(options.call);
+    const CallLock lock(mutex_, call.deadline);
+    const auto tracker_lock = begin_publish(options, false, call);
+    Report report;
+    call.ranks.all_or_none([&] { report = commit_now(read(weights, options, false, call), call); });
+    return report;
+  }
+
+  std::shared_ptr<PendingPublish> publish_async(Source& weights, const PublishOptions& options) {
+    GroupCall call = start_call(options.call);
+    const CallLock lock(mutex_, call.deadline);
+    const auto tracker_lock = begin_publish(options, true, call);
+    std::function<Report()> upload;
+    call.ranks.all_or_none(
+        [&] { upload = commit_later(read(weights, options, true, call), call); });
+    return uploads_.add(std::move(upload));
+  }
+
+  void close(const CallOptions& call) {
+    if (is_forked_copy()) return;
+    const Deadline deadline(call, options_.runtime);
+    const CallLock lock(mutex_, deadline);
+    uploads_.wait(0, deadline);
+    const auto tracker_lock = maker_.lock_tracker(deadline);
+    is_closed_ = true;
+    committer_->drop_upload();
+    maker_.clear();
+    maker_.release_tracker();
+    uploads_.report_failure();
+  }
+
+  [[nodiscard]] bool is_forked_copy() const { return ::getpid() != process_; }
+
+ private:
+  [[nodiscard]] GroupCall start_call(const CallOptions& call) const {
+    return {options_.threads, Deadline(call, options_.runtime), options_.group};
+  }
+
+  void open(std::shared_ptr<Store> store, GroupCall& call) {
+    // A base that cannot be used is refused before another publisher is fenced out.
+    std::optional<Checkpoint> base;
+    if (options_.base) maker_.learn_base(base.emplace(*options_.base));
+    if (base && options_.resume && call.ranks.leads())
+      require_base_of_stream(*base, store, call.deadline);
+    call.ranks.barrier();
+    committer_.emplace(std::move(store), options_, call);
+    if (!base || committer_->settled_tip(call)) return;
+    PendingVersion version{.kind =
+                               options_.upload_base ? VersionKind::kAnchor : VersionKind::kBase};
+    if (!base->listing().is_single_file)
+      version.side_files = read_side_files(base->listing().folder);
+    maker_.read_base(*base, call);
+    commit_now(std::move(version), call);
+    if (!maker_.has_snapshot()) maker_.clear();
+  }
+
+  // Returns the tracker's lock.
+  std::unique_ptr<CallLock> begin_publish(const PublishOptions& options, bool is_async,
+                                          GroupCall& call) {
+    if (is_closed_) fail<std::invalid_argument>("the publisher is closed");
+    if (is_forked_copy()) fail<std::invalid_argument>("a publisher cannot be used after a fork");
+    // Counted, or a late rank's weights could go into a version with the others' of the next step.
+    const std::uint64_t number = ++publishes_;
+    // An upload uses the group, whose exchanges must come in the same order on every rank.
+    if (!call.ranks.is_alone()) uploads_.wait(0, call.deadline);
+    std::unique_ptr<CallLock> tracker_lock = maker_.lock_tracker(call.deadline);
+    call.ranks.begin_call(fmt::format("publish{}{}", options.full ? " a full version" : "",
+                                      is_async ? " in the background" : ""),
+                          number);
+    return tracker_lock;
+  }
+
+  // All that needs the trainer's weights to stay still.
+  PendingVersion read(Source& weights, const PublishOptions& options, bool is_async,
+                      GroupCall& call) {
+    const BusMeter meter;
+    require_valid_metadata(options.metadata);
+    PendingVersion version{.metadata = options.metadata};
+    if (options.side_files) {
+      if (!is_folder(*options.side_files)) fail_io("list", *options.side_files, ENOENT);
+      version.side_files = read_side_files(*options.side_files);
+    }
+    // The committer is the upload thread's while it has work.
+    const bool is_idle =
+        await_uploads(is_async && !options.full ? UploadQueue::kDepth - 1 : 0, call.deadline);
+    const ManifestPtr tip = is_idle ? committer_->settled_tip(call) : nullptr;
+    const bool is_full =
+        call.ranks.any(options.full || (is_idle && committer_->owes_full_version()));
+    const Seconds start = options_.runtime->now();
+    // An upload that is under way will make the baseline the tip.
+    const bool has_tip =
+        !is_full && maker_.baseline() && (!is_idle || (tip && maker_.return_to(tip->digest)));
+    if (has_tip) {
+      choose_names(weights, maker_.baseline()->schema());
+    } else if (const auto schema = schema_of(tip, is_full, call.deadline)) {
+      choose_names(weights, *schema);
+    }
+    maker_.assign(weights, call);
+    if (call.ranks.any(!has_tip || !maker_.baseline())) {
+      start_afresh(weights, is_full, call);
+      if (is_full) version.kind = VersionKind::kAnchor;
+    } else if (is_idle) {
+      version.delta = encode_and_upload(
+          weights, is_async ? Deadline({}, options_.runtime) : call.deadline, call);
+    } else {
+      // The link is busy, and this version's number is unsure.
+      version.delta = maker_.make_delta(weights, nullptr, call);
+    }
+    version.encode_time = options_.runtime->now() - start;
+    version.device_use = meter.use() += maker_.take_tracker_use();
+    version.warning = maker_.take_warning();
+    return version;
+  }
+
+  std::optional<EncodedDelta> encode_and_upload(Source& weights, const Deadline& of_upload,
+                                                GroupCall& call) {
+    try {
+      return maker_.make_delta(weights, committer_->start_early_upload(of_upload, call), call);
+    } catch (...) {
+      committer_->drop_upload();
+      throw;
+    }
+  }
+
+  void start_afresh(Source& weights, bool is_full, GroupCall& call) {
+    await_uploads(0, call.deadline);
+    const auto schema = schema_of(committer_->settled_tip(call), is_full, call.deadline);
+    maker_.start_from(weights, schema.get(), is_full, call);
+    if (is_full) committer_->owe_full_version();
+  }
+
+  // Null without a tip. A full version writes the schema again, so it mends a damaged one.
+  std::shared_ptr<const Schema> schema_of(const ManifestPtr& tip, bool is_full,
+                                          const Deadline& deadline) {
+    std::shared_ptr<const Schema> schema;
+    if (!tip) return schema;
+    const std::exception_ptr fault =
+        catch_damage([&] { schema = committer_->schema(*tip, deadline); });
+    if (fault && !is_full) std::rethrow_exception(fault);
+    return schema;
+  }
+
+  // Waits until at most `most` go on, and returns whether none does.
+  bool await_uploads(std::size_t most, const Deadline& deadline) {
+    const std::size_t unfinished = uploads_.wait(does_upload_read_snapshot_ ? 0 : most, deadline);
+    does_upload_read_snapshot_ = false;
+    if (unfinished > 0) maker_.forget_all_but(unfinished);
+    uploads_.report_failure();
+    return unfinished == 0;
+  }
+
+  Report commit_now(PendingVersion version, GroupCall& call) {
+    version.weights = maker_.baseline();
+    version.assignment = maker_.assignment();
+    Report report = committer_->commit(version, call);
+    maker_.forget_all_but(0);
+    return report;
+  }
+
+  // Returns the task for the upload thread.
+  std::function<Report()> commit_later(PendingVersion version, GroupCall& call) {
+    const bool needs_weights = call.ranks.any(!version.delta || committer_->wants_anchor());
+    if (needs_weights && !maker_.has_snapshot()) {
+      // The upload reads the trainer's own weights, so they are not done with until it ends.
+      uploads_.wait(0, call.deadline);
+      return [report = commit_now(std::move(version), call)] { return report; };
+    }
+    if (needs_weights) version.weights = maker_.baseline();
+    version.assignment = maker_.assignment();
+    does_upload_read_snapshot_ = needs_weights;
+    return [this, pending = std::make_shared<PendingVersion>(std::move(version))] {
+      GroupCall background = start_call({});
+      Report report;
+      background.run("upload a version",
+                     [&] { report = committer_->commit(*pending, background); });
+      return report;
+    };
+  }
+
+  const PublisherOptions options_;
+  const pid_t process_ = ::getpid();
+  CallMutex mutex_;
+  DeltaMaker maker_;
+  std::optional<Committer> committer_;
+  bool does_upload_read_snapshot_ = false;
+  std::uint64_t publishes_ = 0;
+  bool is_closed_ = false;
+  UploadQueue uploads_;  // Last, so that its thread ends before what it uses.
+};
+
+Publisher::Publisher(std::shared_ptr<Store> store, PublisherOptions options,
+                     const CallOptions& call)
+    : impl_(std::make_unique<Impl>(std::move(store), std::move(options), call)) {}
+
+Publisher::~Publisher() {
+  // The upload thread did not survive the fork, so waiting for it would never end.
+  if (impl_->is_forked_copy()) std::ignore = impl_.release();
+}
+
+Report Publisher::publish(Source& weights, const PublishOptions& options) {
+  return impl_->publish(weights, options);
+}
+
+std::shared_ptr<PendingPublish> Publisher::publish_async(Source& weights,
+                                                         const PublishOptions& options) {
+  return impl_->publish_async(weights, options);
+}
+
+void Publisher::close(const CallOptions& call) {
+  impl_->close(call);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,38 @@
+#include "stream/stream_tiles.h"
+
+namespace sparsesync {
+
+Chain StreamTiles::begin_pass(const TileRequest& request, CallContext& context) {
+  const bool is_first = request.pass == BuildPass::kReplay;
+  // A rank's own shards may be all that stood in the way, and the base has whole tensors. Otherwise
+  // a sound object has lied, and only an anchor can come after it.
+  const bool may_use_base =
+      request.pass != BuildPass::kFromScratch || request.live.coverage() == Coverage::kPart;
+  FetchResult fetched = client_.fetch({.target = target_,
+                                       .tensors = request.tensors,
+                                       .live = request.live_digests,
+                                       .may_use_base = may_use_base,
+                                       .whole_buckets = is_retry_,
+                                       .is_pipelined = is_first && !is_retry_},
+                                      context);
+  live_version_ = is_first ? fetched.live_version : std::nullopt;
+  download_ = std::move(fetched.under_way);
+  live_ = &request.live;
+  start_ = context.deadline.runtime().now();
+  if (early_ != nullptr && !(is_first && early_->suits(*live_))) early_ = nullptr;
+  if (download_) {
+    fetched.chain.changed_share = static_cast<double>(target_->changed) /
+                                  static_cast<double>(live_->schema().total_cells() + 1);
+  }
+  return std::move(fetched.chain);
+}
+
+void StreamTiles::await(std::size_t tensor, std::uint64_t tile) {
+  if (download_) download_->await(tensor, tile);
+}
+
+std::optional<TilePatch> StreamTiles::take_decoded(const Chain& chain, const Chunk& tile) {
+  return early_ != nullptr ? early_->take(*live_, start_, chain, tile) : std::nullopt;
+}
+
+}  // namespace sparsesync

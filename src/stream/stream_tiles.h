@@ -1,0 +1,37 @@
+#pragma once
+
+#include "stream/client.h"
+#include "stream/early_decoder.h"
+
+namespace sparsesync {
+
+// The tiles of a version, from the deltas and anchors of its stream. The first replay overlaps
+// their download, and later ones go around whatever turned out to be damaged.
+class StreamTiles final : public TileSource {
+ public:
+  // A retry downloads whole buckets before each replay. `early` may be null.
+  StreamTiles(StreamClient& client, ManifestPtr target, bool is_retry,
+              EarlyDecoder* early = nullptr)
+      : client_(client), target_(std::move(target)), is_retry_(is_retry), early_(early) {}
+
+  Chain begin_pass(const TileRequest& request, CallContext& context) override;
+  void end_pass() noexcept override { download_.reset(); }
+  void await(std::size_t tensor, std::uint64_t tile) override;
+  std::optional<TilePatch> take_decoded(const Chain& chain, const Chunk& tile) override;
+
+  // A version that the live weights were found to hold, if one pass sufficed.
+  [[nodiscard]] std::optional<std::uint64_t> live_version() const { return live_version_; }
+
+ private:
+  StreamClient& client_;
+  ManifestPtr target_;
+  bool is_retry_;
+  EarlyDecoder* early_;
+  std::optional<std::uint64_t> live_version_;
+  // Of the pass under way.
+  std::unique_ptr<Download> download_;
+  const TensorMap* live_ = nullptr;
+  Seconds start_{0};
+};
+
+}  // namespace sparsesync

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "delta/pending_write.h"
+#include "stream/client.h"
+#include "stream/early_decoder.h"
+#include "subscribe/state.h"
+
+// Chooses where a subscriber's tiles come from, and runs an UpdateBuilder on all its ranks.
+namespace sparsesync {
+
+// All that a commit needs.
+struct Preparation {
+  PendingWrite write;
+  Position position;                         // After the write.
+  std::vector<std::string> changed_tensors;  // Sorted.
+  std::optional<Position>
+      found;  // If the weights had no position, and were measured to be a version.
+  std::optional<EngineLoad> load;
+  bool has_read_mirror = false;
+};
+
+struct PrepareRequest {
+  ManifestPtr target;
+  bool is_retry = false;
+  EarlyDecoder* early = nullptr;  // Of these weights, with nothing committed since.
+};
+
+// Both invalidate the state's position as soon as the weights turn out not to hold it.
+Preparation prepare_version(SubscriberState& state, StreamClient& client,
+                            const PrepareRequest& request, GroupCall& call);
+// Only checks the position, which needs no store.
+void check_position(SubscriberState& state, GroupCall& call);
+
+}  // namespace sparsesync

@@ -1,0 +1,92 @@
+#include "subscribe/prepared_update.h"
+
+#include "base/fail.h"
+#include "base/scope_exit.h"
+
+namespace sparsesync {
+
+PreparedUpdate::PreparedUpdate(std::shared_ptr<SubscriberState> state, Preparation prepared,
+                               std::uint64_t bytes, bool undoable, const DeviceUse& device_use)
+    : state_(std::move(state)),
+      prepared_(std::move(prepared)),
+      before_(state_->position()),
+      generation_(state_->generation),
+      info_{prepared_.position.manifest->version,
+            prepared_.position.manifest->digest,
+            prepared_.position.manifest->metadata,
+            std::move(prepared_.changed_tensors),
+            bytes,
+            undoable,
+            device_use.backend(),
+            device_use.bus_bytes} {}
+
+void PreparedUpdate::commit(const CallOptions& options) {
+  GroupCall call = state_->start_call(1, options);
+  const CallLock lock(state_->mutex, call.deadline);
+  call.ranks.begin_call(fmt::format("commit version {}", info_.version));
+  commit_locked(options, call);
+}
+
+void PreparedUpdate::undo(const CallOptions& options) {
+  GroupCall call = state_->start_call(1, options);
+  const CallLock lock(state_->mutex, call.deadline);
+  call.run(fmt::format("undo version {}", info_.version), [&] {
+    require_newest("undo");
+    if (!is_committed_ || info_.undoable) return;
+    fail<UnsupportedError>(
+        "version {} {} to undo. Sync to the version before it.", info_.version,
+        prepared_.load ? "went through the loader, and has no patch" : "changed too much");
+  });
+  if (is_committed_) write(Direction::kBackward, options, call);
+}
+
+void PreparedUpdate::commit_locked(const CallOptions& options, GroupCall& call) {
+  const bool reads_mirror =
+      prepared_.load || (prepared_.has_read_mirror && !prepared_.write.is_undoable());
+  MirrorLock mirror_lock;
+  call.ranks.all_or_none([&] {
+    require_newest("commit");
+    if (reads_mirror && !is_committed_)
+      mirror_lock = state_->mirror->hold_at(*prepared_.position.manifest);
+  });
+  if (!is_committed_) write(Direction::kForward, options, call);
+}
+
+void PreparedUpdate::require_newest(std::string_view verb) const {
+  if (generation_ == state_->generation) return;
+  fail<ConflictError>("cannot {} version {}: the weights have moved on since. {}", verb,
+                      info_.version,
+                      is_committed_ ? "Sync to the version that you want." : "Prepare again.");
+}
+
+// If it fails on any rank, the others take theirs back where they can, and none has a version.
+void PreparedUpdate::write(Direction direction, const CallOptions& options, GroupCall& call) {
+  const bool is_forward = direction == Direction::kForward;
+  const int threads = state_->options.threads;
+  const BusMeter meter;
+  state_->invalidate();
+  bool has_written = false;
+  try {
+    call.ranks.all_or_none([&] {
+      // The clock starts again, because a write never stops for it.
+      const ScopeExit restarts(
+          [&] { call.deadline = Deadline({options.timeout}, state_->options.runtime); });
+      prepared_.write.write(direction, threads);
+      if (prepared_.load) state_->engine->load(*prepared_.load, prepared_.position, threads);
+      has_written = true;
+    });
+  } catch (...) {
+    if (has_written && is_forward && prepared_.write.is_undoable() && !prepared_.load) {
+      prepared_.write.write(Direction::kBackward, threads);
+    }
+    throw;
+  }
+  state_->set_position(is_forward ? prepared_.position : before_);
+  generation_ = state_->generation;
+  is_committed_ = is_forward;
+  // An engine's first update does all its work in the commit.
+  if (meter.use().has_computed) info_.backend = meter.use().backend();
+  info_.bus_bytes += meter.use().bus_bytes;
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,240 @@
+#include "sparsesync/subscriber.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/fail.h"
+#include "stream/await.h"
+#include "stream/retry.h"
+#include "subscribe/prepared_update.h"
+
+namespace sparsesync {
+namespace {
+
+// What the ranks must have in common.
+std::string describe_search(const SyncOptions& call, bool commits,
+                            const SubscriberOptions& options) {
+  std::string text = commits ? "sync to " : "prepare ";
+  text += call.version ? fmt::format("version {}", *call.version) : "the newest version";
+  if (!options.only || !options.group) return text;
+  Buffer names;
+  for (const std::string& name : std::set(options.only->begin(), options.only->end()))
+    put_sized(names, bytes_of(name));
+  return fmt::format("{} with 'only', which must list every rank's tensors, as {}", text,
+                     to_hex(hash64(names)));
+}
+
+}  // namespace
+
+class Subscriber::Impl {
+ public:
+  Impl(std::shared_ptr<Store> store, std::shared_ptr<Target> weights, SubscriberOptions options)
+      : state_(std::make_shared<SubscriberState>(store, std::move(weights), std::move(options))),
+        client_(std::move(store), options_.base, options_.cache_dir) {}
+
+  std::shared_ptr<Update> prepare(const SyncOptions& options, bool commits);
+  [[nodiscard]] std::optional<std::uint64_t> version() const { return state_->version(); }
+
+ private:
+  // What one call has found out so far.
+  struct Search {
+    std::optional<std::uint64_t> wanted;
+    ManifestPtr head;
+    bool has_verified = false;
+    bool has_arrived = false;  // The version that was asked for exists.
+    std::uint64_t next_version = 0;
+    std::uint64_t bytes_before = 0;
+    std::optional<EarlyDecoder> early;
+    std::uint64_t early_generation = 0;
+  };
+
+  void invalidate_unless_common(GroupCall& call);
+  ManifestPtr common_head(GroupCall& call);
+  std::shared_ptr<PreparedUpdate> look(Search& search, bool is_retry, GroupCall& call);
+  std::shared_ptr<PreparedUpdate> look_with_retries(Search& search, Seconds end, GroupCall& call);
+  std::shared_ptr<PreparedUpdate> make_update(const PrepareRequest& request,
+                                              std::uint64_t bytes_before, GroupCall& call);
+  void start_early_decoding(Search& search, const Deadline& deadline);
+  void wait(Search& search, Seconds longest, GroupCall& call, const Deadline& patience);
+
+  const std::shared_ptr<SubscriberState> state_;
+  const SubscriberOptions& options_ = state_->options;
+  StreamClient client_;
+};
+
+std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bool commits) {
+  if (!(options.wait >= Seconds(0))) fail<std::invalid_argument>("wait must be zero or more");
+  GroupCall call = state_->start_call(options_.threads, options.call);
+  const bool insists = options.version && options.wait == Seconds(0);
+  const Deadline patience = insists ? call.deadline.for_waiting() : call.deadline;
+  const Seconds end = options_.runtime->now() + options.wait;
+  Search search{options.version};
+  std::optional<CallLock> lock(std::in_place, state_->mutex, call.deadline);
+  call.ranks.begin_call(describe_search(options, commits, options_));
+  std::shared_ptr<PreparedUpdate> update;
+  try {
+    call.ranks.all_or_none([&] {
+      while (true) {
+        search.bytes_before = client_.reader().downloaded_bytes();
+        update = look_with_retries(search, end, call);
+        if (update || search.has_arrived) return;
+        if (call.ranks.any(!insists && options_.runtime->now() >= end)) return;
+        // A lone rank lets other threads in while it waits. In a group, that would mix their
+        // exchanges.
+        if (call.ranks.is_alone()) {
+          start_early_decoding(search, call.deadline);
+          lock.reset();
+        }
+        wait(search, insists ? patience.remaining() : end - options_.runtime->now(), call,
+             patience);
+        if (!lock) lock.emplace(state_->mutex, call.deadline);
+      }
+    });
+  } catch (...) {
+    // Without the lock, another thread may be using the weights. It will let go of them.
+    if (lock) state_->weights->note_no_update();
+    throw;
+  }
+  if (!update) state_->weights->note_no_update();
+  if (update && commits) update->commit_locked(options.call, call);
+  return update;
+}
+
+std::shared_ptr<PreparedUpdate> Subscriber::Impl::look_with_retries(Search& search, Seconds end,
+                                                                    GroupCall& call) {
+  std::shared_ptr<PreparedUpdate> update;
+  std::exception_ptr final_failure;
+  with_retries(call.deadline, end, [&](bool is_retry) {
+    try {
+      call.ranks.all_or_none([&] { update = look(search, is_retry, call); });
+    } catch (...) {
+      if (!call.ranks.is_broken()) throw;
+      final_failure = std::current_exception();
+    }
+  });
+  if (final_failure) std::rethrow_exception(final_failure);
+  return update;
+}
+
+// Null if the weights are verified to be as new as the stream lets them be.
+std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_retry,
+                                                       GroupCall& call) {
+  invalidate_unless_common(call);
+  const ManifestPtr head = common_head(call);
+  search.has_arrived = false;
+  search.head = head;
+  search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
+  if (!head || search.wanted > head->version) {
+    if (!search.has_verified) check_position(*state_, call);
+    search.has_verified = true;
+    return nullptr;
+  }
+  PrepareRequest request{
+      client_.reader().manifest(search.wanted.value_or(head->version), call.deadline), is_retry};
+  search.has_arrived = search.wanted.has_value();
+  if (state_->is_at(*request.target) && search.has_verified) return nullptr;
+  if (search.early) {
+    search.early->settle(call.deadline);
+    if (!is_retry && search.early_generation == state_->generation) request.early = &*search.early;
+  }
+  std::shared_ptr<PreparedUpdate> update = make_update(request, search.bytes_before, call);
+  search.early.reset();
+  search.has_verified = true;
+  return update;
+}
+
+std::shared_ptr<PreparedUpdate> Subscriber::Impl::make_update(const PrepareRequest& request,
+                                                              std::uint64_t bytes_before,
+                                                              GroupCall& call) {
+  const BusMeter meter;
+  const Manifest& target = *request.target;
+  Preparation prepared = prepare_version(*state_, client_, request, call);
+  if (call.ranks.any(state_->is_at(target) && !prepared.changed_tensors.empty()))
+    state_->invalidate();
+  if (!state_->position()) {
+    // Nothing shows that an earlier update saw the weights that this one has.
+    const bool is_first = state_->generation++ == 0;
+    if (is_first && prepared.found && prepared.found->manifest->version < target.version) {
+      state_->set_position(prepared.found);
+    }
+  }
+  invalidate_unless_common(call);
+  const bool undoable = !call.ranks.any(!prepared.write.is_undoable() || prepared.load);
+  client_.finish(target.version);
+  if (state_->is_at(target)) return nullptr;
+  return std::make_shared<PreparedUpdate>(state_, std::move(prepared),
+                                          client_.reader().downloaded_bytes() - bytes_before,
+                                          undoable, meter.use());
+}
+
+// The ranks' positions differ after a call that timed out on some of them only.
+void Subscriber::Impl::invalidate_unless_common(GroupCall& call) {
+  Buffer mine;
+  if (state_->position()) put_fixed(mine, state_->position()->manifest->checksum);
+  if (!call.ranks.agrees(std::move(mine))) state_->invalidate();
+}
+
+// The newest version that every rank can see.
+ManifestPtr Subscriber::Impl::common_head(GroupCall& call) {
+  const ManifestPtr head = client_.reader().head(call.deadline);
+  Buffer mine;
+  if (head) put_fixed(mine, std::array{head->stream, head->version});
+  const std::vector<Buffer> heads = call.ranks.gather(std::move(mine));
+  if (std::ranges::count(heads, Buffer()) > 0) return nullptr;
+  std::uint64_t version = kLastVersion;
+  for (const Buffer& other : heads) {
+    WireReader reader(other, kRankMessage);
+    if (reader.fixed<std::uint64_t>() != head->stream) {
+      fail<StoreError>("the ranks see different streams at {}. Give them all the same store.",
+                       quote(client_.reader().store().name()));
+    }
+    version = std::min(version, reader.fixed<std::uint64_t>());
+  }
+  return client_.reader().manifest(version, call.deadline);
+}
+
+// Only a worker in step can use the next buckets, and one with a subset needs few of them.
+// An engine's may be for its mirror.
+void Subscriber::Impl::start_early_decoding(Search& search, const Deadline& deadline) {
+  const bool is_in_step = search.head && state_->is_at(*search.head) &&
+                          search.next_version == search.head->version + 1 && !options_.only &&
+                          !state_->engine;
+  if (!is_in_step || search.early_generation != state_->generation) search.early.reset();
+  if (is_in_step && !search.early)
+    search.early.emplace(client_.fetcher(), *state_->position(), deadline);
+  search.early_generation = state_->generation;
+}
+
+void Subscriber::Impl::wait(Search& search, Seconds longest, GroupCall& call,
+                            const Deadline& patience) {
+  if (!search.early)
+    return await_version(client_.reader().store(), search.next_version, longest, patience);
+  while (search.early->await_work(longest, patience)) {
+    const CallLock lock(state_->mutex, call.deadline);
+    if (search.early_generation == state_->generation) {
+      search.early->decode_some(*state_->weights, state_->live_options(Coverage::kWhole),
+                                lock.number(), call);
+    } else {
+      search.early->give_up();
+    }
+  }
+}
+
+Subscriber::Subscriber(std::shared_ptr<Store> store, std::shared_ptr<Target> weights,
+                       SubscriberOptions options)
+    : impl_(std::make_shared<Impl>(std::move(store), std::move(weights), std::move(options))) {}
+
+std::shared_ptr<Update> Subscriber::prepare(const SyncOptions& options) {
+  return impl_->prepare(options, false);
+}
+
+std::shared_ptr<Update> Subscriber::sync(const SyncOptions& options) {
+  return impl_->prepare(options, true);
+}
+
+std::optional<std::uint64_t> Subscriber::version() const {
+  return impl_->version();
+}
+
+}  // namespace sparsesync
