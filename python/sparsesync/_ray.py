@@ -35,8 +35,11 @@ def open_backend(url: str, options: dict[str, str]) -> Backend:
     return _RayBackend(name)
 
 
-class _ObjectIndex:
-    """Owns the objects, so that they outlive the trainer that wrote them."""
+class _Catalogue:
+    """Owns the objects, so that they outlive the trainer that wrote them.
+
+    Its name must stay: each client unpickles the actor's class, and may be of another release.
+    """
 
     def __init__(self) -> None:
         self._objects: dict[str, tuple[Any, int]] = {}
@@ -70,7 +73,7 @@ class _ObjectIndex:
 
 
 # Each worker that waits for a version holds one of the actor's slots.
-_IndexActor = ray.remote(num_cpus=0, max_concurrency=100_000)(_ObjectIndex)
+_CatalogueActor = ray.remote(num_cpus=0, max_concurrency=100_000)(_Catalogue)
 
 
 class _RayBackend:
@@ -103,7 +106,7 @@ class _RayBackend:
             raise StoreError(f"{self.name!r} cannot be reached: Ray has been shut down.")
         actor = (
             self._actor
-            or _IndexActor.options(
+            or _CatalogueActor.options(
                 name=self._actor_name, namespace=_NAMESPACE, lifetime="detached", get_if_exists=True
             ).remote()
         )

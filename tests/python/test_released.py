@@ -65,6 +65,10 @@ def test_the_entry_points_have_their_names():
         assert callable(entry_points(group=group)["sparsesync"].load())
 
 
+def test_the_ray_actor_has_the_name_that_released_clients_unpickle():
+    assert inspect.isclass(pkgutil.resolve_name("sparsesync._ray:_Catalogue"))
+
+
 def surface_of(verb):
     """Its operands in order, and each flag with its choices. A flag that takes a value has '='."""
     text = run(*verb.split(), "--help")
