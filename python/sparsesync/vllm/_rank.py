@@ -1,4 +1,4 @@
-"""One rank's side of the exchange with src/fleet/vllm_server.cc. It needs nothing of vLLM."""
+"""One rank's side of the exchange with src/follow/vllm_server.cc. It needs nothing of vLLM."""
 
 import threading
 from collections.abc import Callable
