@@ -14,7 +14,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Mover:
-    """The Python half of Mover in src/tensor/moved_cells.h. A CPU serves as a device too."""
+    """The Python half of DeviceCopier in src/tensor/moved_cells.h. A CPU can be a device too."""
 
     def __init__(self) -> None:
         self._devices: set[Any] = set()
