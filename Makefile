@@ -18,7 +18,7 @@ FUZZ_SECONDS ?= 600
 # Containers often set it, and each process of the tests would then compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo study wheel test test-gpu gpu-kit test-gpu-kit \
+.PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
 	test-install test-engines test-aarch64 bench bench-pause \
 	bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
@@ -38,6 +38,12 @@ wheel: setup .venv/.wheel
 	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(BIN)/python --clear \
 		--out-dir build/wheel -C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
 	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir "$(DIST)" build/wheel/*.whl
+
+check: setup .venv/.test
+	cmake --build build/release --target sparsesync_tests sparsesync_simulator sparsesync_main
+	build/release/tests/sparsesync_tests --gtest_brief=1
+	SPARSESYNC_SEEDS=30 build/release/tests/sparsesync_simulator --gtest_brief=1
+	$(BIN)/pytest --quiet -rsfE -m "not (slow or soak or gpu or from_scratch)"
 
 test: setup .venv/.test
 	@tools/install_services $(CURDIR)/build/services
@@ -134,6 +140,8 @@ simulate: setup
 	$(BIN)/python tools/plant_faults.py build/release
 
 soak: setup .venv/.test
+	@tools/install_services $(CURDIR)/build/services
+	$(BIN)/pytest --quiet -rsfE -m soak
 	SPARSESYNC_SOAK=1 $(BIN)/pytest --quiet -s tests/python/test_kills.py tests/python/test_memory.py
 
 fuzz: packages clang-packages

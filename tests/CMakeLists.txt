@@ -40,4 +40,8 @@ add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc ${fuzz_sources})
 target_link_libraries(sparsesync_fuzzer PRIVATE sparsesync_emulator)
 target_link_options(sparsesync_fuzzer PRIVATE -fsanitize=fuzzer)
 
+# tests/python/test_released.py compiles it. The target gives clang-tidy its flags.
+add_library(released_headers OBJECT released/headers.cc)
+target_link_libraries(released_headers PRIVATE sparsesync)
+
 add_test_program(make_golden golden/make_golden.cc)

@@ -26,31 +26,31 @@ struct Copy {
   }
 };
 
-// The methods are those of EngineListing in torch/_engine.py.
+// The methods are those of EngineProvider in torch/_engine.py.
 class PythonEngine final : public PythonArrays, public Loader {
  public:
-  explicit PythonEngine(nb::object catalog) : PythonArrays(std::move(catalog), Use::kLive) {}
+  explicit PythonEngine(nb::object bridge) : PythonArrays(std::move(bridge), Use::kLive) {}
 
   std::optional<std::vector<std::string>> reloaded() override {
     return with_gil([&] {
-      return nb::cast<std::optional<std::vector<std::string>>>(listing().attr("reloaded")());
+      return nb::cast<std::optional<std::vector<std::string>>>(provider().attr("reloaded")());
     });
   }
   void trace(const std::shared_ptr<const LocalCopy>& copy, const std::vector<std::string>& names,
              bool is_subset) override {
     drain();
-    with_gil([&] { listing().attr("trace")(Copy{copy}, names, is_subset); });
+    with_gil([&] { provider().attr("trace")(Copy{copy}, names, is_subset); });
   }
   void confirm_all_but(const std::vector<std::string>& names) override {
-    with_gil([&] { listing().attr("confirm_all_but")(names); });
+    with_gil([&] { provider().attr("confirm_all_but")(names); });
   }
   void reload(const std::shared_ptr<const LocalCopy>& copy) override {
     drain();
-    with_gil([&] { listing().attr("reload")(Copy{copy}); });
+    with_gil([&] { provider().attr("reload")(Copy{copy}); });
   }
 
  private:
-  [[nodiscard]] nb::object listing() const { return catalog().attr("listing"); }
+  [[nodiscard]] nb::object provider() const { return bridge().attr("provider"); }
 };
 
 }  // namespace
@@ -68,8 +68,8 @@ void bind_engines(nb::module_& module) {
         auto* out = static_cast<std::uint8_t*>(pointer_in(address));
         without_gil([&] { self.read(name, out); });
       });
-  module.def("open_engine", [](nb::object catalog) -> std::shared_ptr<Target> {
-    return std::make_shared<PythonEngine>(std::move(catalog));
+  module.def("open_engine", [](nb::object bridge) -> std::shared_ptr<Target> {
+    return std::make_shared<PythonEngine>(std::move(bridge));
   });
 }
 

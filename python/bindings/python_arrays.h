@@ -23,19 +23,19 @@ inline Shard to_shard(nb::handle block) {
           nb::cast<Shape>(block[7])};
 }
 
-// The methods are those of Catalog in _weights.py.
+// The methods are those of WeightsBridge in _weights.py.
 class PythonArrays : public Target, public Resident, private DeviceCopier {
  public:
   enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
 
-  PythonArrays(nb::object catalog, Use use) : catalog_(std::move(catalog)), use_(use) {
+  PythonArrays(nb::object bridge, Use use) : bridge_(std::move(bridge)), use_(use) {
     load();
     release();
   }
   ~PythonArrays() override {
     with_gil([&] {
       blocks_.reset();
-      catalog_.reset();
+      bridge_.reset();
     });
   }
   PythonArrays(const PythonArrays&) = delete;
@@ -54,7 +54,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
   void choose_names(const std::function<bool(std::string_view)>& is_known) override {
     const bool has_changed = with_gil([&] {
       const auto ask = nb::cpp_function([&](const std::string& name) { return is_known(name); });
-      return nb::cast<bool>(catalog_.attr("choose_names")(ask));
+      return nb::cast<bool>(bridge_.attr("choose_names")(ask));
     });
     if (has_changed) load();
   }
@@ -74,8 +74,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
   }
   void vet(std::string_view metadata) override {
     const auto objection = with_gil([&] {
-      return nb::cast<std::optional<std::string>>(
-          catalog_.attr("object_to")(std::string(metadata)));
+      return nb::cast<std::optional<std::string>>(bridge_.attr("object_to")(std::string(metadata)));
     });
     if (objection) throw MismatchError(*objection);
   }
@@ -88,9 +87,9 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
   }
 
  protected:
-  [[nodiscard]] nb::handle catalog() const { return catalog_; }
+  [[nodiscard]] nb::handle bridge() const { return bridge_; }
   void drain() override {
-    with_gil([&] { catalog_.attr("drain")(); });
+    with_gil([&] { bridge_.attr("drain")(); });
   }
 
  private:
@@ -98,7 +97,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
     return with_gil([&] {
       // The generator may need the memory of its last tensor for the next.
       if (use_ == Use::kInBatches) replace({}, {}, nb::object());
-      nb::object blocks = catalog_.attr("collect")();
+      nb::object blocks = bridge_.attr("collect")();
       if (blocks.is_none()) return false;
       if (blocks.is(blocks_)) {
         arrays_->forget_what_was_read();
@@ -120,7 +119,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
   }
 
   [[nodiscard]] Placement placement_of(nb::handle block) const {
-    const nb::object backend = catalog_.attr("backend_for")(block);
+    const nb::object backend = bridge_.attr("backend_for")(block);
     if (backend.is_none()) return {.moved_from = nb::cast<int>(block[8])};
     return {nb::cast<cuda::Device*>(backend[0]), pointer_in(backend[1])};
   }
@@ -130,7 +129,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
     if (use_ != Use::kLive) return;
     with_gil([&] {
       blocks_.reset();
-      catalog_.attr("release")();
+      bridge_.attr("release")();
     });
   }
 
@@ -142,7 +141,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
 
   template <typename Call>
   auto with_mover(Call call) -> decltype(call(nb::handle())) {
-    return with_gil([&] { return call(catalog_.attr("mover")); });
+    return with_gil([&] { return call(bridge_.attr("mover")); });
   }
   std::uint8_t* buffer(std::size_t number) override {
     return with_mover([&](nb::handle copier) {
@@ -164,7 +163,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
     });
   }
 
-  nb::object catalog_;
+  nb::object bridge_;
   Use use_;
   nb::object blocks_;  // They keep the arrays' memory alive.
   std::unique_ptr<DeviceArrays> arrays_;

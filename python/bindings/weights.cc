@@ -46,12 +46,12 @@ void bind_weights(nb::module_& module) {
   module.def("open_checkpoint", [](const std::filesystem::path& path) {
     return without_gil([&] { return open_checkpoint(path); });
   });
-  module.def("open_source", [](nb::object catalog, bool in_batches) -> std::shared_ptr<Source> {
-    return std::make_shared<PythonArrays>(std::move(catalog),
+  module.def("open_source", [](nb::object bridge, bool in_batches) -> std::shared_ptr<Source> {
+    return std::make_shared<PythonArrays>(std::move(bridge),
                                           in_batches ? Use::kInBatches : Use::kOnce);
   });
-  module.def("open_target", [](nb::object catalog) -> std::shared_ptr<Target> {
-    return std::make_shared<PythonArrays>(std::move(catalog), Use::kLive);
+  module.def("open_target", [](nb::object bridge) -> std::shared_ptr<Target> {
+    return std::make_shared<PythonArrays>(std::move(bridge), Use::kLive);
   });
   module.def("failed_source", [](std::string why) -> std::shared_ptr<Source> {
     return std::make_shared<FailedSource>(std::move(why));

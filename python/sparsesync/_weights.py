@@ -28,14 +28,14 @@ class WeightsBridge:
     """What the C++ side asks of weights."""
 
     def __init__(self, provider: BlockProvider) -> None:
-        self.listing = provider  # The bindings find an engine's provider by this name.
+        self.provider = provider  # The bindings find an engine's provider by this name.
         self.choose_names = provider.choose_names
         self.release = provider.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.mover: Any = None
 
     def collect(self) -> list[Block] | None:
-        blocks = self.listing.blocks()
+        blocks = self.provider.blocks()
         if devices := {block.owner.device for block in blocks or () if block.device != HOST}:
             from sparsesync.torch._device import Mover
 

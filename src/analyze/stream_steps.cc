@@ -12,7 +12,7 @@ class StreamSteps final : public TrainingSteps {
  public:
   StreamSteps(std::shared_ptr<Store> store, StreamStepsOptions options, const Deadline& deadline)
       : options_(std::move(options)),
-        client_(std::move(store), options_.base, options_.temporary_folder) {
+        client_(std::move(store), open_base(options_.base), options_.temporary_folder) {
     with_retries(deadline, [&](bool) { find_versions(deadline); });
     if (first_ == newest_) {
       fail<NotFoundError>("{} has just one version to compare.{} Publish another first.",
@@ -42,7 +42,7 @@ class StreamSteps final : public TrainingSteps {
              is_delta ? std::optional(manifest->data.bytes) : std::nullopt});
 
     weights_->advance(std::move(write), chain, context);
-    client_.finish(version);
+    client_.forget_all_but(version);
   }
 
  private:
@@ -77,7 +77,7 @@ class StreamSteps final : public TrainingSteps {
 
   void copy_first_version(CallContext& context) {
     weights_.emplace(fetch(first_, nullptr, context).second, options_.temporary_folder, context);
-    client_.finish(first_);
+    client_.forget_all_but(first_);
   }
 
   StreamStepsOptions options_;

@@ -12,7 +12,8 @@ int plane_rotation(const CellFormat& format) {
 }
 
 template <typename Cell>
-Cell zigzag(Cell step) {
+Cell zigzag_step(const Steps<Cell> coding, Cell old_cell, Cell new_cell) {
+  const Cell step = coding.between(old_cell, new_cell);
   return static_cast<Cell>(step << 1) ^ Steps<Cell>::sign_fill(step);
 }
 
@@ -27,7 +28,7 @@ int fit_pivot(const Steps<Cell> coding, Bytes old_cells, Bytes new_cells) {
   PivotFit<Cell> fit;
   for (std::size_t i = 0; i < count; i += PivotFit<Cell>::stride(count)) {
     const auto old_cell = load<Cell>(old_cells.data(), i);
-    fit.add(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
+    fit.add(zigzag_step(coding, old_cell, load<Cell>(new_cells.data(), i)),
             coding.exponent(old_cell));
   }
   return fit.pivot();
@@ -41,7 +42,7 @@ std::size_t estimate_steps(const Steps<Cell> coding, Bytes old_cells, Bytes new_
   std::size_t bits = 0;
   for (std::size_t i = 0; i < count; i += stride) {
     const auto old_cell = load<Cell>(old_cells.data(), i);
-    bits += size_code_bits(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
+    bits += size_code_bits(zigzag_step(coding, old_cell, load<Cell>(new_cells.data(), i)),
                            Steps<Cell>::order(pivot, coding.exponent(old_cell)));
   }
   return bits * stride / 8;
@@ -55,7 +56,7 @@ void put_steps(BitWriter& writer, const Steps<Cell> coding, Bytes old_cells, Byt
   local.put(static_cast<std::uint64_t>(pivot), kPivotBits);
   for (std::size_t i = 0; i < count; ++i) {
     const auto old_cell = load<Cell>(old_cells.data(), i);
-    local.put_size(zigzag(coding.between(old_cell, load<Cell>(new_cells.data(), i))),
+    local.put_size(zigzag_step(coding, old_cell, load<Cell>(new_cells.data(), i)),
                    Steps<Cell>::order(pivot, coding.exponent(old_cell)));
   }
   writer = local;

@@ -17,7 +17,7 @@ Schema subset_of(const Schema& schema, const std::vector<std::size_t>& tensors) 
   return Schema(std::move(specs));
 }
 
-Target& looked_up(Target& target, const Schema& schema) {
+Target& refreshed(Target& target, const Schema& schema) {
   choose_names(target, schema);
   target.refresh();
   return target;
@@ -67,7 +67,7 @@ std::vector<std::size_t> followed_tensors(const Schema& schema,
 
 LiveWeights::LiveWeights(Target& target, std::shared_ptr<const Schema> schema,
                          const LiveOptions& options)
-    : target_(looked_up(target, *schema)),
+    : target_(refreshed(target, *schema)),
       schema_(std::move(schema)),
       followed_(followed_tensors(*schema_, options.only, target)),
       shards_(target.shards()),

@@ -57,7 +57,7 @@ UpdateBuilder::UpdateBuilder(std::shared_ptr<const LiveWeights> live, TileSource
     : live_(std::move(live)),
       source_(source),
       options_(std::move(options)),
-      pass_(options_.first_pass),
+      pass_(live_->has_partial_digests() ? BuildPass::kReplay : options_.first_pass),
       open_(live_->followed()),
       patch_(empty_patch_for(*live_)) {
   if (options_.expected && pass_ != BuildPass::kMeasure)
@@ -75,7 +75,9 @@ PassSums UpdateBuilder::run_pass(CallContext& context) {
 
 Chain UpdateBuilder::begin_pass(std::vector<std::size_t> tensors, CallContext& context) {
   const bool is_from_scratch = pass_ == BuildPass::kFromScratch;
-  const bool has_digests = !is_from_scratch && !live_digests_.empty();
+  // A partial digest that equals a whole one shows nothing: the rest of the tensor may be zeros.
+  const bool has_digests =
+      !is_from_scratch && !live_digests_.empty() && !live_->has_partial_digests();
   try {
     return source_.begin_pass(
         {pass_, live_->map(), std::move(tensors), has_digests ? &live_digests_ : nullptr}, context);

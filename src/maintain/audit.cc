@@ -27,7 +27,7 @@ class Auditor {
             fmt::format("version {} does not follow the manifest before it.", version));
       }
       if (manifest) check_version(manifest);
-      client_.finish(version);
+      client_.forget_all_but(version);
       previous = manifest;
     }
     if (!has_start_) {

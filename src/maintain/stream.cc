@@ -6,7 +6,8 @@
 namespace sparsesync {
 
 Stream::Stream(std::shared_ptr<Store> store, StreamOptions options)
-    : options_(std::move(options)), client_(std::move(store), options_.base, options_.cache_dir) {}
+    : options_(std::move(options)),
+      client_(std::move(store), open_base(options_.base), options_.cache_dir) {}
 
 GroupCall Stream::start(const CallOptions& call) const {
   return {options_.threads, Deadline(call, options_.runtime)};

@@ -25,7 +25,7 @@ MirrorSync::MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSync
       options_(std::move(options)),
       process_(::getpid()),
       // TMPDIR is often small, and the mirror's own file system has room for a model.
-      client_(std::move(store), options_.base, Mirror::private_folder(folder_)) {
+      client_(std::move(store), open_base(options_.base), Mirror::private_folder(folder_)) {
   if (holds_stream(folder_)) {
     fail<ConflictError>("{} is a store, and cannot be a mirror. Check the arguments.",
                         quote_path(folder_));
@@ -44,7 +44,7 @@ HeldMirror MirrorSync::pull(std::optional<std::uint64_t> version, const Deadline
                             Trust trust) {
   CallContext context(options_.threads, deadline);
   StreamReader& reader = client_.reader();
-  if (prefetcher_) prefetcher_->settle(deadline);
+  if (prefetcher_) prefetcher_->stop_fetching(deadline);
   prefetcher_.reset();
   const std::uint64_t bytes_before = reader.downloaded_bytes();
   HeldMirror held{{await_manifest(reader, version, deadline)}};
@@ -59,12 +59,15 @@ HeldMirror MirrorSync::pull(std::optional<std::uint64_t> version, const Deadline
   held.lock.reset(mirror_.get());
   with_retries(deadline, [&](bool is_retry) {
     if (is_retry) {
-      const std::uint64_t newest = reader.require_head(deadline)->version;
-      held.manifest = reader.manifest(version.value_or(newest), deadline);
+      const ManifestPtr head = reader.require_head(deadline);
+      // The location may hold a new, shorter stream by now.
+      held.manifest = version > head->version
+                          ? await_manifest(reader, version, deadline)
+                          : reader.manifest(version.value_or(head->version), deadline);
     }
-    settle(held, !version, is_retry, trust, context);
+    lock_at_version(held, !version, is_retry, trust, context);
   });
-  client_.finish(held.manifest->version);
+  client_.forget_all_but(held.manifest->version);
   held.bytes = reader.downloaded_bytes() - bytes_before;
   return held;
 }
@@ -99,8 +102,8 @@ bool MirrorSync::await_newer(const ManifestPtr& handled, const Deadline& deadlin
 
 // Ends with the shared lock held. It never blocks on a lock: while it waits to write, another
 // process may write the same version, and then hold it for long.
-void MirrorSync::settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
-                        CallContext& context) {
+void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
+                                 CallContext& context) {
   const Deadline patience = context.deadline.for_waiting();
   const auto lock = [&](File::Lock kind) {
     if (!mirror_->try_lock(kind)) return false;

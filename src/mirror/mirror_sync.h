@@ -58,7 +58,8 @@ class MirrorSync {
   bool await_newer(const ManifestPtr& handled, const Deadline& deadline);
 
  private:
-  void settle(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust, CallContext& context);
+  void lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
+                       CallContext& context);
   bool verify(const Manifest& manifest, CallContext& context);
   void update(const ManifestPtr& target, bool is_retry, CallContext& context);
   bool patch(const ManifestPtr& target, bool is_retry, CallContext& context);

@@ -30,9 +30,10 @@ UploadOptions upload_options(const PendingVersion& version, const PublisherOptio
 
 }  // namespace
 
-Committer::Committer(std::shared_ptr<Store> store, const PublisherOptions& options, GroupCall& call)
+Committer::Committer(std::shared_ptr<Store> store, std::shared_ptr<const Source> base,
+                     const PublisherOptions& options, GroupCall& call)
     : options_(options),
-      client_(std::move(store), options.base, options.snapshot_dir),
+      client_(std::move(store), std::move(base), options.snapshot_dir),
       maintenance_(client_, options.keep) {
   if (call.ranks.leads()) writer_.emplace(reader_, options.resume, call.deadline);
   share_tip(call);
@@ -233,7 +234,7 @@ void Committer::maintain(const PendingVersion& version, Report& report, GroupCal
   } catch (const Error& error) {
     report.warning = error.what();
   }
-  client_.finish(report.version);
+  client_.forget_all_but(report.version);
 }
 
 }  // namespace sparsesync

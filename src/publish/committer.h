@@ -16,7 +16,8 @@ namespace sparsesync {
 class Committer {
  public:
   // Throws StoreError unless every rank sees the leader's store.
-  Committer(std::shared_ptr<Store> store, const PublisherOptions& options, GroupCall& call);
+  Committer(std::shared_ptr<Store> store, std::shared_ptr<const Source> base,
+            const PublisherOptions& options, GroupCall& call);
 
   // The newest version, after any commit that was in doubt. Null while the stream is empty.
   ManifestPtr settled_tip(GroupCall& call);

@@ -80,7 +80,8 @@ class Publisher::Impl {
     const CallLock lock(mutex_, call.deadline);
     const auto tracker_lock = begin_publish(options, false, call);
     Report report;
-    call.ranks.all_or_none([&] { report = commit_now(read(weights, options, false, call), call); });
+    run_publish(call,
+                [&] { report = commit_now(read_version(weights, options, false, call), call); });
     return report;
   }
 
@@ -89,8 +90,8 @@ class Publisher::Impl {
     const CallLock lock(mutex_, call.deadline);
     const auto tracker_lock = begin_publish(options, true, call);
     std::function<Report()> upload;
-    call.ranks.all_or_none(
-        [&] { upload = commit_later(read(weights, options, true, call), call); });
+    run_publish(call,
+                [&] { upload = commit_later(read_version(weights, options, true, call), call); });
     return uploads_.add(std::move(upload));
   }
 
@@ -101,7 +102,6 @@ class Publisher::Impl {
     uploads_.wait(0, deadline);
     const auto tracker_lock = maker_.lock_tracker(deadline);
     is_closed_ = true;
-    committer_->drop_upload();
     maker_.clear();
     maker_.release_tracker();
     uploads_.report_failure();
@@ -116,12 +116,12 @@ class Publisher::Impl {
 
   void open(std::shared_ptr<Store> store, GroupCall& call) {
     // A base that cannot be used is refused before another publisher is fenced out.
-    std::optional<Checkpoint> base;
-    if (options_.base) maker_.learn_base(base.emplace(*options_.base));
+    const auto base = options_.base ? std::make_shared<Checkpoint>(*options_.base) : nullptr;
+    if (base) maker_.learn_base(*base);
     if (base && options_.resume && call.ranks.leads())
       require_base_of_stream(*base, store, call.deadline);
     call.ranks.barrier();
-    committer_.emplace(std::move(store), options_, call);
+    committer_.emplace(std::move(store), base, options_, call);
     if (!base || committer_->settled_tip(call)) return;
     PendingVersion version{.kind =
                                options_.upload_base ? VersionKind::kAnchor : VersionKind::kBase};
@@ -148,9 +148,18 @@ class Publisher::Impl {
     return tracker_lock;
   }
 
+  void run_publish(GroupCall& call, const std::function<void()>& act) {
+    try {
+      call.ranks.all_or_none(act);
+    } catch (...) {
+      if (uploads_.is_empty()) committer_->drop_upload();
+      throw;
+    }
+  }
+
   // All that needs the trainer's weights to stay still.
-  PendingVersion read(Source& weights, const PublishOptions& options, bool is_async,
-                      GroupCall& call) {
+  PendingVersion read_version(Source& weights, const PublishOptions& options, bool is_async,
+                              GroupCall& call) {
     const BusMeter meter;
     require_valid_metadata(options.metadata);
     PendingVersion version{.metadata = options.metadata};
@@ -166,20 +175,21 @@ class Publisher::Impl {
         call.ranks.any(options.full || (is_idle && committer_->owes_full_version()));
     const Seconds start = options_.runtime->now();
     // An upload that is under way will make the baseline the tip.
-    const bool has_tip =
+    const bool is_baseline_tip =
         !is_full && maker_.baseline() && (!is_idle || (tip && maker_.return_to(tip->digest)));
-    if (has_tip) {
+    if (is_baseline_tip) {
       choose_names(weights, maker_.baseline()->schema());
     } else if (const auto schema = schema_of(tip, is_full, call.deadline)) {
       choose_names(weights, *schema);
     }
     maker_.assign(weights, call);
-    if (call.ranks.any(!has_tip || !maker_.baseline())) {
+    if (call.ranks.any(!is_baseline_tip || !maker_.baseline())) {
       start_afresh(weights, is_full, call);
       if (is_full) version.kind = VersionKind::kAnchor;
     } else if (is_idle) {
-      version.delta = encode_and_upload(
-          weights, is_async ? Deadline({}, options_.runtime) : call.deadline, call);
+      const Deadline of_upload = is_async ? Deadline({}, options_.runtime) : call.deadline;
+      version.delta =
+          maker_.make_delta(weights, committer_->start_early_upload(of_upload, call), call);
     } else {
       // The link is busy, and this version's number is unsure.
       version.delta = maker_.make_delta(weights, nullptr, call);
@@ -188,16 +198,6 @@ class Publisher::Impl {
     version.device_use = meter.use() += maker_.take_tracker_use();
     version.warning = maker_.take_warning();
     return version;
-  }
-
-  std::optional<EncodedDelta> encode_and_upload(Source& weights, const Deadline& of_upload,
-                                                GroupCall& call) {
-    try {
-      return maker_.make_delta(weights, committer_->start_early_upload(of_upload, call), call);
-    } catch (...) {
-      committer_->drop_upload();
-      throw;
-    }
   }
 
   void start_afresh(Source& weights, bool is_full, GroupCall& call) {

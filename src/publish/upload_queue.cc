@@ -63,6 +63,11 @@ std::size_t UploadQueue::wait(std::size_t most, const Deadline& deadline) {
   return unfinished_.size();
 }
 
+bool UploadQueue::is_empty() {
+  const std::lock_guard lock(mutex_);
+  return unfinished_.empty();
+}
+
 void UploadQueue::report_failure() {
   const std::lock_guard lock(mutex_);
   for (const std::shared_ptr<Outcome>& outcome : std::exchange(failed_, {})) {

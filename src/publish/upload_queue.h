@@ -25,6 +25,7 @@ class UploadQueue {
   // Waits until at most `most` uploads are unfinished, or none if one has failed, and returns how
   // many are.
   std::size_t wait(std::size_t most, const Deadline& deadline);
+  [[nodiscard]] bool is_empty();
   // Throws the oldest failure that nobody has been told of. That counts as telling of them all.
   void report_failure();
 

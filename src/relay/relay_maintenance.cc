@@ -12,7 +12,7 @@ RelayMaintenance::RelayMaintenance(std::shared_ptr<RelayStore> view, Cache& cach
       cache_(cache),
       options_(options),
       warn_(std::move(warn)),
-      client_(view_, options.base, cache.folder()),
+      client_(view_, open_base(options.base), cache.folder()),
       reader_(client_.reader()) {
   require_valid_keep(options.keep);
   require_thread_count(options.threads);
@@ -24,7 +24,7 @@ void RelayMaintenance::look_after(const ManifestPtr& head, const Deadline& deadl
     has_usable_base_ = client_.has_base();
     has_told_of_base_ = false;
   }
-  client_.finish(head->version);
+  client_.forget_all_but(head->version);
   reader_.set_head(head);
   const std::exception_ptr damage = catch_damage([&] {
     if (fetch_ahead(head, deadline) && !is_due(*head, deadline)) return;
@@ -34,7 +34,7 @@ void RelayMaintenance::look_after(const ManifestPtr& head, const Deadline& deadl
     fetch_data(*head, head->data, deadline);
     remove_uncovered(*head, deadline);
   });
-  client_.finish(head->version);
+  client_.forget_all_but(head->version);
   trim(*head, deadline);
   if (!damage) return;
   cache_.distrust();

@@ -99,7 +99,7 @@ std::optional<std::size_t> BucketPrefetcher::await_buckets(std::size_t least, Se
   return std::nullopt;
 }
 
-void BucketPrefetcher::settle(const Deadline& deadline) {
+void BucketPrefetcher::stop_fetching(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   stop_waiting_.request_stop();
   wait_until(

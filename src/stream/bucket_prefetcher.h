@@ -36,7 +36,7 @@ class BucketPrefetcher {
   std::optional<std::size_t> await_buckets(std::size_t least, Seconds longest,
                                            const Deadline& deadline);
   // Starts no more downloads, and lets those under way finish, so that none is made twice.
-  void settle(const Deadline& deadline);
+  void stop_fetching(const Deadline& deadline);
 
  private:
   void start_version_wait(Seconds longest, const Deadline& deadline);

@@ -47,11 +47,11 @@ std::vector<bool> unwanted_in(const PlanStep& step, const Table& table, const Pl
 
 }  // namespace
 
-StreamClient::StreamClient(std::shared_ptr<Store> store, const std::optional<fs::path>& base,
+StreamClient::StreamClient(std::shared_ptr<Store> store, std::shared_ptr<const Source> base,
                            std::optional<fs::path> spool_folder)
     : reader_(std::move(store)),
       fetcher_(reader_, std::move(spool_folder)),
-      base_(base ? open_checkpoint(*base) : nullptr) {}
+      base_(std::move(base)) {}
 
 // Each round that fails rules out one more delta or anchor, so the rounds are bounded.
 FetchResult StreamClient::fetch(const FetchRequest& request, CallContext& context) {
@@ -108,7 +108,7 @@ Chain StreamClient::fetch_all(ManifestPtr target, CallContext& context) {
   return fetch({std::move(target), std::move(tensors)}, context).chain;
 }
 
-void StreamClient::finish(std::uint64_t version) {
+void StreamClient::forget_all_but(std::uint64_t version) {
   fetcher_.keep_only({});
   fetcher_.forget_early_up_to(version);
   reader_.keep_only(version);

@@ -26,11 +26,16 @@ struct FetchResult {
   std::unique_ptr<Download> under_way;  // Fills the chain of a pipelined request.
 };
 
+// Null without a path.
+inline std::shared_ptr<const Source> open_base(const std::optional<fs::path>& path) {
+  return path ? open_checkpoint(*path) : nullptr;
+}
+
 // Reads a stream: it plans and fetches what leads to a version, around objects that are lost or
 // damaged.
 class StreamClient {
  public:
-  StreamClient(std::shared_ptr<Store> store, const std::optional<fs::path>& base,
+  StreamClient(std::shared_ptr<Store> store, std::shared_ptr<const Source> base,
                std::optional<fs::path> spool_folder);
   StreamClient(const StreamClient&) = delete;
   StreamClient& operator=(const StreamClient&) = delete;
@@ -46,7 +51,7 @@ class StreamClient {
   Chain fetch_all(ManifestPtr target, CallContext& context);
 
   // Drops the downloads, and the records of every other version.
-  void finish(std::uint64_t version);
+  void forget_all_but(std::uint64_t version);
 
  private:
   bool download_plan(const Plan& plan, const FetchRequest& request, StoredHistory& history,

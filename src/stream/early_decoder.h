@@ -26,7 +26,7 @@ class EarlyDecoder {
   // Drops the results, and decodes no more.
   void give_up();
   // Ends the downloading.
-  void settle(const Deadline& deadline) { prefetcher_.settle(deadline); }
+  void stop_fetching(const Deadline& deadline) { prefetcher_.stop_fetching(deadline); }
 
   // Whether the results are for weights that lie as these do.
   [[nodiscard]] bool suits(const TensorMap& live) const;

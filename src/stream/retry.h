@@ -9,7 +9,7 @@
 namespace sparsesync {
 
 // An object may be late, half copied or collected under the reader, and a request may fail.
-inline bool may_pass(const Error& error) {
+inline bool is_transient(const Error& error) {
   return dynamic_cast<const StoreError*>(&error) != nullptr ||
          dynamic_cast<const NotFoundError*>(&error) != nullptr ||
          dynamic_cast<const CorruptError*>(&error) != nullptr;
@@ -29,7 +29,8 @@ auto with_retries(const Deadline& deadline, Seconds until, Read read) {
       if (failures == 0) throw;
       throw TimeoutError(std::string(error.what()) + " Before that: " + last_failure);
     } catch (const Error& error) {
-      if (!may_pass(error) || (failures + 1 >= kTries && deadline.runtime().now() >= until)) throw;
+      if (!is_transient(error) || (failures + 1 >= kTries && deadline.runtime().now() >= until))
+        throw;
       last_failure = error.what();
     }
   }
@@ -51,7 +52,7 @@ auto with_retries(const Deadline& deadline, Read read) {
       step();
       failures.end();
     } catch (const Error& error) {
-      if (!may_pass(error) && dynamic_cast<const TimeoutError*>(&error) == nullptr) throw;
+      if (!is_transient(error) && dynamic_cast<const TimeoutError*>(&error) == nullptr) throw;
       deadline.check("following");
       if (failures.is_news(error)) warn(error.what());
       failures.pause(deadline);

@@ -15,7 +15,13 @@ Chain StreamTiles::begin_pass(const TileRequest& request, CallContext& context) 
                                        .whole_buckets = is_retry_,
                                        .is_pipelined = is_first && !is_retry_},
                                       context);
-  live_version_ = is_first ? fetched.live_version : std::nullopt;
+  if (is_first && fetched.live_version) {
+    found_ = {client_.reader().manifest(*fetched.live_version, context.deadline),
+              fetched.chain.schema, *request.live_digests};
+  } else if (found_ &&
+             (request.live_digests == nullptr || *request.live_digests != found_->digests)) {
+    found_.reset();
+  }
   download_ = std::move(fetched.under_way);
   live_ = &request.live;
   start_ = context.deadline.runtime().now();

@@ -19,15 +19,15 @@ class StreamTiles final : public TileSource {
   void await(std::size_t tensor, std::uint64_t tile) override;
   std::optional<TilePatch> take_decoded(const Chain& chain, const Chunk& tile) override;
 
-  // A version that the live weights were found to hold, if one pass sufficed.
-  [[nodiscard]] std::optional<std::uint64_t> live_version() const { return live_version_; }
+  // A version that the live weights were found to hold, if there is one on the way to the target.
+  [[nodiscard]] const std::optional<Position>& found() const { return found_; }
 
  private:
   StreamClient& client_;
   ManifestPtr target_;
   bool is_retry_;
   EarlyDecoder* early_;
-  std::optional<std::uint64_t> live_version_;
+  std::optional<Position> found_;
   // Of the pass under way.
   std::unique_ptr<Download> download_;
   const TensorMap* live_ = nullptr;

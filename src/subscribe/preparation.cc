@@ -43,7 +43,7 @@ class Preparer {
         schema_(client.reader().schema(target_, call.deadline)) {}
 
   Preparation for_weights() {
-    const LivePtr live = look_up(state_.live_options(call_.ranks.coverage()));
+    const LivePtr live = open_live(state_.live_options(call_.ranks.coverage()));
     if (!needs_mirror(live->map())) return from_stream(live);
     // The group's digests check what its ranks read, so they verify the mirror only after a
     // failure.
@@ -56,7 +56,7 @@ class Preparer {
   Preparation for_engine() {
     std::optional<std::vector<std::string>> reloaded = state_.engine->reloaded(*schema_);
     if (!reloaded) return for_trace();
-    const LivePtr live = look_up(partial_options(state_));
+    const LivePtr live = open_live(partial_options(state_));
     if (reloaded->empty() && !live->followed().empty() && !first_split_tensor(live->map())) {
       state_.mirror->discard_if_private();
       LiveOptions options = state_.live_options(Coverage::kWhole);
@@ -81,7 +81,7 @@ class Preparer {
   }
 
  private:
-  [[nodiscard]] LivePtr look_up(const LiveOptions& options) const {
+  [[nodiscard]] LivePtr open_live(const LiveOptions& options) const {
     auto live = std::make_shared<LiveWeights>(*state_.weights, schema_, options);
     state_.weights->vet(target_.metadata);
     return live;
@@ -113,19 +113,13 @@ class Preparer {
 
   Preparation from_stream(const LivePtr& live) {
     StreamTiles tiles(client_, request_.target, request_.is_retry, request_.early);
-    UpdateBuilder builder = start(live, tiles);
-    Preparation prepared = build(builder);
-    if (const std::optional<std::uint64_t> version = tiles.live_version();
-        version && !state_.position()) {
-      prepared.found = {client_.reader().manifest(*version, call_.deadline), schema_,
-                        builder.live_digests()};
-    }
+    Preparation prepared = build(live, tiles);
+    prepared.found = tiles.found();
     return prepared;
   }
 
   Preparation from_mirror(const LivePtr& live, MirrorTiles& tiles) {
-    UpdateBuilder builder = start(live, tiles);
-    Preparation prepared = build(builder);
+    Preparation prepared = build(live, tiles);
     prepared.has_read_mirror = tiles.has_pulled();
     client_.reader().count_download(tiles.downloaded_bytes());
     return prepared;
@@ -139,17 +133,15 @@ class Preparer {
     const std::optional<std::vector<std::string>>& only = state_.options.only;
     const std::vector<std::string> names =
         schema_->names(followed_tensors(*schema_, only, *state_.weights));
-    const LivePtr nothing = look_up({.only = std::vector<std::string>()});
+    const LivePtr nothing = open_live({.only = std::vector<std::string>()});
     client_.reader().count_download(state_.mirror->pull(target_.version, call_.deadline).bytes);
     return {PendingWrite(nothing), std::move(position), names, std::nullopt,
             EngineLoad{names, only.has_value()}};
   }
 
-  [[nodiscard]] UpdateBuilder start(const LivePtr& live, TileSource& tiles) const {
-    return {live, tiles, build_options_for(target_, state_.position(), request_.is_retry)};
-  }
-
-  Preparation build(UpdateBuilder& builder) {
+  Preparation build(const LivePtr& live, TileSource& tiles) {
+    UpdateBuilder builder(live, tiles,
+                          build_options_for(target_, state_.position(), request_.is_retry));
     while (!builder.is_done()) {
       builder.verify(gather_sums(builder.run_pass(call_), *schema_, call_));
       if (!builder.matches_expected() && state_.position()) state_.invalidate();

@@ -13,8 +13,7 @@ struct Preparation {
   PendingWrite write;
   Position position;                         // After the write.
   std::vector<std::string> changed_tensors;  // Sorted.
-  std::optional<Position>
-      found;  // If the weights had no position, and were measured to be a version.
+  std::optional<Position> found;             // A version that the weights were found to hold now.
   std::optional<EngineLoad> load;
   bool has_read_mirror = false;
 };

@@ -31,7 +31,7 @@ class Subscriber::Impl {
  public:
   Impl(std::shared_ptr<Store> store, std::shared_ptr<Target> weights, SubscriberOptions options)
       : state_(std::make_shared<SubscriberState>(store, std::move(weights), std::move(options))),
-        client_(std::move(store), options_.base, options_.cache_dir) {}
+        client_(std::move(store), open_base(options_.base), options_.cache_dir) {}
 
   std::shared_ptr<Update> prepare(const SyncOptions& options, bool commits);
   [[nodiscard]] std::optional<std::uint64_t> version() const { return state_->version(); }
@@ -51,8 +51,9 @@ class Subscriber::Impl {
 
   void invalidate_unless_common(GroupCall& call);
   ManifestPtr common_head(GroupCall& call);
-  std::shared_ptr<PreparedUpdate> look(Search& search, bool is_retry, GroupCall& call);
-  std::shared_ptr<PreparedUpdate> look_with_retries(Search& search, Seconds end, GroupCall& call);
+  std::shared_ptr<PreparedUpdate> try_to_prepare(Search& search, bool is_retry, GroupCall& call);
+  std::shared_ptr<PreparedUpdate> prepare_with_retries(Search& search, Seconds end,
+                                                       GroupCall& call);
   std::shared_ptr<PreparedUpdate> make_update(const PrepareRequest& request,
                                               std::uint64_t bytes_before, GroupCall& call);
   void start_early_decoding(Search& search, const Deadline& deadline);
@@ -77,7 +78,7 @@ std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bo
     call.ranks.all_or_none([&] {
       while (true) {
         search.bytes_before = client_.reader().downloaded_bytes();
-        update = look_with_retries(search, end, call);
+        update = prepare_with_retries(search, end, call);
         if (update || search.has_arrived) return;
         if (call.ranks.any(!insists && options_.runtime->now() >= end)) return;
         // A lone rank lets other threads in while it waits. In a group, that would mix their
@@ -101,13 +102,13 @@ std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bo
   return update;
 }
 
-std::shared_ptr<PreparedUpdate> Subscriber::Impl::look_with_retries(Search& search, Seconds end,
-                                                                    GroupCall& call) {
+std::shared_ptr<PreparedUpdate> Subscriber::Impl::prepare_with_retries(Search& search, Seconds end,
+                                                                       GroupCall& call) {
   std::shared_ptr<PreparedUpdate> update;
   std::exception_ptr final_failure;
   with_retries(call.deadline, end, [&](bool is_retry) {
     try {
-      call.ranks.all_or_none([&] { update = look(search, is_retry, call); });
+      call.ranks.all_or_none([&] { update = try_to_prepare(search, is_retry, call); });
     } catch (...) {
       if (!call.ranks.is_broken()) throw;
       final_failure = std::current_exception();
@@ -118,8 +119,8 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look_with_retries(Search& sear
 }
 
 // Null if the weights are verified to be as new as the stream lets them be.
-std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_retry,
-                                                       GroupCall& call) {
+std::shared_ptr<PreparedUpdate> Subscriber::Impl::try_to_prepare(Search& search, bool is_retry,
+                                                                 GroupCall& call) {
   invalidate_unless_common(call);
   const ManifestPtr head = common_head(call);
   search.has_arrived = false;
@@ -135,7 +136,7 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::look(Search& search, bool is_r
   search.has_arrived = search.wanted.has_value();
   if (state_->is_at(*request.target) && search.has_verified) return nullptr;
   if (search.early) {
-    search.early->settle(call.deadline);
+    search.early->stop_fetching(call.deadline);
     if (!is_retry && search.early_generation == state_->generation) request.early = &*search.early;
   }
   std::shared_ptr<PreparedUpdate> update = make_update(request, search.bytes_before, call);
@@ -161,7 +162,7 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::make_update(const PrepareReque
   }
   invalidate_unless_common(call);
   const bool undoable = !call.ranks.any(!prepared.write.is_undoable() || prepared.load);
-  client_.finish(target.version);
+  client_.forget_all_but(target.version);
   if (state_->is_at(target)) return nullptr;
   return std::make_shared<PreparedUpdate>(state_, std::move(prepared),
                                           client_.reader().downloaded_bytes() - bytes_before,

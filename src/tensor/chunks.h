@@ -22,10 +22,10 @@ struct Chunk {
   Box box;
 };
 
-// Is told the last chunk of a wave, before any of them is computed.
+// Is told the chunk of a wave that comes last in the model, before any of them is computed.
 using BeforeWave = std::function<void(const Chunk& last)>;
 
-struct Pass {
+struct WaveOptions {
   std::string_view doing;
   std::uint64_t most_wave_cells = UINT64_MAX;
   BeforeWave before_wave;
@@ -35,7 +35,7 @@ struct Pass {
 // on the calling thread and in order. It goes in waves, so that few results exist at once.
 template <typename Compute, typename Collect>
 void map_chunks(const Schema& schema, std::span<const Part> parts, CallContext& context,
-                const Pass& pass, Compute compute, Collect collect) {
+                const WaveOptions& waves, Compute compute, Collect collect) {
   constexpr std::size_t kWaveChunks = 4096;
   const std::uint64_t wave_bytes =
       std::max<std::uint64_t>(4, context.pool.size()) * 4 * limits::kMiB;
@@ -50,9 +50,11 @@ void map_chunks(const Schema& schema, std::span<const Part> parts, CallContext& 
   std::uint64_t done_bytes = 0;
   std::uint64_t wave_cells = 0;
   const auto run_wave = [&] {
-    context.deadline.report(pass.doing,
+    context.deadline.report(waves.doing,
                             static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
-    if (pass.before_wave) pass.before_wave(wave.back());
+    if (waves.before_wave)
+      waves.before_wave(std::ranges::max(
+          wave, {}, [](const Chunk& chunk) { return std::pair(chunk.tensor, chunk.tile); }));
     std::vector<std::invoke_result_t<Compute&, const Chunk&>> results(wave.size());
     context.pool.run(wave.size(), [&](std::size_t i) { results[i] = compute(wave[i]); });
     for (std::size_t i = 0; i < wave.size(); ++i) collect(wave[i], results[i]);
@@ -68,7 +70,7 @@ void map_chunks(const Schema& schema, std::span<const Part> parts, CallContext& 
           wave_cells += volume(box.extent);
           wave.push_back({part, tensor, tile, std::move(box)});
           if (wave.size() == kWaveChunks || queued_bytes - done_bytes >= wave_bytes ||
-              wave_cells + kTileCells > pass.most_wave_cells) {
+              wave_cells + kTileCells > waves.most_wave_cells) {
             run_wave();
           }
         });

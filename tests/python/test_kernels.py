@@ -17,10 +17,7 @@ STACK_BYTES = 1024
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("cuda", "architecture"),
-    [(13, 90), *(pytest.param(*one, marks=pytest.mark.soak) for one in [(12, 80), (13, 100)])],
-)
+@pytest.mark.parametrize(("cuda", "architecture"), [(12, 80), (13, 90), (13, 100)])
 def test_every_kernel_compiles_with_no_spills(cuda, architecture):
     # In a process of its own, since a compiler that hangs cannot be interrupted.
     with multiprocessing.get_context("spawn").Pool(1) as pool:

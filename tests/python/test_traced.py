@@ -339,3 +339,15 @@ def test_misuse_is_named(store):
     sparsesync.Publisher(store).publish(make_checkpoint())
     with pytest.raises(sparsesync.UnsupportedError, match="before it had taken all"):
         sparsesync.Subscriber(store, traced(engine, lambda pairs: None)).sync()
+
+
+def test_an_overwritten_part_is_repaired_though_its_digest_was_the_whole_tensors(store):
+    """Zeros add nothing to a digest, so the part's equals the tensor's if the rest is zeros."""
+    run = Run(store, Engine(0, 2))
+    run.checkpoint["mlp.down.weight"][:, run.engine.share :] = 0
+    run.step(["embed.weight"])
+    run.subscriber.sync()
+    run.engine.down.weight.fill_(3)
+    run.step(["embed.weight"])
+    assert "mlp.down.weight" in run.subscriber.sync().changed_tensors
+    assert weights_of(run.engine) == weights_of(cold(Engine, run.checkpoint, 0, 2))

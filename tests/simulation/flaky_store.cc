@@ -56,7 +56,6 @@ class FlakyNetwork::Link final : public Store {
   }
 
   bool create(const std::string& key, Bytes content, const Deadline& deadline) override {
-    network_.first_creates_.emplace(key, network_.scheduler_.now());
     return write(key, deadline,
                  [truth = truth_, key, copy = Buffer(content.begin(), content.end())] {
                    return truth->create(key, copy, Deadline());
@@ -82,6 +81,7 @@ class FlakyNetwork::Link final : public Store {
 
   bool write(const std::string& key, const Deadline& deadline,
              const std::function<bool()>& effect) {
+    network_.first_writes_.emplace(key, network_.scheduler_.now());
     begin(deadline);
     if (network_.strikes("late effect")) {
       network_.on_their_way_.emplace(network_.soon(), effect);
@@ -99,7 +99,7 @@ class FlakyNetwork::Link final : public Store {
   }
 
   [[nodiscard]] bool is_uncommitted_bucket(const std::string& key) const {
-    return keys::is_bucket(key) && !network_.first_creates_.contains(keys::numbered(
+    return keys::is_bucket(key) && !network_.first_writes_.contains(keys::numbered(
                                        keys::kManifests, keys::version_of(key).value()));
   }
 

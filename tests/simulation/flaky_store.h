@@ -28,8 +28,8 @@ class FlakyNetwork {
   [[nodiscard]] bool is_healed() const { return is_healed_; }
   [[nodiscard]] const std::map<std::string, std::uint64_t>& events() const { return counts_; }
   // The object did not exist before this time.
-  [[nodiscard]] Seconds first_request_to_create(const std::string& key) const {
-    return first_creates_.at(key);
+  [[nodiscard]] Seconds first_request_to_write(const std::string& key) const {
+    return first_writes_.at(key);
   }
 
  private:
@@ -56,7 +56,7 @@ class FlakyNetwork {
   std::map<std::string, std::uint64_t> counts_;
   std::multimap<Seconds, std::function<void()>> on_their_way_;
   std::map<std::string, Veil> veils_;
-  std::map<std::string, Seconds> first_creates_;
+  std::map<std::string, Seconds> first_writes_;
 };
 
 }  // namespace sparsesync::test

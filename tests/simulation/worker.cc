@@ -97,7 +97,7 @@ SimulatedWorker::Updates SimulatedWorker::prepare(const SyncOptions& options) {
 // A waiting worker may have checked a tile up to a second before the version came to exist.
 bool SimulatedWorker::must_see_overwrite(Seconds start, std::uint64_t version) const {
   const Seconds created =
-      world_.network.first_request_to_create(keys::numbered(keys::kManifests, version));
+      world_.network.first_request_to_write(keys::numbered(keys::kManifests, version));
   return overwritten_at_ < std::max(start, created - Seconds(1));
 }
 

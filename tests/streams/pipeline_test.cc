@@ -158,7 +158,7 @@ TEST_F(Pipeline, AWorkerGoesAroundADamagedBucketThatItMeetsInMidReplay) {
 }
 
 // A worker waits on another thread while a version is published, and its commit is held back.
-class HeadStarting : public Pipeline {
+class EarlyDecoding : public Pipeline {
  protected:
   void SetUp() override {
     runtime = system_runtime();
@@ -202,7 +202,7 @@ class HeadStarting : public Pipeline {
   std::future<std::shared_ptr<Update>> update;
 };
 
-TEST_F(HeadStarting, AWorkerDecodesBeforeTheCommitAndDoesNothingTwice) {
+TEST_F(EarlyDecoding, AWorkerDecodesBeforeTheCommitAndDoesNothingTwice) {
   std::atomic<std::uint64_t> bucket_bytes = 0;
   link->on_result = [&](const Call& call, const std::optional<Buffer>& bytes) {
     if (call.is("get", "data/") && bytes && bytes->size() > 1) bucket_bytes += bytes->size();
@@ -221,7 +221,7 @@ TEST_F(HeadStarting, AWorkerDecodesBeforeTheCommitAndDoesNothingTwice) {
   EXPECT_EQ(bucket_bytes, stored_bytes);
 }
 
-TEST_F(HeadStarting, WhatAFailedPublishLeftIsNotUsed) {
+TEST_F(EarlyDecoding, WhatAFailedPublishLeftIsNotUsed) {
   start_waiting();
   before_commit([] { throw StoreError("injected failure"); });
   EXPECT_FAILS(StoreError, "injected", train_and_publish());
@@ -233,7 +233,7 @@ TEST_F(HeadStarting, WhatAFailedPublishLeftIsNotUsed) {
   EXPECT_TRUE(worker == trainer);
 }
 
-TEST_F(HeadStarting, WeightsThatWereOverwrittenDuringTheWaitAreRepaired) {
+TEST_F(EarlyDecoding, WeightsThatWereOverwrittenDuringTheWaitAreRepaired) {
   start_waiting();
   worker["a"].bytes[10] ^= 0x40;
   before_commit([] {});
@@ -242,7 +242,7 @@ TEST_F(HeadStarting, WeightsThatWereOverwrittenDuringTheWaitAreRepaired) {
   EXPECT_TRUE(worker == trainer);
 }
 
-TEST_F(HeadStarting, WeightsThatWereOverwrittenWhileTheCommitStalledAreRepaired) {
+TEST_F(EarlyDecoding, WeightsThatWereOverwrittenWhileTheCommitStalledAreRepaired) {
   start_waiting();
   before_commit([&] {
     // It gets its turn, although the other thread is in mid-version.
@@ -255,7 +255,7 @@ TEST_F(HeadStarting, WeightsThatWereOverwrittenWhileTheCommitStalledAreRepaired)
   EXPECT_TRUE(worker == trainer);
 }
 
-TEST_F(HeadStarting, ABucketThatCameEarlyAndDamagedIsFetchedAgain) {
+TEST_F(EarlyDecoding, ABucketThatCameEarlyAndDamagedIsFetchedAgain) {
   std::atomic<bool> is_first = true;
   link->on_result = [&](const Call& call, std::optional<Buffer>& bytes) {
     if (call.is("get", "-0.1") && bytes && bytes->size() > 1 && is_first.exchange(false)) {

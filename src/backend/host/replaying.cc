@@ -9,12 +9,12 @@ std::vector<ReplayedPart> HostBackend::replay(const ReplayJob& job, Parts parts,
   std::vector<ReplayedPart> results(parts.size());
   std::optional<PatchWriter> writer;
   if (job.target != nullptr) writer.emplace(*job.target);
-  Pass pass{job.doing, window_cells_of(job.live.source())};
+  WaveOptions waves{job.doing, window_cells_of(job.live.source())};
   if (job.source != nullptr) {
-    pass.before_wave = [&](const Chunk& last) { job.source->await(last.tensor, last.tile); };
+    waves.before_wave = [&](const Chunk& last) { job.source->await(last.tensor, last.tile); };
   }
   map_chunks(
-      job.live.schema(), parts, context, pass,
+      job.live.schema(), parts, context, waves,
       [&](const Chunk& chunk) {
         std::optional<TilePatch> tile;
         if (job.source != nullptr) tile = job.source->take_decoded(job.chain, chunk);
