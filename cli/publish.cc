@@ -27,12 +27,8 @@ constexpr Seconds kWatchInterval{0.2};
 constexpr const char* kNameKey = "checkpoint";
 constexpr const char* kTimeKey = "saved_ns";
 
-bool is_weights_folder(const fs::path& path) {
-  return is_folder(path) && !list_weights_files(path).empty();
-}
-
 void require_one_checkpoint(const fs::path& path) {
-  if (is_folder(path) && !is_weights_folder(path) && !list_saved_checkpoints(path).empty()) {
+  if (is_folder(path) && !holds_weights(path) && !list_saved_checkpoints(path).empty()) {
     fail<NotFoundError>(
         "{} holds checkpoints, and is not one itself. Name them, oldest first, or pass --watch.",
         quote_path(path));
@@ -55,7 +51,7 @@ class PublishVerb {
                                   kNameKey, kTimeKey);
     }
     const fs::path folder = arguments.store;
-    if (is_weights_folder(folder) && !holds_stream(folder)) {
+    if (holds_weights(folder) && !holds_stream(folder)) {
       fail<ConflictError>("{} is a checkpoint, not a store. Name the store first.",
                           quote_path(folder));
     }

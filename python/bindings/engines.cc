@@ -1,5 +1,9 @@
-#include <cstring>
+#include <nanobind/stl/pair.h>
 
+#include <cstring>
+#include <deque>
+
+#include "base/text.h"
 #include "python_arrays.h"
 #include "subscribe/loader.h"
 #include "tensor/chunks.h"
@@ -68,6 +72,15 @@ void bind_engines(nb::module_& module) {
         auto* out = static_cast<std::uint8_t*>(pointer_in(address));
         without_gil([&] { self.read(name, out); });
       });
+  module.def("boxes_overlap", [](const std::vector<std::pair<Shape, Shape>>& blocks) {
+    std::deque<Box> boxes;
+    std::vector<const Box*> pointers;
+    pointers.reserve(blocks.size());
+    for (const auto& [offset, extent] : blocks)
+      pointers.push_back(&boxes.emplace_back(Box{offset, extent}));
+    return find_overlap(std::move(pointers)).has_value();
+  });
+  module.def("quote_some", [](const std::vector<std::string>& texts) { return quote_some(texts); });
   module.def("open_engine", [](nb::object bridge) -> std::shared_ptr<Target> {
     return std::make_shared<PythonEngine>(std::move(bridge));
   });

@@ -35,8 +35,7 @@ std::vector<fs::path> saved_in(const fs::path& folder, std::vector<std::string>&
     fail<NotFoundError>(
         "{} holds no stream, and no .safetensors file in it or one folder below it. List the "
         "checkpoints if they lie deeper. Pickle files, such as .bin and .pt, are never loaded: "
-        "save "
-        "them as safetensors.",
+        "save them as safetensors.",
         quote_path(folder));
   }
   if (names.size() < 2) {

@@ -155,4 +155,12 @@ bool holds_stream(const fs::path& folder) {
   return is_folder(folder / keys::kManifests);
 }
 
+bool holds_weights(const fs::path& folder) {
+  try {
+    return is_folder(folder) && !list_weights_files(folder).empty();
+  } catch (const StoreError&) {
+    return false;  // Such as lost+found.
+  }
+}
+
 }  // namespace sparsesync

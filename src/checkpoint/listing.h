@@ -38,4 +38,7 @@ std::string shard_file_name(std::size_t number, std::size_t count);
 // So that a user who gave a store in place of a checkpoint can be told so.
 [[nodiscard]] bool holds_stream(const fs::path& folder);
 
+// False also for a folder that cannot be listed.
+[[nodiscard]] bool holds_weights(const fs::path& folder);
+
 }  // namespace sparsesync

@@ -38,14 +38,6 @@ bool is_part_of_folder(std::string_view name) {
          name.find("-of-") != std::string_view::npos;
 }
 
-bool holds_weights(const fs::path& folder) {
-  try {
-    return is_folder(folder) && !list_weights_files(folder).empty();
-  } catch (const StoreError&) {
-    return false;  // Such as lost+found.
-  }
-}
-
 // A name without its numbers, and the numbers in a form that sorts by value.
 struct NameParts {
   std::string series;

@@ -22,6 +22,7 @@ void apply(Target& weights, Bytes delta, const ApplyOptions& options) {
   const LiveOptions wording{
       {"the delta", "the weights", "Apply it to the model that it was made from."}};
   const Schema& schema = *payloads->schema();
+  refresh_for(weights, schema);
   ChainTiles tiles(chain_of({payloads}, nullptr));
   UpdateBuilder builder(std::make_shared<LiveWeights>(weights, payloads->schema(), wording), tiles,
                         {});

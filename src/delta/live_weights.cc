@@ -17,12 +17,6 @@ Schema subset_of(const Schema& schema, const std::vector<std::size_t>& tensors) 
   return Schema(std::move(specs));
 }
 
-Target& refreshed(Target& target, const Schema& schema) {
-  choose_names(target, schema);
-  target.refresh();
-  return target;
-}
-
 TensorMap map_of(const Source& source, const Schema& schema,
                  const std::vector<std::size_t>& followed, const LiveOptions& options) {
   if (!options.only) return {source, schema, options.coverage};
@@ -42,6 +36,11 @@ void drop_second_names(std::vector<std::string>& names, const Schema& followed,
 }
 
 }  // namespace
+
+void refresh_for(Target& target, const Schema& schema) {
+  choose_names(target, schema);
+  target.refresh();
+}
 
 std::vector<std::size_t> followed_tensors(const Schema& schema,
                                           const std::optional<std::vector<std::string>>& only,
@@ -67,7 +66,7 @@ std::vector<std::size_t> followed_tensors(const Schema& schema,
 
 LiveWeights::LiveWeights(Target& target, std::shared_ptr<const Schema> schema,
                          const LiveOptions& options)
-    : target_(refreshed(target, *schema)),
+    : target_(target),
       schema_(std::move(schema)),
       followed_(followed_tensors(*schema_, options.only, target)),
       shards_(target.shards()),

@@ -18,6 +18,9 @@ struct LiveOptions {
   bool has_partial_digests = false;
 };
 
+// Has a caller's target choose its names and look its memory up again.
+void refresh_for(Target& target, const Schema& schema);
+
 // The tensors that `only` names, ascending. Throws MismatchError for a name that is unknown.
 std::vector<std::size_t> followed_tensors(const Schema& schema,
                                           const std::optional<std::vector<std::string>>& only,
@@ -26,8 +29,8 @@ std::vector<std::size_t> followed_tensors(const Schema& schema,
 // The weights that an update is for, as they lie now. The target must outlive this.
 class LiveWeights {
  public:
-  // Has the target look its memory up again. Throws MismatchError unless it has the schema's
-  // tensors, and UnsupportedError if it is read-only.
+  // Comes after refresh_for(). Throws MismatchError unless the target has the schema's tensors, and
+  // UnsupportedError if it is read-only.
   LiveWeights(Target& target, std::shared_ptr<const Schema> schema, const LiveOptions& options);
   LiveWeights(const LiveWeights&) = delete;
   LiveWeights& operator=(const LiveWeights&) = delete;

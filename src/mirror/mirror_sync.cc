@@ -31,8 +31,8 @@ MirrorSync::MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSync
                         quote_path(folder_));
   }
   std::error_code ignored;
-  if (options_.base && (fs::equivalent(*options_.base, folder_, ignored) ||
-                        fs::equivalent(folder_of(*options_.base), folder_, ignored))) {
+  const std::optional<fs::path>& base = options_.base;
+  if (base && fs::equivalent(is_folder(*base) ? *base : folder_of(*base), folder_, ignored)) {
     fail<ConflictError>(
         "the base {} lies in the mirror, where it would be patched. Leave out the base to update "
         "it in place, or name another folder.",

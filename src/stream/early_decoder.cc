@@ -70,6 +70,7 @@ void EarlyDecoder::decode_some(Target& weights, const LiveOptions& options,
                                std::uint64_t lock_number, CallContext& context) {
   try {
     if (std::exchange(last_lock_number_, lock_number) + 1 != lock_number || !live_) {
+      refresh_for(weights, *chain_.schema);
       auto live = std::make_unique<LiveWeights>(weights, chain_.schema, options);
       if (live_ && !suits(live->map())) return give_up();
       live_ = std::move(live);

@@ -35,7 +35,7 @@ std::vector<std::string> find_unlike(const TensorMap& live, const TensorMap& cop
 }  // namespace
 
 std::optional<std::vector<std::string>> Engine::reloaded(const Schema& schema) {
-  weights_.refresh();
+  refresh_for(weights_, schema);
   return has_traced(schema) ? loader_.reloaded() : std::nullopt;
 }
 

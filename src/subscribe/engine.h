@@ -23,7 +23,8 @@ class Engine {
   [[nodiscard]] bool has_traced(const Schema& schema) const {
     return traced_ && *traced_ == schema;
   }
-  // The tensors that only the loader can write. Absent if it must be traced first.
+  // Refreshes the weights, and returns the tensors that only the loader can write. Absent if it
+  // must be traced first.
   std::optional<std::vector<std::string>> reloaded(const Schema& schema);
 
   // The mirror must be held at the position, to which a trace adds its partial digests.

@@ -43,6 +43,7 @@ class Preparer {
         schema_(client.reader().schema(target_, call.deadline)) {}
 
   Preparation for_weights() {
+    refresh_for(*state_.weights, *schema_);
     const LivePtr live = open_live(state_.live_options(call_.ranks.coverage()));
     if (!needs_mirror(live->map())) return from_stream(live);
     // The group's digests check what its ranks read, so they verify the mirror only after a
@@ -174,6 +175,7 @@ void check_position(SubscriberState& state, GroupCall& call) {
   if (!state.position()) return;
   const std::shared_ptr<const Schema> schema = state.position()->schema;
   if (!state.engine) {
+    refresh_for(*state.weights, *schema);
     return check_against({*state.weights, schema, state.live_options(call.ranks.coverage())}, state,
                          call);
   }

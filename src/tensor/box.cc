@@ -62,8 +62,8 @@ std::uint64_t total_volume(std::span<const Box* const> boxes) {
 
 // Sweeps along the dimension with the most distinct offsets, so that a row or column split among
 // thousands of ranks takes a sort rather than a test of every pair.
-void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
-  if (boxes.size() < 2 || boxes.front()->offset.empty()) return;
+std::optional<std::pair<Box, Box>> find_overlap(std::vector<const Box*> boxes) {
+  if (boxes.size() < 2 || boxes.front()->offset.empty()) return std::nullopt;
   std::size_t axis = 0;
   std::ptrdiff_t most_offsets = 0;
   for (std::size_t d = 0; d < boxes.front()->offset.size(); ++d) {
@@ -79,10 +79,16 @@ void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
   for (std::size_t i = 0; i < boxes.size(); ++i) {
     const std::int64_t end = boxes[i]->offset[axis] + boxes[i]->extent[axis];
     for (std::size_t j = i + 1; j < boxes.size() && boxes[j]->offset[axis] < end; ++j) {
-      if (!intersect(*boxes[i], *boxes[j])) continue;
-      fail<MismatchError>("the shards {} and {} of tensor {} overlap. Check their offsets.",
-                          describe(*boxes[i]), describe(*boxes[j]), quote(name));
+      if (intersect(*boxes[i], *boxes[j])) return std::pair(*boxes[i], *boxes[j]);
     }
+  }
+  return std::nullopt;
+}
+
+void require_disjoint(std::string_view name, std::vector<const Box*> boxes) {
+  if (const auto overlap = find_overlap(std::move(boxes))) {
+    fail<MismatchError>("the shards {} and {} of tensor {} overlap. Check their offsets.",
+                        describe(overlap->first), describe(overlap->second), quote(name));
   }
 }
 

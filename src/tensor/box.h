@@ -20,6 +20,8 @@ std::string describe(const Box& box);
 
 std::uint64_t total_volume(std::span<const Box* const> boxes);
 
+// Two of the boxes that share a cell, if any do.
+std::optional<std::pair<Box, Box>> find_overlap(std::vector<const Box*> boxes);
 // Both throw MismatchError, naming the tensor. A tiling covers each cell exactly once.
 void require_disjoint(std::string_view name, std::vector<const Box*> boxes);
 void require_tiling(std::string_view name, const Shape& cells, std::span<const Box* const> boxes);

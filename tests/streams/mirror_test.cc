@@ -188,6 +188,16 @@ TEST_F(Mirroring, IsHeldStillForOneReaderWhileOthersMayReadIt) {
   expect_mirror_holds(1);
 }
 
+TEST_F(Mirroring, TakesABaseInASubfolderButNotOneThatItWouldPatch) {
+  publish();
+  fs::create_directories(mirror / "base");
+  trainer.save(mirror / "base/model.safetensors");
+  EXPECT_TRUE(pull(0, {.base = mirror / "base"}).has_written);
+  EXPECT_FAILS(ConflictError, "lies in the mirror", pull(0, {.base = mirror}));
+  EXPECT_FAILS(ConflictError, "lies in the mirror",
+               pull(0, {.base = mirror / "model.safetensors"}));
+}
+
 TEST_F(Mirroring, IsRefusedAtTheStartWithoutFlock) {
   publish_with_config();
   FaultyDisk disk;

@@ -157,6 +157,35 @@ TEST_F(Pipeline, AWorkerGoesAroundADamagedBucketThatItMeetsInMidReplay) {
   EXPECT_EQ(worker.model, trainer);
 }
 
+TEST_F(Pipeline, ADamagedBucketDoesNotHideWhichVersionANewWorkerHolds) {
+  publisher = make_publisher({.bucket_bytes = 1024});
+  publish();
+  Worker worker(*this, trainer);
+  train_and_publish(1, 0.1);
+  anchor(1);
+  damage(objects("000001-v")[1].key);
+  const std::shared_ptr<Update> update = worker.subscriber.sync();
+  EXPECT_EQ(worker.model, trainer);
+  update->undo();
+  EXPECT_EQ(worker.subscriber.version(), 0);
+  EXPECT_EQ(worker.model, versions.at(0));
+}
+
+// A rank with two blocks of one tensor goes through its tiles twice.
+TEST(Waves, AwaitTheirLastTileInTheModelsOrder) {
+  const Schema schema({{"w", DType::kBF16, {1024, 512}}});
+  const std::vector<Part> parts = {{0, {{0, 0}, {1024, 256}}}, {0, {{0, 256}, {1, 256}}}};
+  CallContext context(1, Deadline());
+  std::uint64_t awaited = 0;
+  std::uint64_t last_computed = 0;
+  map_chunks(
+      schema, parts, context, {.before_wave = [&](const Chunk& last) { awaited = last.tile; }},
+      [](const Chunk& chunk) { return chunk.tile; },
+      [&](const Chunk&, std::uint64_t tile) { last_computed = std::max(last_computed, tile); });
+  EXPECT_EQ(last_computed, 3);
+  EXPECT_EQ(awaited, 3);
+}
+
 // A worker waits on another thread while a version is published, and its commit is held back.
 class EarlyDecoding : public Pipeline {
  protected:

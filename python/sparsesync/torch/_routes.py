@@ -1,11 +1,11 @@
 """Decides from a watched load which tensors can be patched in place."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sparsesync import _core
 from sparsesync.torch._layers import Slot
 from sparsesync.torch._pieces import Piece, range_of
 from sparsesync.torch._provenance import Provenance, storage_key
@@ -99,12 +99,4 @@ class Plan:
 
 def _overlap(pieces: Iterable[Piece]) -> bool:
     """Equal blocks are replicas, and do not count."""
-    boxes = sorted({(piece.offset, piece.extent) for piece in pieces})
-    for place, (offset, extent) in enumerate(boxes):
-        for later, later_extent in itertools.islice(boxes, place + 1, None):
-            if later[0] >= offset[0] + extent[0]:
-                break
-            sides = zip(offset, extent, later, later_extent, strict=True)
-            if all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in sides):
-                return True
-    return False
+    return _core.boxes_overlap(list({(piece.offset, piece.extent) for piece in pieces}))

@@ -184,5 +184,4 @@ def _synchronize(devices: set[Any]) -> None:
 
 
 def _some(things: list[Any]) -> str:
-    more = f" and {len(things) - 3} more" if len(things) > 3 else ""
-    return ", ".join(repr(str(thing)) for thing in things[:3]) + more
+    return _core.quote_some([str(thing) for thing in things])
