@@ -6,6 +6,7 @@
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/json.h"
+#include "base/wire.h"
 #include "format/frame.h"
 #include "tensor/dtype.h"
 

@@ -1,6 +1,7 @@
 #include "format/digest.h"
 
 #include "base/wire.h"
+#include "format/table.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {

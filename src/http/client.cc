@@ -165,8 +165,7 @@ class HttpClient::Connection {
 
   // Absent if the server fell silent.
   std::optional<CURLcode> run(Exchange& exchange, const Deadline& deadline) {
-    using Clock = std::chrono::steady_clock;
-    Clock::time_point heard_at = Clock::now();
+    auto heard_at = std::chrono::steady_clock::now();
     const std::stop_callback wake(deadline.stop_token(),
                                   [this] { curl_multi_wakeup(multi_.get()); });
     while (true) {
@@ -176,8 +175,9 @@ class HttpClient::Connection {
       if (const CURLMsg* done = curl_multi_info_read(multi_.get(), &queued)) {
         return done->data.result;
       }
-      if (std::exchange(exchange.has_heard, false)) heard_at = Clock::now();
-      if (Clock::now() - heard_at > exchange.request.longest_silence) return std::nullopt;
+      if (std::exchange(exchange.has_heard, false)) heard_at = std::chrono::steady_clock::now();
+      if (std::chrono::steady_clock::now() - heard_at > exchange.request.longest_silence)
+        return std::nullopt;
       deadline.check(fmt::format("waiting for {}", quote(exchange.request.url)));
       curl_multi_poll(multi_.get(), nullptr, 0, kPollMs, nullptr);
     }

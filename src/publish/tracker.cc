@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/backend.h"
 #include "backend/snapshot.h"
 #include "base/fail.h"
 #include "publish/tracked_cast.h"

@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 
+#include "backend/tile_source.h"
 #include "delta/position.h"
 #include "stream/fetcher.h"
 

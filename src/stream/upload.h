@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
 #include "base/transfers.h"
 #include "format/bucket.h"
 #include "format/records.h"

@@ -4,6 +4,7 @@
 #include "base/folder.h"
 #include "base/json.h"
 #include "delta/delta_file.h"
+#include "delta/update_builder.h"
 #include "maintain/stream.h"
 #include "mirror/journal.h"
 #include "mirror/mirror_sync.h"

@@ -99,4 +99,5 @@ class Plan:
 
 def _overlap(pieces: Iterable[Piece]) -> bool:
     """Equal blocks are replicas, and do not count."""
-    return _core.boxes_overlap(list({(piece.offset, piece.extent) for piece in pieces}))
+    boxes = {(piece.offset, piece.extent) for piece in pieces}
+    return _core.boxes_overlap([(list(offset), list(extent)) for offset, extent in boxes])
