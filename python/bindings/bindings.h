@@ -22,7 +22,7 @@ void bind_deltas(nb::module_& module);
 void bind_stores(nb::module_& module);
 void bind_python_stores(nb::module_& module);
 void bind_streams(nb::module_& module);
-void bind_fleets(nb::module_& module);
+void bind_followers(nb::module_& module);
 void bind_command(nb::module_& module);
 
 }  // namespace sparsesync::python

@@ -15,6 +15,6 @@ NB_MODULE(_core, module) {
   bind_stores(module);
   bind_python_stores(module);
   bind_streams(module);
-  bind_fleets(module);
+  bind_followers(module);
   bind_command(module);
 }

@@ -141,7 +141,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
 
   template <typename Call>
   auto with_mover(Call call) -> decltype(call(nb::handle())) {
-    return with_gil([&] { return call(bridge_.attr("mover")); });
+    return with_gil([&] { return call(bridge_.attr("copier")); });
   }
   std::uint8_t* buffer(std::size_t number) override {
     return with_mover([&](nb::handle copier) {

@@ -74,7 +74,7 @@ void bind_broadcast(nb::module_& module) {
     };
     return make_broadcaster(broadcast, {std::move(name), keep, fallback.value_or(nullptr)});
   });
-  nb::class_<ReceiverHandle>(module, "Inbox")
+  nb::class_<ReceiverHandle>(module, "BroadcastReceiver")
       .def(
           "__init__",
           [](ReceiverHandle* self, std::string name, std::uint64_t keep, const Fallback& fallback) {

@@ -26,7 +26,7 @@ class Follower:
     ) -> None:
         if isinstance(servers, str):
             raise TypeError("servers must be a list of URLs, even of one")
-        self._core = _core.Fleet(
+        self._core = _core.Follower(
             as_store(store),
             list(servers),
             engine,

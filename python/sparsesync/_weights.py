@@ -32,15 +32,15 @@ class WeightsBridge:
         self.choose_names = provider.choose_names
         self.release = provider.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
-        self.mover: Any = None
+        self.copier: Any = None
 
     def collect(self) -> list[Block] | None:
         blocks = self.provider.blocks()
         if devices := {block.owner.device for block in blocks or () if block.device != HOST}:
-            from sparsesync.torch._device import Mover
+            from sparsesync.torch._device import DeviceCopier
 
-            self.mover = self.mover or Mover()
-            self.mover.follow_caller(devices)
+            self.copier = self.copier or DeviceCopier()
+            self.copier.follow_caller(devices)
         return blocks
 
     def backend_for(self, block: Block) -> tuple[_core.Device, int] | None:
@@ -50,11 +50,11 @@ class WeightsBridge:
         from sparsesync.torch._backend import open_backend
 
         backend = open_backend(block.owner.device)
-        return None if backend is None else (backend, self.mover.stream(block.owner.device))
+        return None if backend is None else (backend, self.copier.stream(block.owner.device))
 
     def drain(self) -> None:
-        if self.mover is not None:
-            self.mover.drain()
+        if self.copier is not None:
+            self.copier.drain()
 
 
 class _Pairs(BlockProvider):

@@ -20,7 +20,7 @@ struct Placement {
 class DeviceArrays : public Target, public Resident {
  public:
   DeviceArrays() = default;
-  // A mover is needed if a shard is moved, and must outlive this.
+  // A copier is needed if a shard is moved, and must outlive this.
   DeviceArrays(std::vector<Shard> shards, std::vector<Placement> placements, DeviceCopier* copier);
   DeviceArrays(const DeviceArrays&) = delete;
   DeviceArrays& operator=(const DeviceArrays&) = delete;

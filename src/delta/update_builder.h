@@ -39,14 +39,11 @@ class UpdateBuilder {
 
   // False once the weights are found not to hold the expected position, even if no update follows.
   [[nodiscard]] bool matches_expected() const { return matches_expected_; }
-  [[nodiscard]] const LiveWeights& live() const { return *live_; }
   // What the live weights were last found to have, and what they will have after the update.
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
   [[nodiscard]] Position position_after(ManifestPtr version) const;
-  // The tensors that have not reached their digests.
-  [[nodiscard]] const std::vector<std::size_t>& open_tensors() const { return open_; }
 
-  // Throws CorruptError if any tensor is open.
+  // Throws CorruptError if a tensor has not reached its digest.
   PendingWrite finish();
 
  private:
@@ -61,7 +58,7 @@ class UpdateBuilder {
   BuildPass pass_;
   bool is_done_ = false;
   bool matches_expected_ = true;
-  std::vector<std::size_t> open_;
+  std::vector<std::size_t> open_;  // The tensors that have not reached their digests yet.
   TensorDigests live_digests_;
   TensorDigests reached_digests_;
   Patch patch_;

@@ -35,7 +35,7 @@ class DeviceCopier {
   };
 
   virtual ~DeviceCopier() = default;
-  // Host memory of kBufferBytes, which lasts as long as the mover.
+  // Host memory of kBufferBytes, which lasts as long as the copier.
   virtual std::uint8_t* buffer(std::size_t number) = 0;
   // Both return once the device is done. The first fills a buffer with the ranges.
   virtual void gather(std::span<const Range> ranges, std::size_t buffer) = 0;
@@ -52,7 +52,7 @@ class MovedCells {
   static constexpr int kNotMoved = 0;
 
   // `devices` has a number for each shard. Its views' addresses are that device's, with no negative
-  // strides. The arrays and the mover must outlive this.
+  // strides. The arrays and the copier must outlive this.
   MovedCells(const Arrays& arrays, std::vector<int> devices, DeviceCopier& copier);
 
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const;

@@ -53,7 +53,7 @@ void parse_message(Bytes input) {
   const std::string content(text_of(reader.rest()));
   ask_server(key, content);
   answer_client(content);
-  BroadcastReceiver({"an inbox", 1}).deliver(input);
+  BroadcastReceiver({"an receiver", 1}).deliver(input);
 }
 
 std::vector<Buffer> valid_messages() {

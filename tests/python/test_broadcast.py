@@ -50,11 +50,11 @@ def publish_steps(store, count):
 
 
 def test_a_worker_that_has_missed_too_much_is_told_and_a_full_version_mends_it():
-    sending, inbox = broadcast_stores(2, keep=2)
+    sending, receiver = broadcast_stores(2, keep=2)
     publisher, weights = publish_steps(sending, 4)
     live = make_weights(7)
-    subscriber = sparsesync.Subscriber(inbox, live)
-    wait_until(lambda: inbox._get("manifests/000000000003") is not None)
+    subscriber = sparsesync.Subscriber(receiver, live)
+    wait_until(lambda: receiver._get("manifests/000000000003") is not None)
     with pytest.raises(sparsesync.NotFoundError, match="the broadcast of the newest 2 versions"):
         subscriber.sync()
     assert (subscriber.version, bits_of(live)) == (None, bits_of(make_weights(7)))
@@ -64,13 +64,13 @@ def test_a_worker_that_has_missed_too_much_is_told_and_a_full_version_mends_it()
 
 
 def test_only_what_a_worker_has_missed_comes_from_the_fallback(store):
-    sending, inbox = broadcast_stores(2, keep=2, fallback=store)
+    sending, receiver = broadcast_stores(2, keep=2, fallback=store)
     _, weights = publish_steps(sending, 4)
-    wait_until(lambda: inbox._get("manifests/000000000003") is not None)
+    wait_until(lambda: receiver._get("manifests/000000000003") is not None)
     for path in store.glob("data/00000000000[23]-*"):
         path.unlink()
     live = make_weights(7)
-    sparsesync.Subscriber(inbox, live).sync()
+    sparsesync.Subscriber(receiver, live).sync()
     assert bits_of(live) == bits_of(weights)
 
 
@@ -92,12 +92,12 @@ def test_a_group_that_cannot_carry_host_tensors_serves_as_nccl_would():
 
     board = dist.HashStore()
     with ThreadPoolExecutor(2) as pool:
-        sending, inbox = pool.map(
+        sending, receiver = pool.map(
             lambda rank: broadcast_store(dist.ProcessGroup(board, rank, 2)), range(2)
         )
     _, weights = publish_steps(sending, 2)
     live = make_weights(7)
-    sparsesync.Subscriber(inbox, live).sync(version=1)
+    sparsesync.Subscriber(receiver, live).sync(version=1)
     assert bits_of(live) == bits_of(weights)
 
 

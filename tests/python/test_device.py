@@ -11,7 +11,7 @@ import sparsesync
 from basic_fixtures import on_gpu, when_moved
 from models import bits, make_model, train_step
 from sparsesync import _arrays
-from sparsesync.torch._device import Mover
+from sparsesync.torch._device import DeviceCopier
 
 BUCKET_BYTES = 16 << 20
 
@@ -147,10 +147,10 @@ def test_a_first_load_sends_no_indices(device, store):
 
 @when_moved
 def test_staging_is_bounded_and_pinned_for_a_gpu(device, monkeypatch):
-    movers, make = [], Mover.__init__
-    monkeypatch.setattr(Mover, "__init__", lambda self: movers.append(self) or make(self))
+    copiers, make = [], DeviceCopier.__init__
+    monkeypatch.setattr(DeviceCopier, "__init__", lambda self: copiers.append(self) or make(self))
     sparsesync.digest({"w": torch.ones(6 * BUCKET_BYTES, dtype=torch.uint8, device=device)})
-    buckets = list(movers[0]._buckets.values())
+    buckets = list(copiers[0]._buckets.values())
     assert sum(bucket.nbytes for bucket in buckets) == 4 * BUCKET_BYTES
     assert {bucket.is_pinned() for bucket in buckets} == {device == "cuda"}
 

@@ -56,9 +56,9 @@ def broadcast_store(
         store = _core.make_broadcaster(sender.send, name, keep, backing)
         weakref.finalize(store, channel.leave)
     else:
-        inbox = _core.Inbox(name, keep, backing)
-        store = inbox.store()
-        weakref.finalize(store, _Receiver(channel, inbox).stop)
+        receiver = _core.BroadcastReceiver(name, keep, backing)
+        store = receiver.store()
+        weakref.finalize(store, _Receiver(channel, receiver).stop)
     return store
 
 
@@ -146,9 +146,9 @@ class _Sender:
 
 
 class _Receiver:
-    def __init__(self, channel: _Channel, inbox: _core.Inbox) -> None:
+    def __init__(self, channel: _Channel, receiver: _core.BroadcastReceiver) -> None:
         self._channel = channel
-        self._inbox = inbox
+        self._receiver = receiver
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sparsesync-inbox", daemon=True)
         self._thread.start()
@@ -161,9 +161,9 @@ class _Receiver:
 
     def _run(self) -> None:
         try:
-            self._inbox.close(self._receive_all())
+            self._receiver.close(self._receive_all())
         except Exception as error:
-            self._inbox.close(f"it failed: {reason(error)}")
+            self._receiver.close(f"it failed: {reason(error)}")
         self._channel.leave()
 
     def _receive_all(self) -> str:
@@ -172,7 +172,7 @@ class _Receiver:
         while True:
             messages, has_ended = self._channel.announced()
             for _ in range(received, messages):
-                self._inbox.deliver(self._channel.receive())
+                self._receiver.deliver(self._channel.receive())
                 busy_until = time.monotonic() + 1
             received = messages
             if has_ended:

@@ -13,7 +13,7 @@ from sparsesync._arrays import Block
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Mover:
+class DeviceCopier:
     """The Python half of DeviceCopier in src/tensor/moved_cells.h. A CPU can be a device too."""
 
     def __init__(self) -> None:

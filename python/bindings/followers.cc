@@ -4,8 +4,8 @@
 
 namespace sparsesync::python {
 
-void bind_fleets(nb::module_& module) {
-  nb::class_<Follower>(module, "Fleet")
+void bind_followers(nb::module_& module) {
+  nb::class_<Follower>(module, "Follower")
       .def("__init__",
            [](Follower* self, std::shared_ptr<Store> store, const std::vector<std::string>& urls,
               std::string engine, std::string in_flight, std::optional<fs::path> mirror,
