@@ -1,5 +1,6 @@
 #include "simulation/trainer.h"
 
+#include "base/scope_exit.h"
 #include "support/thread_group.h"
 
 namespace sparsesync::test {
@@ -58,7 +59,10 @@ void SimulatedTrainer::step(bool may_be_async) {
 
 void SimulatedTrainer::take_result() {
   const Upload upload = uploads_.front();
-  uploads_.pop_front();
+  // The wait may time out while an upload still waits for a rank that never began its own.
+  const ScopeExit forgets([&] {
+    if (upload.pending->done()) uploads_.pop_front();
+  });
   acknowledge(upload.pending->result(), upload.attempt, "versions in the background");
 }
 
