@@ -52,8 +52,8 @@ FAULTS = [
     ),
     Fault(
         "a worker trusts a tile that it decoded long before the version came",
-        "src/stream/early_decoder.cc",
-        "now - result->read_at <= kFreshTime",
+        "src/backend/host/decoded_tiles.cc",
+        "now - found->read_at <= kFreshTime",
         "true",
     ),
     Fault(

@@ -46,39 +46,31 @@ auto device_in(const Source& source) {
   return [&source](const Part& part) { return device_of(source, part.shard); };
 }
 
-class NearestBackend final : public Backend {
- public:
-  std::vector<Sum> read(const ReadJob& job, Parts parts, CallContext& context) override {
-    return join_runs(&Backend::read, job, parts, context, device_in(job.source));
-  }
-
-  std::vector<EncodedPart> encode(const EncodeJob& job, Parts parts,
-                                  CallContext& context) override {
-    return join_runs(&Backend::encode, job, parts, context, device_in(job.weights));
-  }
-
-  std::vector<ReplayedPart> replay(const ReplayJob& job, Parts parts,
-                                   CallContext& context) override {
-    return join_runs(&Backend::replay, job, parts, context,
-                     [&](const Part& part) { return replaying_device(job.live, part.tensor); });
-  }
-
-  void note(const NoteJob& job, Parts parts, CallContext& context) override {
-    for_each_run(parts, device_in(job.after),
-                 [&](Backend& one, Parts run) { one.note(job, run, context); });
-  }
-
-  void cast(const CastJob& job, Parts parts, CallContext& context) override {
-    for_each_run(parts, device_in(job.working),
-                 [&](Backend& one, Parts run) { one.cast(job, run, context); });
-  }
-};
-
 }  // namespace
 
-Backend& backend() {
-  static NearestBackend nearest;
-  return nearest;
+std::vector<Sum> read_parts(const ReadJob& job, Backend::Parts parts, CallContext& context) {
+  return join_runs(&Backend::read, job, parts, context, device_in(job.source));
+}
+
+std::vector<EncodedPart> encode_parts(const EncodeJob& job, Backend::Parts parts,
+                                      CallContext& context) {
+  return join_runs(&Backend::encode, job, parts, context, device_in(job.weights));
+}
+
+std::vector<ReplayedPart> replay_parts(const ReplayJob& job, Backend::Parts parts,
+                                       CallContext& context) {
+  return join_runs(&Backend::replay, job, parts, context,
+                   [&](const Part& part) { return replaying_device(job.live, part.tensor); });
+}
+
+void note_parts(const NoteJob& job, Backend::Parts parts, CallContext& context) {
+  for_each_run(parts, device_in(job.after),
+               [&](Backend& one, Backend::Parts run) { one.note(job, run, context); });
+}
+
+void cast_parts(const CastJob& job, Backend::Parts parts, CallContext& context) {
+  for_each_run(parts, device_in(job.working),
+               [&](Backend& one, Backend::Parts run) { one.cast(job, run, context); });
 }
 
 // Shards that overlap must be written one after the other, which a device's patch is not.

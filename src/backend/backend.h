@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "backend/change_log.h"
+#include "backend/host/decoded_tiles.h"
 #include "backend/patch.h"
 #include "backend/residence.h"
-#include "backend/tile_source.h"
 #include "backend/undo_log.h"
 #include "format/bucket.h"
 #include "tensor/chunks.h"
@@ -56,7 +56,7 @@ struct ReplayJob {
   const Chain& chain;
   const TensorMap& live;
   std::string_view doing;
-  TileSource* source = nullptr;  // Of the chain, if that may be incomplete.
+  DecodedTiles* decoded = nullptr;  // Results that the host has worked out already.
   Patch* patch = nullptr;
   Target* target = nullptr;
 };
@@ -102,8 +102,14 @@ class Backend {
   virtual void cast(const CastJob& job, Parts parts, CallContext& context) = 0;
 };
 
-// Gives each part to the back end that computes where the part lies.
-Backend& backend();
+// These give each part to the back end that computes where the part lies.
+std::vector<Sum> read_parts(const ReadJob& job, Backend::Parts parts, CallContext& context);
+std::vector<EncodedPart> encode_parts(const EncodeJob& job, Backend::Parts parts,
+                                      CallContext& context);
+std::vector<ReplayedPart> replay_parts(const ReplayJob& job, Backend::Parts parts,
+                                       CallContext& context);
+void note_parts(const NoteJob& job, Backend::Parts parts, CallContext& context);
+void cast_parts(const CastJob& job, Backend::Parts parts, CallContext& context);
 
 // The device that would replay a tensor, or null for the host.
 cuda::Device* replaying_device(const TensorMap& live, std::size_t tensor);

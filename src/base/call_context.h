@@ -12,6 +12,16 @@ struct CallContext {
 
   [[nodiscard]] int threads() const { return static_cast<int>(pool.size()); }
 
+  // Tells of the share of the current batch that is done.
+  void report(std::string_view doing, double share_done) const {
+    deadline.report(doing, batch.start + share_done * batch.size);
+  }
+
+  // The share of a stage that is being worked on, for a stage that goes in batches.
+  struct {
+    double start = 0;
+    double size = 1;
+  } batch;
   ThreadPool pool;
   Deadline deadline;
 };

@@ -38,6 +38,11 @@ void Transfers::wait(std::size_t count, const Deadline& deadline, std::string_vi
   }
 }
 
+std::size_t Transfers::done_in_a_row() {
+  const std::lock_guard lock(mutex_);
+  return done_in_a_row_;
+}
+
 std::size_t Transfers::cancel() {
   {
     const std::lock_guard lock(mutex_);

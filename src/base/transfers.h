@@ -30,6 +30,7 @@ class Transfers {
   [[nodiscard]] bool has_lanes() const { return !lanes_.empty(); }
   // Returns once the first `count` tasks are done, and otherwise throws the first failure.
   void wait(std::size_t count, const Deadline& deadline, std::string_view doing);
+  [[nodiscard]] std::size_t done_in_a_row();
   // Stops the tasks that are under way, and waits for them. Returns how many ever started.
   std::size_t cancel();
 

@@ -29,7 +29,7 @@ void read_batch(const Source& source, const Schema& schema, std::vector<Part> pa
     part.partner = sink->admit(schema[part.tensor], part.box, device_of(source, part.shard));
   }
   const std::vector<Sum> found =
-      backend().read({.source = source, .schema = schema, .sink = sink}, parts, context);
+      read_parts({.source = source, .schema = schema, .sink = sink}, parts, context);
   for (std::size_t i = 0; i < parts.size(); ++i)
     sums.push_back({parts[i].tensor, parts[i].box, found[i]});
 }

@@ -9,76 +9,60 @@
 namespace sparsesync {
 namespace {
 
-class Encoder {
- public:
-  Encoder(Source& weights, const EncodeOptions& options, const BucketSink& sink,
-          CallContext& context)
-      : weights_(weights),
-        options_(options),
-        schema_(*options.expected.schema),
-        context_(context),
-        buckets_(schema_, options.writer, options.bucket_bytes, sink),
-        is_twin_(schema_.size()),
-        is_started_(schema_.size()) {}
+// Tied tensors may be cast to different dtypes, or have come in an earlier batch.
+std::vector<Twin> usable_twins(std::vector<Twin> twins, const Schema& schema,
+                               const std::vector<bool>& is_started) {
+  std::erase_if(twins, [&](const Twin& twin) {
+    return !are_alike(schema[twin.tensor], schema[twin.original]) || is_started[twin.tensor] ||
+           is_started[twin.original];
+  });
+  return twins;
+}
 
-  EncodedShare run() {
-    add_twins(options_.twins);
-    for_each_batch(weights_, options_.expected,
-                   [&](std::vector<Part> parts) { encode_batch(std::move(parts)); });
-    result_.buckets = buckets_.finish();
-    return std::move(result_);
+void add_parts(std::span<const Part> parts, std::span<const EncodedPart> encoded,
+               EncodedShare& share) {
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    share.changed += encoded[i].changed;
+    share.new_sums.push_back({parts[i].tensor, parts[i].box, encoded[i].new_sum});
+    if (parts[i].is_replica) continue;
+    share.old_sums.push_back({parts[i].tensor, parts[i].box, encoded[i].old_sum});
   }
-
- private:
-  void add_twins(const std::vector<Twin>& twins) {
-    for (const Twin& twin : twins) {
-      // Tied tensors may be cast to different dtypes, or have come in an earlier batch.
-      if (!are_alike(schema_[twin.tensor], schema_[twin.original]) || is_started_[twin.tensor] ||
-          is_started_[twin.original]) {
-        continue;
-      }
-      is_twin_[twin.tensor] = true;
-      result_.twins.push_back(twin);
-    }
-  }
-
-  void encode_batch(std::vector<Part> parts) {
-    if (options_.twins.empty() && options_.expected.coverage == Coverage::kWhole) {
-      add_twins(
-          find_tied_twins(find_ties(weights_.shards(), parts), options_.old, options_.old_digests));
-    }
-    for (Part& part : parts) {
-      is_started_[part.tensor] = true;
-      if (!weights_.is_one_pass()) continue;
-      part.is_replica = !seen_.emplace(part.tensor, part.box.offset, part.box.extent).second;
-    }
-    const EncodeJob job{weights_,         schema_,  options_.old,     options_.undo_log,
-                        options_.profile, is_twin_, options_.is_lost, buckets_};
-    const std::vector<EncodedPart> encoded = backend().encode(job, parts, context_);
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      result_.changed += encoded[i].changed;
-      result_.new_sums.push_back({parts[i].tensor, parts[i].box, encoded[i].new_sum});
-      if (parts[i].is_replica) continue;
-      result_.old_sums.push_back({parts[i].tensor, parts[i].box, encoded[i].old_sum});
-    }
-  }
-
-  Source& weights_;
-  const EncodeOptions& options_;
-  const Schema& schema_;
-  CallContext& context_;
-  BucketBuilder buckets_;
-  std::vector<bool> is_twin_;
-  std::vector<bool> is_started_;
-  std::set<std::tuple<std::size_t, Shape, Shape>> seen_;
-  EncodedShare result_;
-};
+}
 
 }  // namespace
 
 EncodedShare encode(Source& weights, const EncodeOptions& options, const BucketSink& sink,
                     CallContext& context) {
-  return Encoder(weights, options, sink, context).run();
+  const Schema& schema = *options.expected.schema;
+  BucketBuilder buckets(schema, options.writer, options.bucket_bytes, sink);
+  std::vector<bool> is_twin(schema.size());
+  std::vector<bool> is_started(schema.size());
+  std::set<std::tuple<std::size_t, Shape, Shape>> seen;
+  EncodedShare share;
+  const auto add_twins = [&](std::vector<Twin> twins) {
+    for (const Twin& twin : usable_twins(std::move(twins), schema, is_started)) {
+      is_twin[twin.tensor] = true;
+      share.twins.push_back(twin);
+    }
+  };
+  const EncodeJob job{weights,         schema,  options.old,     options.undo_log,
+                      options.profile, is_twin, options.is_lost, buckets};
+
+  add_twins(options.twins);
+  for_each_batch(weights, options.expected, [&](std::vector<Part> parts) {
+    if (options.twins.empty() && options.expected.coverage == Coverage::kWhole) {
+      add_twins(
+          find_tied_twins(find_ties(weights.shards(), parts), options.old, options.old_digests));
+    }
+    for (Part& part : parts) {
+      is_started[part.tensor] = true;
+      if (!weights.is_one_pass()) continue;
+      part.is_replica = !seen.emplace(part.tensor, part.box.offset, part.box.extent).second;
+    }
+    add_parts(parts, encode_parts(job, parts, context), share);
+  });
+  share.buckets = buckets.finish();
+  return share;
 }
 
 EncodeResult make_table(EncodedShare all, const EncodeOptions& options) {

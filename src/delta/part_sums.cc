@@ -56,7 +56,7 @@ std::vector<PartSum> sum_parts(const TensorMap& map, std::span<const Part> parts
     }
     sums.push_back({part.tensor, part.box});
   }
-  const std::vector<Sum> found = backend().read({map.source(), map.schema()}, pieces, context);
+  const std::vector<Sum> found = read_parts({map.source(), map.schema()}, pieces, context);
   for (std::size_t i = 0; i < pieces.size(); ++i) sums[pieces[i].partner].sum += found[i];
   return sums;
 }

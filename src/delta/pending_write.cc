@@ -80,8 +80,7 @@ void PendingWrite::write_replay(const Replay& replay, CallContext& context) cons
                       .live = live_->map(),
                       .doing = "writing the update",
                       .target = &live_->target()};
-  const std::vector<ReplayedPart> written =
-      backend().replay(job, parts_of(replay.results), context);
+  const std::vector<ReplayedPart> written = replay_parts(job, parts_of(replay.results), context);
   for (std::size_t i = 0; i < written.size(); ++i) {
     if (written[i].is_sound && written[i].new_sum == replay.results[i].sum) continue;
     fail_overwritten("between prepare and commit");

@@ -43,6 +43,33 @@ std::vector<std::size_t> first_names(const TensorMap& map,
   return {names.begin(), names.end()};
 }
 
+// Takes from the front of `rest` the cells that lie before the tile, in whole rows of tiles. A
+// part's partner tells which it came from.
+std::vector<Part> take_before(TilePlace end, std::span<Part>& rest, const Schema& schema) {
+  std::vector<Part> taken;
+  for (; !rest.empty() && rest.front().tensor < end.tensor; rest = rest.subspan(1)) {
+    taken.push_back(std::move(rest.front()));
+  }
+  if (rest.empty() || end.tile == 0) return taken;
+  const TileGrid grid(schema.cells(end.tensor));
+  if (end.tile >= grid.count()) return taken;
+  const std::int64_t end_row = grid.tile(end.tile).offset[0];
+  for (auto part = rest.begin(); part != rest.end() && part->tensor == end.tensor; ++part) {
+    const std::int64_t rows = std::min(end_row - part->box.offset[0], part->box.extent[0]);
+    if (rows <= 0) continue;
+    taken.emplace_back(*part).box.extent[0] = rows;
+    part->box.offset[0] += rows;
+    part->box.extent[0] -= rows;
+  }
+  return taken;
+}
+
+double cells_in(std::span<const Part> parts) {
+  std::uint64_t cells = 0;
+  for (const Part& part : parts) cells += volume(part.box.extent);
+  return static_cast<double>(cells);
+}
+
 }  // namespace
 
 BuildOptions build_options_for(const Manifest& target, std::optional<Position> expected,
@@ -93,14 +120,27 @@ PassSums UpdateBuilder::replay(Chain chain, std::vector<Part> parts, CallContext
   std::uint64_t least_bytes = 0;
   for (const Part& part : parts) least_bytes += least_patch_bytes(chain, part, live_->map());
   patch_.expect(least_bytes);
-  const std::vector<ReplayedPart> replayed = backend().replay(
-      {chain, live_->map(), "verifying the update", &source_, &patch_}, parts, context);
-
   std::vector<PartSum> live;
-  std::vector<PartSum> result;
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    live.push_back({parts[i].tensor, parts[i].box, replayed[i].live_sum});
-    result.push_back({parts[i].tensor, parts[i].box, replayed[i].new_sum, replayed[i].is_sound});
+  for (Part& part : parts) {
+    part.partner = live.size();
+    live.push_back({part.tensor, part.box});
+  }
+  std::vector<PartSum> result = live;
+
+  // Each batch is what has arrived while the one before was replayed.
+  const ReplayJob job{chain, live_->map(), "verifying the update", source_.decoded(), &patch_};
+  const double all_cells = cells_in(parts) + 1;
+  const ScopeExit ends_batches([&] { context.batch = {}; });
+  context.batch.size = 0;
+  for (std::span<Part> rest = parts; !rest.empty();) {
+    const std::vector<Part> batch = take_before(source_.await_more(), rest, *live_->schema());
+    context.batch = {context.batch.start + context.batch.size, cells_in(batch) / all_cells};
+    const std::vector<ReplayedPart> replayed = replay_parts(job, batch, context);
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      live[batch[i].partner].sum += replayed[i].live_sum;
+      result[batch[i].partner].sum += replayed[i].new_sum;
+      if (!replayed[i].is_sound) result[batch[i].partner].is_known = false;
+    }
   }
   replays_.push_back({std::move(chain), result});
   live_->add_tied_sums(live);

@@ -6,6 +6,7 @@
 
 #include "delta/pending_write.h"
 #include "delta/position.h"
+#include "delta/tile_source.h"
 
 namespace sparsesync {
 

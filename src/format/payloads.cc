@@ -51,10 +51,10 @@ void Payloads::sort() {
   sort_additions(changed_, sorted_changed_, std::less());
 }
 
-bool Payloads::has_reached(std::size_t tensor, std::uint64_t tile) const {
-  if (payloads_.empty()) return false;
+std::uint64_t Payloads::tiles_reached(std::size_t tensor) const {
+  if (payloads_.empty()) return 0;
   const Payload& last = payloads_.back();
-  return last.tensor == tensor && last.shard == nullptr && last.tile >= tile;
+  return last.tensor == tensor && last.shard == nullptr ? last.tile + 1 : 0;
 }
 
 std::span<const Payload> Payloads::at(std::size_t tensor, std::uint64_t tile) const {

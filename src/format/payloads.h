@@ -30,8 +30,8 @@ class Payloads {
   void add_run(const Run& run, const SharedBytes& bytes, std::string_view what);
   // Comes between an addition and a lookup.
   void sort();
-  // Whether a run of the whole tensor has come as far as the tile.
-  [[nodiscard]] bool has_reached(std::size_t tensor, std::uint64_t tile) const;
+  // How many tiles the last run has covered, if that is of the whole of this tensor.
+  [[nodiscard]] std::uint64_t tiles_reached(std::size_t tensor) const;
 
   [[nodiscard]] const std::shared_ptr<const Schema>& schema() const { return schema_; }
   [[nodiscard]] const Table& table() const { return *table_; }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/tile_source.h"
+#include "delta/tile_source.h"
 #include "mirror/mirror_sync.h"
 
 namespace sparsesync {

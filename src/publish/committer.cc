@@ -122,7 +122,7 @@ std::optional<Report> Committer::try_to_commit(const PendingVersion& version, Gr
   bool has_won = false;
   if (writer_) {
     const Manifest manifest = finish_upload(version, encoded, tensors, call.deadline);
-    has_won = writer_->commit(manifest, replay_cost(manifest.data.bytes, tensors), *upload_,
+    has_won = writer_->append(manifest, replay_cost(manifest.data.bytes, tensors), *upload_,
                               call.deadline);
   }
   has_won = call.ranks.any(has_won);
@@ -160,17 +160,17 @@ EncodeResult Committer::upload(PublishPlan plan, const PendingVersion& version, 
     case PublishPlan::kRebase:
       if (std::optional<EncodeResult> encoded = upload_rebased(version, true, call))
         return *encoded;
+      // A rebase that failed may have left buckets.
+      start_upload(false, call.deadline, call);
       if (call.ranks.is_alone()) break;
       // A rank's own shards cannot start a replay of deltas that were split in another way.
-      start_upload(false, call.deadline, call);
       if (std::optional<EncodeResult> encoded = upload_rebased(version, false, call))
         return *encoded;
+      start_upload(false, call.deadline, call);
       break;
     case PublishPlan::kAnchor:
       break;
   }
-  // A rebase that failed may have left buckets.
-  start_upload(false, call.deadline, call);
   return encode_into(*upload_, *version.weights, nullptr, upload_options(version, options_), call);
 }
 

@@ -28,7 +28,7 @@ class TrackedCast {
         parts.push_back({part.tensor, part.box, part.shard, false, origin});
       }
     }
-    backend().cast(job_, parts, context);
+    cast_parts(job_, parts, context);
   }
 
  private:

@@ -25,8 +25,8 @@ class Tracker::Impl {
         part.partner =
             before->cells.admit(schema[part.tensor], part.box, device_of(weights, part.shard));
       }
-      backend().read({weights, schema, "copying the weights", &before->cells, false}, before->parts,
-                     context);
+      read_parts({weights, schema, "copying the weights", &before->cells, false}, before->parts,
+                 context);
       before_ = std::move(before);
     });
   }
@@ -43,7 +43,7 @@ class Tracker::Impl {
         fail<std::invalid_argument>("a step must end with the tensors that it began with");
       }
       for (std::size_t i = 0; i < parts.size(); ++i) parts[i].partner = before->parts[i].partner;
-      backend().note({before->cells.arrays(), weights, log}, parts, context);
+      note_parts({before->cells.arrays(), weights, log}, parts, context);
     });
   }
 

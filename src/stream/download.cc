@@ -49,37 +49,42 @@ void Download::start() {
   }
 }
 
-void Download::await(std::size_t tensor, std::uint64_t tile) {
+TilePlace Download::await_more() {
   start();
-  if (!has_met_damage_ && catch_damage([&] { unpack_up_to(tensor, tile); })) has_met_damage_ = true;
+  const std::exception_ptr damage = catch_damage([&] {
+    if (first_packed_ < downloads_.size()) unpack_next();
+    while (first_packed_ < transfers_.done_in_a_row()) unpack_next();
+  });
   for (const DeltaDownload& delta : deltas_) delta.payloads->sort();
+  return damage ? kAfterLastTile : first_incomplete();
 }
 
-void Download::unpack_up_to(std::size_t tensor, std::uint64_t tile) {
-  while (first_packed_ < downloads_.size() && downloads_[first_packed_].is_unpacked)
-    ++first_packed_;
-  for (std::size_t i = first_packed_;
-       i < downloads_.size() && downloads_[i].bucket.ref.first_tensor <= tensor; ++i) {
+// A large tensor fills many buckets, and its first tiles need not wait for the last.
+TilePlace Download::first_incomplete() const {
+  TilePlace first = kAfterLastTile;
+  for (std::size_t i = first_packed_; i < downloads_.size(); ++i) {
+    const std::size_t tensor = downloads_[i].bucket.ref.first_tensor;
+    if (tensor > first.tensor) break;
     const DeltaDownload& delta = *downloads_[i].delta;
-    // A large tensor fills many buckets, and its first tiles need not wait for the last.
-    if (!delta.is_in_order || !delta.payloads->has_reached(tensor, tile)) unpack(i);
+    first =
+        std::min(first, {tensor, delta.is_in_order ? delta.payloads->tiles_reached(tensor) : 0});
   }
+  return first;
 }
 
 void Download::finish() {
   start();
-  for (std::size_t i = first_packed_; i < downloads_.size(); ++i) {
+  while (first_packed_ < downloads_.size()) {
     deadline_.report("downloading",
-                     static_cast<double>(i) / static_cast<double>(downloads_.size()));
-    unpack(i);
+                     static_cast<double>(first_packed_) / static_cast<double>(downloads_.size()));
+    unpack_next();
   }
   for (const DeltaDownload& delta : deltas_) delta.payloads->sort();
 }
 
-void Download::unpack(std::size_t index) {
-  BucketDownload& one = downloads_[index];
-  if (std::exchange(one.is_unpacked, true)) return;
-  transfers_.wait(index + 1, deadline_, "downloading");
+void Download::unpack_next() {
+  BucketDownload& one = downloads_[first_packed_++];
+  transfers_.wait(first_packed_, deadline_, "downloading");
   for (const auto& [run, bytes] : std::exchange(one.runs, {})) {
     one.delta->payloads->add_run(run, bytes, one.bucket.what);
   }

@@ -4,11 +4,12 @@
 
 #include "base/transfers.h"
 #include "stream/fetcher.h"
+#include "tensor/tiles.h"
 
 namespace sparsesync {
 
 // Payloads on their way. Buckets are fetched side by side, in the order in which a replay needs
-// them, and the payloads grow only within await() and finish().
+// them, and the payloads grow only within await_more() and finish().
 class Download {
  public:
   Download(Fetcher& fetcher, const Deadline& deadline);
@@ -17,9 +18,9 @@ class Download {
   std::shared_ptr<const Payloads> add(const Manifest& manifest, const DataRef& data,
                                       std::vector<bool> unwanted);
 
-  // Returns once the payloads have all that they will for this tile and those before it. After a
-  // bucket that is lost or damaged they get no more, which the digests of a replay then show.
-  void await(std::size_t tensor, std::uint64_t tile);
+  // As TileSource::await_more. After a bucket that is lost or damaged the payloads get no more,
+  // which the digests of a replay then show.
+  TilePlace await_more();
   void finish();
 
  private:
@@ -32,19 +33,17 @@ class Download {
     DeltaDownload* delta = nullptr;
     Fetcher::Bucket bucket;
     Fetcher::Runs runs;
-    bool is_unpacked = false;
   };
 
   void start();
-  void unpack_up_to(std::size_t tensor, std::uint64_t tile);
-  void unpack(std::size_t index);
+  void unpack_next();
+  [[nodiscard]] TilePlace first_incomplete() const;
 
   Fetcher& fetcher_;
   const Deadline& deadline_;
   std::deque<DeltaDownload> deltas_;
   std::vector<BucketDownload> downloads_;
   bool has_started_ = false;
-  bool has_met_damage_ = false;
   std::size_t first_packed_ = 0;
   Transfers transfers_;  // Last, so that its threads end before what they use.
 };

@@ -11,20 +11,6 @@ namespace sparsesync {
 namespace {
 
 constexpr std::size_t kTilesPerThread = 64;
-constexpr Seconds kFreshTime{1};
-
-// Whether `payload`, which may be empty, is all that the chain does to the live tile.
-bool is_all_of_chain(Bytes payload, const Chain& chain, const Chunk& tile) {
-  const Start start = chain.starts[tile.tensor];
-  if (start.origin != Origin::kLive) return false;
-  std::size_t count = 0;
-  for (std::size_t delta = start.first_delta; delta < chain.deltas.size(); ++delta) {
-    for (const Payload& one : chain.deltas[delta]->at(tile.tensor, tile.tile)) {
-      if (++count > 1 || !std::ranges::equal(one.bytes, payload)) return false;
-    }
-  }
-  return count == 1 || payload.empty();
-}
 
 }  // namespace
 
@@ -63,7 +49,7 @@ void EarlyDecoder::add_buckets(std::size_t count) {
 void EarlyDecoder::give_up() {
   has_given_up_ = true;
   has_work_ = false;
-  results_.clear();
+  results_.tiles.clear();
 }
 
 void EarlyDecoder::decode_some(Target& weights, const LiveOptions& options,
@@ -95,10 +81,10 @@ void EarlyDecoder::decode_tiles(CallContext& context) {
     const std::span<const Payload> used = payloads_->at(tiles[i].tensor, tiles[i].tile);
     if (used.size() > 1) continue;
     for (const BlockPatch& patch : patches[i].patches) patch_bytes_ += memory_bytes(patch);
-    results_.push_back({{tiles[i].tensor, tiles[i].tile},
-                        used.empty() ? Bytes() : used[0].bytes,
-                        read_at,
-                        std::move(patches[i])});
+    results_.tiles.push_back({{tiles[i].tensor, tiles[i].tile},
+                              used.empty() ? Bytes() : used[0].bytes,
+                              read_at,
+                              std::move(patches[i])});
   }
 }
 
@@ -106,15 +92,15 @@ void EarlyDecoder::decode_tiles(CallContext& context) {
 std::vector<Chunk> EarlyDecoder::next_tiles(std::size_t most) {
   std::vector<Chunk> tiles;
   if (payloads_->all().empty()) return tiles;
-  const Place last(payloads_->all().back().tensor, payloads_->all().back().tile);
-  for (std::size_t tensor = next_.first; tensor <= last.first; ++tensor) {
+  const TilePlace last{payloads_->all().back().tensor, payloads_->all().back().tile};
+  for (std::size_t tensor = next_.tensor; tensor <= last.tensor; ++tensor) {
     // A device decodes a whole delta in less time than the host takes to fetch its cells.
     if (!live_->owns(tensor) || replaying_device(live_->map(), tensor) != nullptr) continue;
-    next_ = std::max(next_, Place(tensor, 0));
+    next_ = std::max(next_, TilePlace{tensor, 0});
     const TileGrid grid(chain_.schema->cells(tensor));
-    for (; next_.second < grid.count(); ++next_.second) {
+    for (; next_.tile < grid.count(); ++next_.tile) {
       if (next_ > last || tiles.size() == most) return tiles;
-      tiles.push_back({.tensor = tensor, .tile = next_.second, .box = grid.tile(next_.second)});
+      tiles.push_back({.tensor = tensor, .tile = next_.tile, .box = grid.tile(next_.tile)});
     }
   }
   return tiles;
@@ -124,19 +110,9 @@ bool EarlyDecoder::suits(const TensorMap& live) const {
   return live_ && live.schema() == *chain_.schema && live.source().shards() == live_->shards();
 }
 
-std::optional<TilePatch> EarlyDecoder::take(const TensorMap& live, Seconds now, const Chain& chain,
-                                            const Chunk& tile) {
-  const Place place(tile.tensor, tile.tile);
-  const auto result = std::ranges::lower_bound(results_, place, {}, &Result::place);
-  if (result == results_.end() || result->place != place) return std::nullopt;
-  std::optional<TilePatch> patch = std::exchange(result->patch, std::nullopt);
-  if (!patch || !is_all_of_chain(result->payload, chain, tile)) return std::nullopt;
-  if (now - result->read_at <= kFreshTime) return patch;
-  thread_local Buffer scratch;
-  const Sum sum = BoxSums(live.schema()[tile.tensor], tile.box)
-                      .of_cells(live.read(tile.tensor, tile.box, scratch));
-  if (sum != patch->live_sum) return std::nullopt;
-  return patch;
+DecodedTiles* EarlyDecoder::results_for(const TensorMap& live, Seconds now) {
+  results_.now = now;
+  return suits(live) ? &results_ : nullptr;
 }
 
 }  // namespace sparsesync

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <optional>
 
-#include "backend/tile_source.h"
+#include "backend/host/decoded_tiles.h"
 #include "delta/position.h"
+#include "delta/tile_source.h"
 #include "stream/fetcher.h"
 
 namespace sparsesync {
@@ -29,22 +29,11 @@ class EarlyDecoder {
   // Ends the downloading.
   void stop_fetching(const Deadline& deadline) { prefetcher_.stop_fetching(deadline); }
 
-  // Whether the results are for weights that lie as these do.
-  [[nodiscard]] bool suits(const TensorMap& live) const;
-  // As TileSource::take_decoded, once for each tile. A tile that was read more than a second before
-  // `now` is read again, since an engine may have written to it meanwhile.
-  std::optional<TilePatch> take(const TensorMap& live, Seconds now, const Chain& chain,
-                                const Chunk& tile);
+  // Null unless the results are for weights that lie as these do.
+  DecodedTiles* results_for(const TensorMap& live, Seconds now);
 
  private:
-  using Place = std::pair<std::size_t, std::uint64_t>;  // A tensor and a tile.
-  struct Result {
-    Place place;
-    Bytes payload;
-    Seconds read_at{0};
-    std::optional<TilePatch> patch;
-  };
-
+  [[nodiscard]] bool suits(const TensorMap& live) const;
   void add_buckets(std::size_t count);
   void decode_tiles(CallContext& context);
   std::vector<Chunk> next_tiles(std::size_t most);
@@ -57,8 +46,8 @@ class EarlyDecoder {
   bool has_given_up_ = false;
   std::unique_ptr<LiveWeights> live_;  // Good until another call has had the weights.
   std::uint64_t last_lock_number_ = 0;
-  Place next_;
-  std::deque<Result> results_;
+  TilePlace next_;
+  DecodedTiles results_;
   std::uint64_t patch_bytes_ = 0;
   BucketPrefetcher prefetcher_;
 };

@@ -23,22 +23,14 @@ Chain StreamTiles::begin_pass(const TileRequest& request, CallContext& context) 
     found_.reset();
   }
   download_ = std::move(fetched.under_way);
-  live_ = &request.live;
-  start_ = context.deadline.runtime().now();
-  if (early_ != nullptr && !(is_first && early_->suits(*live_))) early_ = nullptr;
+  decoded_ = early_ != nullptr && is_first
+                 ? early_->results_for(request.live, context.deadline.runtime().now())
+                 : nullptr;
   if (download_) {
     fetched.chain.changed_share = static_cast<double>(target_->changed) /
-                                  static_cast<double>(live_->schema().total_cells() + 1);
+                                  static_cast<double>(request.live.schema().total_cells() + 1);
   }
   return std::move(fetched.chain);
-}
-
-void StreamTiles::await(std::size_t tensor, std::uint64_t tile) {
-  if (download_) download_->await(tensor, tile);
-}
-
-std::optional<TilePatch> StreamTiles::take_decoded(const Chain& chain, const Chunk& tile) {
-  return early_ != nullptr ? early_->take(*live_, start_, chain, tile) : std::nullopt;
 }
 
 }  // namespace sparsesync

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "delta/tile_source.h"
 #include "stream/client.h"
 #include "stream/early_decoder.h"
 
@@ -16,8 +17,8 @@ class StreamTiles final : public TileSource {
 
   Chain begin_pass(const TileRequest& request, CallContext& context) override;
   void end_pass() noexcept override { download_.reset(); }
-  void await(std::size_t tensor, std::uint64_t tile) override;
-  std::optional<TilePatch> take_decoded(const Chain& chain, const Chunk& tile) override;
+  TilePlace await_more() override { return download_ ? download_->await_more() : kAfterLastTile; }
+  DecodedTiles* decoded() override { return decoded_; }
 
   // A version that the live weights were found to hold, if there is one on the way to the target.
   [[nodiscard]] const std::optional<Position>& found() const { return found_; }
@@ -30,8 +31,7 @@ class StreamTiles final : public TileSource {
   std::optional<Position> found_;
   // Of the pass under way.
   std::unique_ptr<Download> download_;
-  const TensorMap* live_ = nullptr;
-  Seconds start_{0};
+  DecodedTiles* decoded_ = nullptr;
 };
 
 }  // namespace sparsesync

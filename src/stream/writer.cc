@@ -105,7 +105,7 @@ void StreamWriter::require_in_charge(const Deadline& deadline) {
   });
 }
 
-bool StreamWriter::commit(Manifest manifest, std::uint64_t cost, Upload& upload,
+bool StreamWriter::append(Manifest manifest, std::uint64_t cost, Upload& upload,
                           const Deadline& deadline) {
   const bool is_delta = manifest.kind == VersionKind::kDelta;
   manifest.stream = stream_;

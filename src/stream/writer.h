@@ -31,7 +31,7 @@ class StreamWriter {
 
   // Fills in the manifest's place in the stream and creates it. Returns false, with a new tip, if a
   // late commit of this writer or a predecessor took the number. `cost` is the delta's replay cost.
-  bool commit(Manifest manifest, std::uint64_t cost, Upload& upload, const Deadline& deadline);
+  bool append(Manifest manifest, std::uint64_t cost, Upload& upload, const Deadline& deadline);
 
  private:
   void claim_epoch(const Deadline& deadline);

@@ -22,13 +22,9 @@ struct Chunk {
   Box box;
 };
 
-// Is told the chunk of a wave that comes last in the model, before any of them is computed.
-using BeforeWave = std::function<void(const Chunk& last)>;
-
 struct WaveOptions {
   std::string_view doing;
   std::uint64_t most_wave_cells = UINT64_MAX;
-  BeforeWave before_wave;
 };
 
 // Calls compute(chunk) for every chunk of the parts, on any thread, and then collect(chunk, result)
@@ -50,11 +46,7 @@ void map_chunks(const Schema& schema, std::span<const Part> parts, CallContext& 
   std::uint64_t done_bytes = 0;
   std::uint64_t wave_cells = 0;
   const auto run_wave = [&] {
-    context.deadline.report(waves.doing,
-                            static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
-    if (waves.before_wave)
-      waves.before_wave(std::ranges::max(
-          wave, {}, [](const Chunk& chunk) { return std::pair(chunk.tensor, chunk.tile); }));
+    context.report(waves.doing, static_cast<double>(done_bytes) / static_cast<double>(total_bytes));
     std::vector<std::invoke_result_t<Compute&, const Chunk&>> results(wave.size());
     context.pool.run(wave.size(), [&](std::size_t i) { results[i] = compute(wave[i]); });
     for (std::size_t i = 0; i < wave.size(); ++i) collect(wave[i], results[i]);

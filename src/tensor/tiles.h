@@ -8,6 +8,16 @@
 
 namespace sparsesync {
 
+// A tile of a model. Passes go through the tiles in this order.
+struct TilePlace {
+  std::size_t tensor = 0;
+  std::uint64_t tile = 0;
+
+  friend auto operator<=>(const TilePlace&, const TilePlace&) = default;
+};
+
+inline constexpr TilePlace kAfterLastTile{SIZE_MAX};
+
 // The fixed grid of a tensor. Each tile is both a box and a row-major range of the whole tensor.
 class TileGrid {
  public:

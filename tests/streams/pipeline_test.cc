@@ -171,21 +171,6 @@ TEST_F(Pipeline, ADamagedBucketDoesNotHideWhichVersionANewWorkerHolds) {
   EXPECT_EQ(worker.model, versions.at(0));
 }
 
-// A rank with two blocks of one tensor goes through its tiles twice.
-TEST(Waves, AwaitTheirLastTileInTheModelsOrder) {
-  const Schema schema({{"w", DType::kBF16, {1024, 512}}});
-  const std::vector<Part> parts = {{0, {{0, 0}, {1024, 256}}}, {0, {{0, 256}, {1, 256}}}};
-  CallContext context(1, Deadline());
-  std::uint64_t awaited = 0;
-  std::uint64_t last_computed = 0;
-  map_chunks(
-      schema, parts, context, {.before_wave = [&](const Chunk& last) { awaited = last.tile; }},
-      [](const Chunk& chunk) { return chunk.tile; },
-      [&](const Chunk&, std::uint64_t tile) { last_computed = std::max(last_computed, tile); });
-  EXPECT_EQ(last_computed, 3);
-  EXPECT_EQ(awaited, 3);
-}
-
 // A worker waits on another thread while a version is published, and its commit is held back.
 class EarlyDecoding : public Pipeline {
  protected:

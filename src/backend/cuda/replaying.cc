@@ -20,8 +20,6 @@ class ReplayWave : public Wave {
     Strided numbers;
     std::vector<Operand> shards;
     bool has_replicas = false;
-    std::uint64_t last_tile = 0;
-    std::optional<std::uint64_t> last_awaited;
   };
 
   ReplayWave(Device& device, const ReplayJob& job, Backend::Parts parts, CallContext& context,
@@ -38,12 +36,10 @@ class ReplayWave : public Wave {
       setup.shards.emplace_back(queue.device(), job_.live.source(), shard, dtype);
       setup.has_replicas = setup.has_replicas || job_.live.is_replica(shard);
     }
-    setup.last_tile = TileGrid(cells).count() - 1;
     return setup;
   }
 
-  void add(Setup& setup, const TileRegion& place) {
-    await_payloads(setup, place.tile);
+  void add(const Setup& setup, const TileRegion& place) {
     for (const Operand& shard : setup.shards) queue.follow(shard.residence->stream);
     if (!find_payloads(setup, place)) return rebuild_on_host(setup, place);
     can_decode_in_place(setup) ? decode_in_place(setup, place) : rebuild_on_device(setup, place);
@@ -82,13 +78,6 @@ class ReplayWave : public Wave {
     std::vector<CodedCells> chunks;
     std::vector<bool*> decodes;
   };
-
-  void await_payloads(Setup& setup, std::uint64_t tile) const {
-    constexpr std::uint64_t kTilesAhead = 255;
-    if (job_.source == nullptr || (setup.last_awaited && tile <= *setup.last_awaited)) return;
-    setup.last_awaited = std::min(tile + kTilesAhead, setup.last_tile);
-    job_.source->await(setup.tensor, *setup.last_awaited);
-  }
 
   // Lists the chunk's payloads, oldest first. Returns false if the kernels cannot decode one.
   bool find_payloads(const Setup& setup, const TileRegion& place) {

@@ -58,13 +58,13 @@ void run_waves(const Schema& schema, Backend::Parts parts, std::string_view doin
   double queued_cells = 0;
   for (const Part& part : parts) total_cells += static_cast<double>(volume(part.box.extent));
   const auto turn = [&] {
-    context.deadline.report(doing, queued_cells / total_cells);
+    context.report(doing, queued_cells / total_cells);
     if (!filling->is_empty()) filling->start();
     if (!running->is_empty()) running->finish();
     running->clear();
     std::swap(filling, running);
   };
-  context.deadline.report(doing, 0);
+  context.report(doing, 0);
   for (std::size_t part = 0; part < parts.size(); ++part) {
     if (volume(parts[part].box.extent) == 0) continue;
     auto setup = filling->set_up(part);

@@ -9,15 +9,11 @@ std::vector<ReplayedPart> HostBackend::replay(const ReplayJob& job, Parts parts,
   std::vector<ReplayedPart> results(parts.size());
   std::optional<PatchWriter> writer;
   if (job.target != nullptr) writer.emplace(*job.target);
-  WaveOptions waves{job.doing, window_cells_of(job.live.source())};
-  if (job.source != nullptr) {
-    waves.before_wave = [&](const Chunk& last) { job.source->await(last.tensor, last.tile); };
-  }
   map_chunks(
-      job.live.schema(), parts, context, waves,
+      job.live.schema(), parts, context, {job.doing, window_cells_of(job.live.source())},
       [&](const Chunk& chunk) {
         std::optional<TilePatch> tile;
-        if (job.source != nullptr) tile = job.source->take_decoded(job.chain, chunk);
+        if (job.decoded != nullptr) tile = job.decoded->take(job.chain, job.live, chunk);
         if (!tile) tile = make_tile_patch(job.chain, job.live, chunk);
         if (writer) writer->add(std::exchange(tile->patches, {}));
         return std::move(*tile);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/chain.h"
+#include "backend/host/decoded_tiles.h"
 
 namespace sparsesync {
 
@@ -22,14 +23,6 @@ struct TileRequest {
   const TensorDigests* live_digests = nullptr;  // Null if they are unknown, or not to be used.
 };
 
-// What a chunk of the live weights lacks of a chain's result.
-struct TilePatch {
-  Sum live_sum;
-  Sum new_sum;
-  bool decodes = true;
-  std::vector<BlockPatch> patches;  // For each shard that differs from the result.
-};
-
 // Where the tiles of one version come from: a stream, a mirror or a delta file. Nothing that it
 // gives is trusted before the digests of the result are checked.
 class TileSource {
@@ -41,12 +34,10 @@ class TileSource {
   // Lets go of what the pass needed, also if begin_pass() threw.
   virtual void end_pass() noexcept {}
 
-  // Returns once the chain has all that it will have for this tile and those before it.
-  virtual void await(std::size_t /*tensor*/, std::uint64_t /*tile*/) {}
-  // A tile's result, if the host has worked it out already. Threads may call at once.
-  virtual std::optional<TilePatch> take_decoded(const Chain& /*chain*/, const Chunk& /*tile*/) {
-    return std::nullopt;
-  }
+  // Waits for more of the chain's payloads. Returns the first tile for which some may still come.
+  virtual TilePlace await_more() { return kAfterLastTile; }
+  // Null unless the host has worked out some tiles of this pass already.
+  virtual DecodedTiles* decoded() { return nullptr; }
 };
 
 // A chain that is complete already, such as a delta file's.
