@@ -31,7 +31,10 @@ def main() -> None:
     live = copy_of(old)
     with tempfile.TemporaryDirectory() as folder, serving(folder) as url:
         writer, reader = sparsesync.open_store(folder), sparsesync.open_store(url)
-        publisher, subscriber = sparsesync.Publisher(writer), sparsesync.Subscriber(reader, live)
+        publisher, subscriber = (
+            sparsesync.Publisher(writer, threads=1),
+            sparsesync.Subscriber(reader, live, threads=1),
+        )
         publisher.publish(old)
         subscriber.sync()
 

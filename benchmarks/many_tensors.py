@@ -14,7 +14,10 @@ def seconds_per_version(count: int) -> float:
     worker = trainer.copy()
     weights, live = ({f"w{i}": row for i, row in enumerate(rows)} for rows in (trainer, worker))
     store = sparsesync.open_store("memory://many")
-    publisher, subscriber = sparsesync.Publisher(store), sparsesync.Subscriber(store, live)
+    publisher, subscriber = (
+        sparsesync.Publisher(store, threads=1),
+        sparsesync.Subscriber(store, live, threads=1),
+    )
     timings = Timings()
     for step in range(ROUNDS + 1):
         trainer[:, step::100] += 1

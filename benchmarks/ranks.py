@@ -40,9 +40,9 @@ def measure(folder: str, layout: str, tracks: bool, sent: list[int]) -> list[flo
     }
     noise = draw_update(local[0])
     footprint = Footprint()
-    tracker = sparsesync.Tracker(weights) if tracks else None
+    tracker = sparsesync.Tracker(weights, threads=1) if tracks else None
     options = {"dtype": torch.bfloat16, "group": dist.group.WORLD, "tracker": tracker}
-    with sparsesync.Publisher(f"{folder}/{layout} {tracks}", **options) as publisher:
+    with sparsesync.Publisher(f"{folder}/{layout} {tracks}", **options, threads=1) as publisher:
         publisher.publish(weights)
         for _ in range(3):
             for name, tensor in zip(weights, local, strict=True):
@@ -70,11 +70,15 @@ def follow(folder: str, profile: str) -> list[float]:
         for dim, side in enumerate((local, blocks))
     )
     store, world, timings, sizes = f"{folder}/{profile}", dist.group.WORLD, Timings(), []
-    publisher = sparsesync.Publisher(store, dtype=torch.bfloat16, profile=profile, group=world)
+    publisher = sparsesync.Publisher(
+        store, dtype=torch.bfloat16, profile=profile, group=world, threads=1
+    )
     with publisher, tempfile.TemporaryDirectory(dir="/dev/shm") as mine:
         caches = [mine]
         dist.broadcast_object_list(caches)
-        subscriber = sparsesync.Subscriber(store, worker, group=world, cache_dir=caches[0])
+        subscriber = sparsesync.Subscriber(
+            store, worker, group=world, cache_dir=caches[0], threads=1
+        )
         publisher.publish(trainer)
         subscriber.sync()
         for _ in range(5):
@@ -105,8 +109,8 @@ def run(rank: int, folder: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
-    sent, send = [], Exchange.send
-    Exchange.send = lambda self, message: (sent.append(len(message)), send(self, message))
+    sent, send = [], Exchange.send_each
+    Exchange.send_each = lambda self, each: (sent.append(sum(map(len, each))), send(self, each))
     show("The most of any rank", ("shard MB", "peak MB", "messages", "sent kB", "delta MB"))
     for layout in LAYOUTS:
         for tracks in (False, True):

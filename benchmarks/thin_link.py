@@ -84,7 +84,7 @@ def work(namespace: str, orders: Connection, old: Weights, new: Weights) -> None
     for method, version in iter(orders.recv, None):
         copy_into(live, old)
         if method in STREAMS:
-            subscriber = sparsesync.Subscriber(stores[method], live)
+            subscriber = sparsesync.Subscriber(stores[method], live, threads=1)
             subscriber.sync(version=version - 1)
         orders.send("ready")
         if method in STREAMS:
@@ -175,7 +175,7 @@ def main() -> None:
             wire = listener.accept()[0]
             wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             publishers = {
-                method: sparsesync.Publisher(place, bucket_bytes=size)
+                method: sparsesync.Publisher(place, bucket_bytes=size, threads=1)
                 for (method, size), place in zip(STREAMS.items(), folders, strict=True)
             }
             for megabits in options.rates:

@@ -51,13 +51,13 @@ def main(folder: str) -> None:
         for layer in range(options.megabytes // 16)
     }
     worker = {name: tensor.bfloat16() for name, tensor in master.items()}
-    subscriber = sparsesync.Subscriber(f"{folder}/0", worker)
+    subscriber = sparsesync.Subscriber(f"{folder}/0", worker, threads=1)
     trainers, held = {}, {}
     for way in WAYS:
         working = {name: tensor.bfloat16() for name, tensor in master.items()}
         footprint = Footprint()
-        tracker = None if way == "snapshot" else sparsesync.Tracker(working)
-        publisher = sparsesync.Publisher(f"{folder}/{len(trainers)}", tracker=tracker)
+        tracker = None if way == "snapshot" else sparsesync.Tracker(working, threads=1)
+        publisher = sparsesync.Publisher(f"{folder}/{len(trainers)}", tracker=tracker, threads=1)
         publisher.publish(working)
         trainers[way], held[way] = (working, tracker, publisher), footprint.now()
     subscriber.sync()

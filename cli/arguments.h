@@ -14,7 +14,7 @@ namespace sparsesync::cli {
 struct CommonArguments {
   bool json = false;
   std::optional<double> timeout;
-  int threads = 1;
+  int threads = default_threads();
 };
 
 // What the verbs take that read a stream.

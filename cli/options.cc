@@ -1,4 +1,7 @@
 #include "options.h"
+#include "base/bounds.h"
+#include "base/fail.h"
+#include "base/number.h"
 
 #include <fmt/ranges.h>
 
@@ -36,6 +39,30 @@ void add_dtype(CLI::App& verb, std::optional<DType>& dtype, const char* help) {
   add_choice(verb, "--dtype", {"BF16", "F16"}, help, [&](const std::string& name) {
     dtype = parse_dtype(name);
   })->transform(CLI::Transformer(spellings, CLI::ignore_case).description(""));
+}
+
+void add_split(CLI::App& verb, Split& split) {
+  const auto take = [&split](const std::string& text) {
+    const std::size_t equals = text.rfind('=');
+    std::vector<int> ways;
+    for (const std::string& word : CLI::detail::split(text.substr(equals + 1), ',')) {
+      const std::uint64_t number = parse_number(word).value_or(0);
+      if (number < 1 || number > limits::kSplitWays) {
+        throw CLI::ValidationError(fmt::format("{} is not a number of ways from 1 to {}",
+                                               quote(word), limits::kSplitWays));
+      }
+      ways.push_back(static_cast<int>(number));
+    }
+    SplitRule& rule = split.rules.emplace_back(
+        SplitRule{equals == std::string::npos ? "*" : text.substr(0, equals), ways});
+    if (ways.size() == 1 && !text.ends_with(',')) rule.ways = ways[0];
+  };
+  verb.add_option("--split",
+                  "Cut tensors for workers that split them N ways. PATTERN=N,N gives the ways for "
+                  "each dimension of the tensors that it matches, and may be repeated")
+      ->type_name("[PATTERN=]N")
+      ->take_all()
+      ->each(take);
 }
 
 void add_profile(CLI::App& verb, Profile& profile) {

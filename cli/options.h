@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "arguments.h"
+#include "sparsesync/split.h"
 #include "validators.h"
 
 // The kinds of option that several verbs have.
@@ -33,5 +34,6 @@ void add_base(CLI::App& verb, StoreArguments& arguments);
 void add_cache_dir(CLI::App& verb, StoreArguments& arguments);
 void add_dtype(CLI::App& verb, std::optional<DType>& dtype, const char* help);
 void add_profile(CLI::App& verb, Profile& profile);
+void add_split(CLI::App& verb, Split& split);
 
 }  // namespace sparsesync::cli

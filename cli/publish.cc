@@ -3,6 +3,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/series.h"
 #include "checkpoint/watcher.h"
+#include "delta/split.h"
 #include "publish/delta_maker.h"
 #include "sparsesync/publisher.h"
 #include "verbs.h"
@@ -21,6 +22,7 @@ struct PublishArguments : StoreArguments {
   std::uint64_t bucket_bytes = kGrowingBuckets;
   std::optional<std::uint64_t> keep;
   Profile profile = Profile::kSmallest;
+  Split split;
 };
 
 constexpr Seconds kWatchInterval{0.2};
@@ -119,7 +121,8 @@ class PublishVerb {
             .keep = arguments_.keep,
             .bucket_bytes = arguments_.bucket_bytes,
             .threads = arguments_.threads,
-            .snapshot_dir = arguments_.temporary_folder()};
+            .snapshot_dir = arguments_.temporary_folder(),
+            .split = arguments_.split};
   }
 
   void start_publisher() { publisher_.emplace(store_, publisher_options(), console_.call()); }
@@ -151,7 +154,11 @@ class PublishVerb {
   Report publish(const fs::path& path, const std::string& name) {
     Checkpoint checkpoint(path);
     require_fit(checkpoint, path);
-    if (!publisher_) start_publisher();
+    if (!publisher_) {
+      // A pattern that applies to nothing stops it before it fences out a publisher.
+      choose_cuts(arguments_.split, Schema::of(checkpoint.shards()));
+      start_publisher();
+    }
     Json metadata = Json::parse(arguments_.metadata);
     metadata[kNameKey] = name;
     metadata[kTimeKey] = saved_at_ns(checkpoint);
@@ -237,6 +244,7 @@ void add_publish(Verbs& verbs) {
   add_number(verb, "--keep", arguments.keep,
              "Retain at least this many versions, and remove what they do not need", 1);
   add_profile(verb, arguments.profile);
+  add_split(verb, arguments.split);
   add_cache_dir(verb, arguments);
 }
 

@@ -13,8 +13,8 @@ CLI::App& Verbs::add_common(const char* name, const char* purpose, CommonArgumen
   add_seconds(verb, "--timeout", arguments.timeout, "Give up on a step after this long")
       ->group(kCommon);
   if (computes) {
-    add_number(verb, "--threads", arguments.threads, "Threads to compute with (default: 1)", 1,
-               limits::kThreads)
+    add_number(verb, "--threads", arguments.threads,
+               "Threads to compute with (default: a share of the cores)", 1, limits::kThreads)
         ->group(kCommon);
   }
   return verb;

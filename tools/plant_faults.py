@@ -59,8 +59,14 @@ FAULTS = [
     Fault(
         "a worker's ranks check only their own shards",
         "src/delta/update_builder.cc",
-        "live_->has_partial_digests() && live_->map().is_split(tensor)",
-        "live_->map().is_split(tensor)",
+        "return reached[tensor] == wanted[tensor];",
+        "return reached[tensor] == wanted[tensor] || live_->map().is_split(tensor);",
+    ),
+    Fault(
+        "a slice does not check the sums of its blocks",
+        "src/delta/update_builder.cc",
+        "reached == chain.partial_digests[tensor]",
+        "true",
     ),
     Fault(
         "a reader believes a store that lags",

@@ -16,7 +16,7 @@ enum class Profile : std::uint8_t {
 };
 
 struct DigestOptions {
-  int threads = 1;
+  int threads = default_threads();
   CallOptions call;
   std::shared_ptr<Group> group;  // The ranks that hold the weights between them, and all call.
   std::optional<DType> dtype;    // As for a Publisher.
@@ -24,12 +24,12 @@ struct DigestOptions {
 
 struct DiffOptions {
   Profile profile = Profile::kSmallest;
-  int threads = 1;
+  int threads = default_threads();
   CallOptions call;
 };
 
 struct ApplyOptions {
-  int threads = 1;
+  int threads = default_threads();
   CallOptions call;
 };
 

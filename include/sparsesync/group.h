@@ -18,6 +18,12 @@ class Group {
   // StoreError if one is known to be gone. A call that times out still counts: each rank's nth
   // message goes with the others' nth.
   virtual std::vector<Buffer> all_gather(Buffer message, const Deadline& deadline) = 0;
+
+  // Sends each rank its own message, or the same one to all if there is only one, and returns what
+  // each sent to this rank. It fails and counts as all_gather() does. The library calls only this.
+  // Unless it is overridden, it goes through all_gather(), so that every rank receives every
+  // message.
+  virtual std::vector<Buffer> all_to_all(std::vector<Buffer> messages, const Deadline& deadline);
 };
 
 std::shared_ptr<Group> single_process();

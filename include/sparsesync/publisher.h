@@ -8,6 +8,7 @@
 
 #include "sparsesync/delta.h"
 #include "sparsesync/runtime.h"
+#include "sparsesync/split.h"
 #include "sparsesync/store.h"
 #include "sparsesync/tracker.h"
 #include "sparsesync/weights.h"
@@ -30,7 +31,7 @@ struct PublisherOptions {
   std::optional<std::uint64_t> keep;
   // The size of a transfer. With zero it follows the delta's size, from 256 KiB to 8 MiB.
   std::uint64_t bucket_bytes = 0;
-  int threads = 1;
+  int threads = default_threads();
   // Keep the snapshot in a nameless file in this folder instead of in memory.
   std::optional<std::filesystem::path> snapshot_dir;
   std::shared_ptr<Runtime> runtime = system_runtime();
@@ -41,6 +42,7 @@ struct PublisherOptions {
   // Where the copy of weights that are on a GPU is kept. On the host it crosses the bus at each
   // publish. What a device has no room for stays on the host, with a warning in the report.
   SnapshotPlace snapshot = SnapshotPlace::kHost;
+  Split split;
 };
 
 struct PublishOptions {

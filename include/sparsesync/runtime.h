@@ -24,6 +24,9 @@ class Runtime {
 
 std::shared_ptr<Runtime> system_runtime();
 
+// The cores that this process may run on, divided among the ranks of its host, and at most eight.
+int default_threads();
+
 // Taken by every call that can block.
 struct CallOptions {
   // Without one, computing takes as long as it takes, and each wait ends after ten minutes.

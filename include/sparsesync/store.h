@@ -42,6 +42,9 @@ class Store {
   // How many buckets to move at once, on other threads, while the caller encodes or decodes. With
   // none, the caller moves them itself, one after another.
   [[nodiscard]] virtual int parallel_transfers() const { return 0; }
+  // How many to read at once where waiting costs more than bytes do: those of many writers, or
+  // small parts of them.
+  [[nodiscard]] virtual int parallel_small_reads() const { return parallel_transfers(); }
 
   // A read-only store keeps these four, which throw UnsupportedError.
   virtual void put(const std::string& key, Bytes content, const Deadline& deadline);

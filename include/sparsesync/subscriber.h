@@ -19,13 +19,13 @@ struct SubscriberOptions {
   std::optional<std::filesystem::path> base;
   // Follow just these tensors. Otherwise the names must match exactly.
   std::optional<std::vector<std::string>> only;
-  // Where large downloads are spooled, by default in TMPDIR. Ranks that split tensors need it for
-  // a stream of the smallest profile, and those of one host then share a mirror in it.
+  // Where large downloads and patches are spooled, by default in TMPDIR. Ranks whose blocks do not
+  // fit the stream's cuts need it, and those of one host then share a mirror in it.
   std::optional<std::filesystem::path> cache_dir;
-  // An update whose patch is larger stays encoded, and has no undo. The default is 256 MiB, or a
+  // An update whose patch is larger waits in a file, and has no undo. The default is 256 MiB, or a
   // tenth of the weights if that is more.
   std::optional<std::uint64_t> patch_bytes;
-  int threads = 1;
+  int threads = default_threads();
   std::shared_ptr<Runtime> runtime = system_runtime();
   // The ranks that hold the weights between them. Every rank then prepares, commits and undoes.
   std::shared_ptr<Group> group;
@@ -49,6 +49,8 @@ struct UpdateInfo {
   std::string backend = "host";  // "cuda" if any weights were computed on a GPU.
   // What this rank copied between host and devices, either way. The commit adds its own.
   std::uint64_t bus_bytes = 0;
+  // Said once: that this rank needs a mirror or a private copy, and which split would spare it.
+  std::string warning;
 };
 
 // A version that has been fetched, decoded and verified against the live weights.

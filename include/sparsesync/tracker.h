@@ -16,7 +16,7 @@ namespace sparsesync {
 // whole. Calls take turns, and none is collective.
 class Tracker {
  public:
-  explicit Tracker(int threads = 1);
+  explicit Tracker(int threads = default_threads());
   ~Tracker();
   Tracker(const Tracker&) = delete;
   Tracker& operator=(const Tracker&) = delete;

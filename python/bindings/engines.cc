@@ -11,24 +11,9 @@
 namespace sparsesync::python {
 namespace {
 
-// A mirror's tensors, which Python copies into memory of its own.
-struct Copy {
-  std::shared_ptr<const LocalCopy> base;
-
-  [[nodiscard]] std::size_t find(const std::string& name) const {
-    return base->schema->find(name).value();
-  }
-  void read(const std::string& name, std::uint8_t* out) const {
-    const std::size_t tensor = find(name);
-    const TileGrid grid(base->schema->cells(tensor));
-    Buffer scratch;
-    for (std::uint64_t tile = 0; tile < grid.count(); ++tile) {
-      const Bytes cells = base->map.read(tensor, grid.tile(tile), scratch);
-      std::memcpy(out, cells.data(), cells.size());
-      out += cells.size();
-    }
-  }
-};
+std::size_t tensor_named(const TensorReader& tensors, const std::string& name) {
+  return tensors.schema().find(name).value();
+}
 
 // The methods are those of EngineProvider in torch/_engine.py.
 class PythonEngine final : public PythonArrays, public Loader {
@@ -40,17 +25,21 @@ class PythonEngine final : public PythonArrays, public Loader {
       return nb::cast<std::optional<std::vector<std::string>>>(provider().attr("reloaded")());
     });
   }
-  void trace(const std::shared_ptr<const LocalCopy>& copy, const std::vector<std::string>& names,
+  void trace(const std::shared_ptr<TensorReader>& tensors, const std::vector<std::string>& names,
              bool is_subset) override {
     drain();
-    with_gil([&] { provider().attr("trace")(Copy{copy}, names, is_subset); });
+    with_gil([&] { provider().attr("trace")(tensors, names, is_subset); });
   }
   void confirm_all_but(const std::vector<std::string>& names) override {
     with_gil([&] { provider().attr("confirm_all_but")(names); });
   }
-  void reload(const std::shared_ptr<const LocalCopy>& copy) override {
+  std::vector<std::string> read_by_reload() override {
+    return with_gil(
+        [&] { return nb::cast<std::vector<std::string>>(provider().attr("read_by_reload")); });
+  }
+  void reload(const std::shared_ptr<TensorReader>& tensors) override {
     drain();
-    with_gil([&] { provider().attr("reload")(Copy{copy}); });
+    with_gil([&] { provider().attr("reload")(tensors); });
   }
 
  private:
@@ -60,17 +49,17 @@ class PythonEngine final : public PythonArrays, public Loader {
 }  // namespace
 
 void bind_engines(nb::module_& module) {
-  nb::class_<Copy>(module, "Copy")
+  nb::class_<TensorReader>(module, "TensorReader")
+      .def("is_remote", &TensorReader::is_remote)
       .def("describe",
-           [](const Copy& self, const std::string& name) {
-             const std::size_t tensor = self.find(name);
-             const Schema& schema = *self.base->schema;
-             return nb::make_tuple(std::string(dtype_name(schema[tensor].dtype)),
-                                   schema.cells(tensor));
+           [](const TensorReader& self, const std::string& name) {
+             const std::size_t tensor = tensor_named(self, name);
+             return nb::make_tuple(std::string(dtype_name(self.schema()[tensor].dtype)),
+                                   self.schema().cells(tensor));
            })
-      .def("read", [](const Copy& self, const std::string& name, nb::handle address) {
+      .def("read", [](TensorReader& self, const std::string& name, nb::handle address) {
         auto* out = static_cast<std::uint8_t*>(pointer_in(address));
-        without_gil([&] { self.read(name, out); });
+        without_gil([&] { self.read(tensor_named(self, name), out); });
       });
   module.def("boxes_overlap", [](const std::vector<std::pair<Shape, Shape>>& blocks) {
     std::deque<Box> boxes;

@@ -10,6 +10,7 @@ class PythonGroup final : public Group {
   explicit PythonGroup(nb::object exchange)
       : rank_(nb::cast<int>(exchange.attr("rank"))),
         size_(nb::cast<int>(exchange.attr("size"))),
+        can_send_each_(nb::hasattr(exchange, "send_each")),
         exchange_(hold(std::move(exchange))) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -17,6 +18,21 @@ class PythonGroup final : public Group {
 
   std::vector<Buffer> all_gather(Buffer message, const Deadline& deadline) override {
     call_python([&] { exchange_->attr("send")(to_python(message)); });
+    return receive_all(deadline);
+  }
+
+  std::vector<Buffer> all_to_all(std::vector<Buffer> messages, const Deadline& deadline) override {
+    if (!can_send_each_) return Group::all_to_all(std::move(messages), deadline);
+    call_python([&] {
+      nb::list each;
+      for (const Buffer& message : messages) each.append(to_python(message));
+      exchange_->attr("send_each")(each);
+    });
+    return receive_all(deadline);
+  }
+
+ private:
+  std::vector<Buffer> receive_all(const Deadline& deadline) {
     std::vector<Buffer> messages;
     const auto receive = [&] {
       for (const nb::handle one : exchange_->attr("receive")())
@@ -28,9 +44,9 @@ class PythonGroup final : public Group {
     return messages;
   }
 
- private:
   int rank_;
   int size_;
+  bool can_send_each_;
   Held exchange_;
 };
 

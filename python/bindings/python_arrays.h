@@ -14,17 +14,41 @@ inline void* pointer_in(nb::handle address) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(address));
 }
 
-// The fields are those of Block in _arrays.py.
+// Those of Block in _arrays.py.
+enum BlockField : std::uint8_t {
+  kName,
+  kAddress,
+  kDType,
+  kExtent,
+  kStrides,
+  kWritable,
+  kShape,
+  kOffset,
+  kDevice,
+  kOwner
+};
+
+inline nb::object field_of(nb::handle block, BlockField field) {
+  return block[static_cast<std::size_t>(field)];
+}
+
+template <typename Value>
+Value value_of(nb::handle block, BlockField field) {
+  return nb::cast<Value>(field_of(block, field));
+}
+
 inline Shard to_shard(nb::handle block) {
-  return {nb::cast<std::string>(block[0]),
-          {pointer_in(block[1]), parse_dtype(nb::cast<std::string>(block[2])).value(),
-           nb::cast<Shape>(block[3]), nb::cast<Shape>(block[4]), nb::cast<bool>(block[5])},
-          nb::cast<std::optional<Shape>>(block[6]),
-          nb::cast<Shape>(block[7])};
+  return {
+      value_of<std::string>(block, kName),
+      {pointer_in(field_of(block, kAddress)),
+       parse_dtype(value_of<std::string>(block, kDType)).value(), value_of<Shape>(block, kExtent),
+       value_of<Shape>(block, kStrides), value_of<bool>(block, kWritable)},
+      value_of<std::optional<Shape>>(block, kShape),
+      value_of<Shape>(block, kOffset)};
 }
 
 // The methods are those of WeightsBridge in _weights.py.
-class PythonArrays : public Target, public Resident, private DeviceCopier {
+class PythonArrays : public Target, public Resident, public Overwritable, private DeviceCopier {
  public:
   enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
 
@@ -34,7 +58,7 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
   }
   ~PythonArrays() override {
     with_gil([&] {
-      blocks_.reset();
+      held_.reset();
       bridge_.reset();
     });
   }
@@ -61,7 +85,14 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
 
   // An engine may have moved or replaced a parameter at any time.
   void refresh() override {
-    if (use_ == Use::kLive) load();
+    if (use_ != Use::kLive) return;
+    // Listing many tensors anew would be most of a commit's pause.
+    if (with_gil(
+            [&] { return held_.is_valid() && nb::cast<bool>(bridge_.attr("is_unchanged")()); })) {
+      arrays_->forget_what_was_read();
+    } else {
+      load();
+    }
   }
   void note_no_update() override { release(); }
   void finish() override { release(); }
@@ -86,6 +117,13 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
     return arrays_->allows_concurrent_writes();
   }
 
+  [[nodiscard]] bool can_overwrite(std::size_t shard) const override {
+    return arrays_->can_overwrite(shard);
+  }
+  void overwrite(std::size_t shard, const Box& box, Bytes cells) override {
+    arrays_->overwrite(shard, box, cells);
+  }
+
  protected:
   [[nodiscard]] nb::handle bridge() const { return bridge_; }
   void drain() override {
@@ -99,28 +137,28 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
       if (use_ == Use::kInBatches) replace({}, {}, nb::object());
       nb::object blocks = bridge_.attr("collect")();
       if (blocks.is_none()) return false;
-      if (blocks.is(blocks_)) {
-        arrays_->forget_what_was_read();
-        return true;
-      }
+      nb::list held;
       std::vector<Shard> shards;
       std::vector<Placement> placements;
       std::map<int, Placement> on_device;
       for (const nb::handle block : blocks) {
         shards.push_back(to_shard(block));
-        const int number = nb::cast<int>(block[8]);
+        const int number = value_of<int>(block, kDevice);
         if (!on_device.contains(number)) on_device[number] = placement_of(block);
         const bool needs_mover = !DeviceArrays::suits_kernels(shards.back().view);
         placements.push_back(needs_mover ? Placement{.moved_from = number} : on_device[number]);
+        held.append(placements.back().moved_from != MovedCells::kNotMoved
+                        ? nb::borrow(block)
+                        : field_of(block, kOwner));
       }
-      replace(std::move(shards), std::move(placements), std::move(blocks));
+      replace(std::move(shards), std::move(placements), std::move(held));
       return true;
     });
   }
 
   [[nodiscard]] Placement placement_of(nb::handle block) const {
     const nb::object backend = bridge_.attr("backend_for")(block);
-    if (backend.is_none()) return {.moved_from = nb::cast<int>(block[8])};
+    if (backend.is_none()) return {.moved_from = value_of<int>(block, kDevice)};
     return {nb::cast<cuda::Device*>(backend[0]), pointer_in(backend[1])};
   }
 
@@ -128,15 +166,15 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
   void release() {
     if (use_ != Use::kLive) return;
     with_gil([&] {
-      blocks_.reset();
+      held_.reset();
       bridge_.attr("release")();
     });
   }
 
-  void replace(std::vector<Shard> shards, std::vector<Placement> placements, nb::object blocks) {
+  void replace(std::vector<Shard> shards, std::vector<Placement> placements, nb::object held) {
     arrays_ = std::make_unique<DeviceArrays>(std::move(shards), std::move(placements),
                                              static_cast<DeviceCopier*>(this));
-    blocks_ = std::move(blocks);
+    held_ = std::move(held);
   }
 
   template <typename Call>
@@ -152,20 +190,22 @@ class PythonArrays : public Target, public Resident, private DeviceCopier {
     with_mover([&](nb::handle copier) {
       nb::list pieces;
       for (const Range& range : ranges)
-        pieces.append(nb::make_tuple(blocks_[range.shard], range.first, range.bytes));
+        pieces.append(nb::make_tuple(held_[range.shard], range.first, range.bytes));
       copier.attr("gather")(pieces, buffer);
     });
   }
   std::uint64_t scatter(const Scatter& job, std::size_t buffer) override {
     return with_mover([&](nb::handle copier) {
       return nb::cast<std::uint64_t>(copier.attr("scatter")(
-          blocks_[job.shard], job.origin, job.span, job.cell_bytes, job.count, job.runs, buffer));
+          held_[job.shard], job.origin, job.span, job.cell_bytes, job.count, job.runs, buffer));
     });
   }
 
   nb::object bridge_;
   Use use_;
-  nb::object blocks_;  // They keep the arrays' memory alive.
+  // For each shard, what keeps its memory alive. That is its Block if it is moved, and otherwise
+  // only the Block's owner, which is much quicker to let go of.
+  nb::object held_;
   std::unique_ptr<DeviceArrays> arrays_;
 };
 

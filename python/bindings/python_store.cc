@@ -12,7 +12,8 @@ namespace sparsesync::python {
 namespace {
 
 constexpr int kParallelTransfers = 8;
-constexpr std::size_t kMostAbandoned = 2 * kParallelTransfers;
+constexpr int kParallelSmallReads = 32;
+constexpr std::size_t kMostAbandoned = kParallelSmallReads + kParallelTransfers;
 // Each look is a request that a cloud charges for.
 constexpr Seconds kPollInterval{0.2};
 
@@ -27,6 +28,7 @@ class PythonStore final : public Store {
 
   [[nodiscard]] std::string name() const override { return name_; }
   [[nodiscard]] int parallel_transfers() const override { return kParallelTransfers; }
+  [[nodiscard]] int parallel_small_reads() const override { return kParallelSmallReads; }
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& deadline) override {

@@ -1,3 +1,5 @@
+#include <nanobind/stl/variant.h>
+
 #include "bindings.h"
 #include "gil.h"
 #include "sparsesync/publisher.h"
@@ -53,6 +55,11 @@ void bind_publisher(nb::module_& module) {
       .def_rw("group", &PublisherOptions::group)
       .def_rw("tracker", &PublisherOptions::tracker)
       .def_rw("snapshot", &PublisherOptions::snapshot)
+      .def("add_split_rule",
+           [](PublisherOptions& self, std::string pattern,
+              std::variant<int, std::vector<int>> ways) {
+             self.split.rules.push_back({std::move(pattern), std::move(ways)});
+           })
       .def("cast_to", [](PublisherOptions& self, const std::string& dtype) {
         self.dtype = parse_dtype(dtype).value();
       });
@@ -100,9 +107,10 @@ void bind_subscriber(nb::module_& module) {
       .def_ro("bytes", &UpdateInfo::bytes)
       .def_ro("undoable", &UpdateInfo::undoable)
       .def_ro("backend", &UpdateInfo::backend)
-      .def_ro("bus_bytes", &UpdateInfo::bus_bytes);
+      .def_ro("bus_bytes", &UpdateInfo::bus_bytes)
+      .def_ro("warning", &UpdateInfo::warning);
   nb::class_<Update>(module, "Update")
-      .def("info", &Update::info, nb::rv_policy::copy)
+      .def("info", &Update::info, nb::rv_policy::reference_internal)
       .def("commit",
            [](Update& self, Timeout timeout) {
              const CallOptions call = interruptible(timeout);

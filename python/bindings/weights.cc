@@ -1,6 +1,7 @@
 #include <nanobind/ndarray.h>
 
 #include "python_arrays.h"
+#include "sparsesync/runtime.h"
 #include "tensor/dtype.h"
 #include "tensor/schema.h"
 
@@ -56,6 +57,7 @@ void bind_weights(nb::module_& module) {
   module.def("failed_source", [](std::string why) -> std::shared_ptr<Source> {
     return std::make_shared<FailedSource>(std::move(why));
   });
+  module.def("default_threads", &default_threads);
   module.def("checkpoint_name", [](const std::string& name) { return checkpoint_name(name); });
   module.def("cell_bytes", [](const std::string& dtype) -> std::optional<std::size_t> {
     const std::optional<DType> parsed = parse_dtype(dtype);

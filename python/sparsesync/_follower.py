@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from sparsesync import _core
-from sparsesync._options import Path, count, path
+from sparsesync._options import Path, count, path, thread_count
 from sparsesync._store import as_store
 
 
@@ -22,7 +22,7 @@ class Follower:
         in_flight: Literal["keep", "abort", "wait"] = "keep",
         mirror: Path | None = None,
         base: Path | None = None,
-        threads: int = 1,
+        threads: int | None = None,
     ) -> None:
         if isinstance(servers, str):
             raise TypeError("servers must be a list of URLs, even of one")
@@ -33,7 +33,7 @@ class Follower:
             in_flight,
             path("mirror", mirror),
             path("base", base),
-            threads,
+            thread_count(threads),
         )
 
     @property

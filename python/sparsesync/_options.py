@@ -2,13 +2,15 @@
 
 import operator
 import os
-from typing import Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from sparsesync import _core
 from sparsesync._dtypes import dtype_name
 
 Path: TypeAlias = str | os.PathLike[str]
 Profile: TypeAlias = Literal["smallest", "sliceable"]
+Split: TypeAlias = int | Sequence[int] | Mapping[str, int | Sequence[int]]
 
 
 def profile_named(name: Profile) -> _core.Profile:
@@ -21,6 +23,33 @@ def count(name: str, value: int | None) -> int | None:
     if value is not None and not 0 <= operator.index(value) < 2**64:
         raise ValueError(f"{name} must be a whole number, zero or more, not {value}")
     return value
+
+
+def thread_count(threads: int | None) -> int:
+    return _core.default_threads() if threads is None else threads
+
+
+def split_rules(split: Split | None) -> list[tuple[str, int | list[int]]]:
+    rules = split if isinstance(split, Mapping) else {} if split is None else {"*": split}
+    try:
+        return [(str.__str__(pattern), _ways(ways)) for pattern, ways in rules.items()]
+    except TypeError:
+        raise TypeError(
+            "split must be a number of ways, or a mapping from name patterns to such a number or "
+            f"to one for each dimension, not {split!r}"
+        ) from None
+
+
+def _ways(ways: Any) -> int | list[int]:
+    if isinstance(ways, list | tuple):
+        return [_checked_ways(one) for one in ways]
+    return _checked_ways(ways)
+
+
+def _checked_ways(ways: Any) -> int:
+    if isinstance(ways, bool):
+        raise TypeError
+    return max(-(2**31), min(operator.index(ways), 2**31 - 1))
 
 
 def path(name: str, value: object) -> str | None:

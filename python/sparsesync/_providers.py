@@ -12,6 +12,10 @@ class BlockProvider:
     def blocks(self) -> list[Block] | None:
         raise NotImplementedError
 
+    def is_unchanged(self) -> bool:
+        """Whether blocks() would surely give what it last did. It comes before release()."""
+        return False
+
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:
         """As in sparsesync/weights.h. Returns whether the blocks are now others."""
         return False

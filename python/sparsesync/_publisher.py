@@ -9,7 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from sparsesync import _core
-from sparsesync._options import Path, Profile, cast_dtype, count, path, profile_named
+from sparsesync._options import (
+    Path,
+    Profile,
+    Split,
+    cast_dtype,
+    count,
+    path,
+    profile_named,
+    split_rules,
+    thread_count,
+)
 from sparsesync._providers import WeightsView
 from sparsesync._ranks import failing_together, join
 from sparsesync._store import as_store
@@ -64,7 +74,8 @@ class Publisher:
 
     `base` is a checkpoint that becomes version 0, and sets the names, shapes and dtypes. `resume`
     continues an existing stream and fences out its earlier publisher. With a `group`, every rank
-    makes every call, and passes its own shards. docs/python.md has the rest.
+    makes every call, and passes its own shards. `split` says how many ways the workers split
+    tensors, so that each of their ranks needs only its share. docs/python.md has the rest.
     """
 
     def __init__(
@@ -76,13 +87,14 @@ class Publisher:
         resume: bool = False,
         dtype: object = None,
         profile: Profile = "smallest",
+        split: Split | None = None,
         keep: int | None = None,
         bucket_bytes: int | None = None,
         snapshot: Literal["host", "device"] = "host",
         snapshot_dir: Path | None = None,
         group: Any = None,
         tracker: Tracker | None = None,
-        threads: int = 1,
+        threads: int | None = None,
         timeout: float | None = None,
     ) -> None:
         options = _core.PublisherOptions()
@@ -97,7 +109,9 @@ class Publisher:
             raise ValueError(f"snapshot must be 'host' or 'device', not {snapshot!r}")
         options.snapshot = _core.SnapshotPlace[snapshot]
         options.snapshot_dir = path("snapshot_dir", snapshot_dir)
-        options.threads = threads
+        options.threads = thread_count(threads)
+        for pattern, ways in split_rules(split):
+            options.add_split_rule(pattern, ways)
         if (size := count("bucket_bytes", bucket_bytes)) is not None:
             options.bucket_bytes = size
         if (name := cast_dtype(dtype)) is not None:
@@ -106,7 +120,7 @@ class Publisher:
             options.tracker = tracker._core
         elif tracker is not None:
             raise TypeError(f"tracker must be a sparsesync.Tracker, not {tracker!r}")
-        self._group, self._threads = group, threads
+        self._group, self._threads = group, options.threads
         self._stamped: tuple[object, dict[str, Any]] = (None, {})
         self._core = _core.Publisher(as_store(store), options, timeout)
         # Without it, a script that ends after publish_async would lose the version in silence.

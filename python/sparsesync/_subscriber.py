@@ -1,9 +1,10 @@
 import json
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._options import Path, count, path
+from sparsesync._options import Path, count, path, thread_count
 from sparsesync._providers import Engine, WeightsView
 from sparsesync._ranks import join
 from sparsesync._store import as_store
@@ -37,6 +38,7 @@ class Update:
     def commit(self, *, timeout: float | None = None) -> None:
         """Writes the changed elements. Nothing may read the weights meanwhile."""
         self._core.commit(timeout)
+        self.bytes = self._core.info().bytes
 
     def undo(self, *, timeout: float | None = None) -> None:
         """Takes back the commit, if it is still the newest."""
@@ -64,11 +66,12 @@ class Subscriber:
         cache_dir: Path | None = None,
         patch_bytes: int | None = None,
         group: Any = None,
-        threads: int = 1,
+        threads: int | None = None,
         timeout: float | None = None,
     ) -> None:
         if isinstance(only, str):
             raise TypeError(f"only must be a list of names, such as [{only!r}]")
+        threads = thread_count(threads)
         ranks = join(group, timeout)
         opened = as_store(store)
         stamp = weights.stamp(group, threads, timeout) if isinstance(weights, WeightsView) else None
@@ -111,4 +114,8 @@ class Subscriber:
         self, version: int | None, wait: float, commits: bool, timeout: float | None
     ) -> Update | None:
         update = self._core.obtain(count("version", version), wait or 0, commits, timeout)
-        return None if update is None else Update(update, self._target)
+        if update is None:
+            return None
+        if warning := update.info().warning:
+            warnings.warn(f"sparsesync: {warning}", RuntimeWarning, stacklevel=3)
+        return Update(update, self._target)

@@ -3,6 +3,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sparsesync import _core
+from sparsesync._options import thread_count
 from sparsesync._weights import LiveTarget, MutableWeights, Weights, is_module, open_source
 
 
@@ -13,9 +14,9 @@ class Tracker:
     A write that goes around it is caught at publish, and that tensor is sent whole.
     """
 
-    def __init__(self, weights: MutableWeights, *, threads: int = 1) -> None:
+    def __init__(self, weights: MutableWeights, *, threads: int | None = None) -> None:
         self._weights = weights
-        self._core = _core.Tracker(threads)
+        self._core = _core.Tracker(thread_count(threads))
 
     @contextlib.contextmanager
     def step(self, part: MutableWeights | None = None) -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from sparsesync import _core
 from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of
 from sparsesync._errors import UnsupportedError
+from sparsesync._marks import Marks
 from sparsesync._options import Path, path
 from sparsesync._providers import BlockProvider, Engine, WeightsView
 
@@ -33,15 +34,27 @@ class WeightsBridge:
         self.release = provider.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.copier: Any = None
+        self._devices: set[Any] = set()
 
     def collect(self) -> list[Block] | None:
         blocks = self.provider.blocks()
-        if devices := {block.owner.device for block in blocks or () if block.device != HOST}:
+        self._devices = {block.owner.device for block in blocks or () if block.device != HOST}
+        self._follow_caller()
+        return blocks
+
+    def is_unchanged(self) -> bool:
+        """If it is, the blocks that collect() last gave are ready to be used again."""
+        if not self.provider.is_unchanged():
+            return False
+        self._follow_caller()
+        return True
+
+    def _follow_caller(self) -> None:
+        if self._devices:
             from sparsesync.torch._device import DeviceCopier
 
             self.copier = self.copier or DeviceCopier()
-            self.copier.follow_caller(devices)
-        return blocks
+            self.copier.follow_caller(self._devices)
 
     def backend_for(self, block: Block) -> tuple[_core.Device, int] | None:
         """The CUDA back end that computes on the block, and the stream that it must follow."""
@@ -72,6 +85,26 @@ class _Pairs(BlockProvider):
                 )
             blocks += blocks_of(*pair)
         return blocks
+
+
+class _LiveMapping(_Pairs):
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        super().__init__(weights.items)
+        self._weights = weights
+        self._marks: Marks | None = None
+
+    def blocks(self) -> list[Block] | None:
+        self._marks = None
+        blocks = super().blocks()
+        self._marks = Marks(self._weights.keys(), self._weights.values())
+        return blocks
+
+    def is_unchanged(self) -> bool:
+        marks = self._marks
+        return marks is not None and marks.hold_for(self._weights.keys(), self._weights.values())
+
+    def release(self) -> None:
+        self._marks = None
 
 
 def checkpoint_folder(weights: Weights) -> str | None:
@@ -148,4 +181,6 @@ def _provider_of(weights: object, *, is_live: bool) -> BlockProvider | None:
         from sparsesync.torch._module import ModuleProvider
 
         return ModuleProvider(weights, is_live=is_live)
-    return _Pairs(weights.items) if isinstance(weights, Mapping) else None
+    if not isinstance(weights, Mapping):
+        return None
+    return _LiveMapping(weights) if is_live else _Pairs(weights.items)

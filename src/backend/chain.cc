@@ -41,16 +41,29 @@ void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::ui
   }
 }
 
+// Whether a payload reaches out of the chunk, and decodes only against all of its old values.
+bool needs_other_cells(const Chain& chain, const Chunk& chunk) {
+  for (std::size_t delta = chain.starts[chunk.tensor].first_delta; delta < chain.deltas.size();
+       ++delta) {
+    for (const Payload& payload : chain.deltas[delta]->at(chunk.tensor, chunk.tile)) {
+      const Box box = box_of(payload, *chain.schema);
+      if (!contains(chunk.box, box) && intersect(box, chunk.box) && !is_sliceable(payload.bytes))
+        return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 Chain chain_of(std::vector<std::shared_ptr<const Payloads>> deltas,
-               std::shared_ptr<const LocalCopy> local_copy) {
+               std::shared_ptr<const LocalCopy> base) {
   const std::shared_ptr<const Payloads> last = deltas.back();
-  const Start start{local_copy ? Origin::kLocalCopy : Origin::kLive};
+  const Start start{base ? Origin::kBase : Origin::kLive};
   return {last->schema(),
           last->table().digests,
           std::vector<Start>(last->schema()->size(), start),
-          std::move(local_copy),
+          std::move(base),
           nullptr,
           std::move(deltas)};
 }
@@ -62,22 +75,22 @@ Box box_of(const Payload& payload, const Schema& schema) {
 
 Bytes Chain::replay(const Chunk& chunk, Bytes live, Buffer& scratch) const {
   const Start start = starts[chunk.tensor];
+  if (start.origin == Origin::kResult) return result->map.read(chunk.tensor, chunk.box, scratch);
   const std::size_t width = cell_bytes((*schema)[chunk.tensor].dtype);
   const std::size_t bytes = volume(chunk.box.extent) * width;
   const std::span<std::uint8_t> cells(room_for(scratch, bytes), bytes);
-  if (start.origin != Origin::kLive && start.first_delta < deltas.size()) {
+  if (start.origin != Origin::kLive && needs_other_cells(*this, chunk)) {
     // The whole tile is at hand, and with it the deltas decode in any profile.
     Chunk tile = chunk;
     tile.box = TileGrid(schema->cells(chunk.tensor)).tile(chunk.tile);
-    if (tile.box != chunk.box) {
-      thread_local Buffer whole;
-      copy_shared_cells(tile.box, replay(tile, {}, whole).data(), chunk.box, cells.data(), width);
-      return cells;
-    }
+    thread_local Buffer whole;
+    copy_shared_cells(tile.box, replay(tile, {}, whole).data(), chunk.box, cells.data(), width);
+    return cells;
   }
+
   Bytes current = live;
-  if (start.origin == Origin::kLocalCopy) {
-    current = local_copy->map.read(chunk.tensor, chunk.box, scratch);
+  if (start.origin == Origin::kBase) {
+    current = base->map.read(chunk.tensor, chunk.box, scratch);
   } else if (start.origin == Origin::kAnchor) {
     std::memset(cells.data(), 0, bytes);
     apply_payloads(*anchor, chunk, cells);

@@ -14,11 +14,12 @@ std::vector<Part> ChangeLog::Scope::parts_of(const std::vector<ShardInfo>& shard
   return parts;
 }
 
-void ChangeLog::follow(const TensorMap* published, Casting casting) {
+void ChangeLog::follow(const TensorMap* published, Casting casting,
+                       std::shared_ptr<const Cuts> cuts) {
   pages_.clear();
   scope_.reset();
   if (published == nullptr) return;
-  Scope scope{published->schema(), casting};
+  Scope scope{published->schema(), casting, std::move(cuts)};
   for (const ShardInfo& shard : published->source().shards()) {
     scope.blocks.emplace(scope.schema.find(shard.name).value(), shard.box.offset, shard.box.extent);
   }

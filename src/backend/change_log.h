@@ -11,6 +11,7 @@
 #include "base/bus_meter.h"
 #include "base/waiting.h"
 #include "tensor/chunks.h"
+#include "tensor/cuts.h"
 
 namespace sparsesync {
 
@@ -22,6 +23,8 @@ class ChangeLog {
   struct Scope {
     Schema schema;
     Casting casting = Casting::kNone;
+    // Changes are noted in the very chunks that the publisher reads. Null without a split.
+    std::shared_ptr<const Cuts> cuts;
     std::set<std::tuple<std::size_t, Shape, Shape>> blocks;
 
     // The shards that are among the blocks, each once.
@@ -31,7 +34,7 @@ class ChangeLog {
   using Pages = std::map<std::pair<std::size_t, std::uint64_t>, std::vector<ChunkPatch>>;
 
   // Starts afresh. With null, there is nothing to note.
-  void follow(const TensorMap* published, Casting casting);
+  void follow(const TensorMap* published, Casting casting, std::shared_ptr<const Cuts> cuts);
   [[nodiscard]] const std::shared_ptr<const Scope>& scope() const { return scope_; }
 
   [[nodiscard]] std::span<const ChunkPatch> entries(std::size_t tensor, std::uint64_t tile) const;

@@ -79,6 +79,8 @@ void DeviceArrays::overwrite(std::size_t shard, const Box& box, Bytes cells) {
 }
 
 std::uint64_t DeviceArrays::write(std::span<const BlockPatch> patches, Direction direction) {
+  const auto is_on_host = [&](const BlockPatch& patch) { return can_overwrite(patch.shard); };
+  if (std::ranges::all_of(patches, is_on_host)) return arrays_.write(patches, direction);
   std::uint64_t foreign = 0;
   std::vector<const BlockPatch*> moved;
   std::map<cuda::Device*, std::vector<const BlockPatch*>> resident;

@@ -17,7 +17,7 @@ struct Placement {
 };
 
 // Strided views, of which any may be on a device.
-class DeviceArrays : public Target, public Resident {
+class DeviceArrays : public Target, public Resident, public Overwritable {
  public:
   DeviceArrays() = default;
   // A copier is needed if a shard is moved, and must outlive this.
@@ -37,8 +37,12 @@ class DeviceArrays : public Target, public Resident {
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
   std::uint64_t write(std::span<const BlockPatch> patches, Direction direction) override;
   [[nodiscard]] bool allows_concurrent_writes() const override { return !moved_; }
-  // Writes a box of a shard that is not moved, whatever it held.
-  void overwrite(std::size_t shard, const Box& box, Bytes cells);
+  [[nodiscard]] bool can_overwrite(std::size_t shard) const override {
+    return placements_[shard].device == nullptr &&
+           placements_[shard].moved_from == MovedCells::kNotMoved;
+  }
+  // It also takes the library's own memory on a device.
+  void overwrite(std::size_t shard, const Box& box, Bytes cells) override;
 
   [[nodiscard]] std::optional<Residence> residence(std::size_t shard) const override;
   [[nodiscard]] std::uint64_t window_cells() const override;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cuda/patch_table.h"
+#include "backend/spilled_patch.h"
 #include "base/thread_pool.h"
 
 namespace sparsesync {
@@ -14,17 +15,21 @@ class Patch {
  public:
   // One that keeps every change.
   Patch() = default;
-  // One that turns incomplete once it passes its budget, and then keeps only the changes of the
-  // shards that `is_essential` marks.
+  // One that turns incomplete once it passes its budget, and then keeps in memory only the changes
+  // of the shards that `is_essential` marks.
   Patch(std::uint64_t budget_bytes, std::vector<bool> is_essential);
 
+  // Has the other changes go to a folder, for as long as it has room. It comes before add().
+  void spill_to(const Target& live, fs::path folder) { spilled_.emplace(live, std::move(folder)); }
   void add(ChunkPatch chunk);
   // Turns incomplete now, if so many more bytes would pass the budget.
   void expect(std::uint64_t more_bytes);
   // Forgets that the marked shards change.
   void drop(const std::vector<bool>& is_dropped);
 
+  // Only a complete one can be written backward.
   [[nodiscard]] bool is_complete() const { return is_complete_; }
+  [[nodiscard]] bool has_every_change() const { return is_complete_ || spilled_; }
   // Whether a change of one of the shards was added, kept or not.
   [[nodiscard]] bool changes_any(std::span<const std::size_t> shards) const;
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
@@ -38,12 +43,15 @@ class Patch {
 
  private:
   void keep(ChunkPatch chunk);
-  void keep_only(const std::vector<bool>& marks, bool mark);
+  void spill(const ChunkPatch& chunk);
+  std::vector<ChunkPatch> take_all();
+  void lay_out_tables(const Source& target);
 
   std::uint64_t budget_bytes_ = UINT64_MAX;
   std::vector<bool> is_essential_;
   bool is_complete_ = true;
   std::set<std::size_t> changed_shards_;
+  std::optional<SpilledPatch> spilled_;
   std::vector<BlockPatch> on_host_;
   std::map<cuda::Device*, cuda::PatchTable> on_devices_;
   std::uint64_t bytes_ = 0;

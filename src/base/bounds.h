@@ -23,5 +23,7 @@ inline constexpr std::uint64_t kSideFileBytes = 128 * kMiB;  // All of them toge
 inline constexpr std::uint64_t kSideFiles = 1024;
 inline constexpr std::uint64_t kJsonDepth = 64;
 inline constexpr int kThreads = 1024;
+inline constexpr int kSplitWays = 1024;
+inline constexpr std::uint64_t kCutBlocks = 65536;  // Of one tensor.
 
 }  // namespace sparsesync::limits

@@ -10,7 +10,7 @@ constexpr std::size_t kTensorsPerFile = 50'000;
 
 }  // namespace
 
-std::vector<std::string> Split::names() const {
+std::vector<std::string> FileSplit::names() const {
   std::vector<std::string> all;
   all.reserve(files.size() + 1);
   for (const auto& file : files) all.push_back(file.first);
@@ -18,9 +18,9 @@ std::vector<std::string> Split::names() const {
   return all;
 }
 
-Split split_like(const Checkpoint& checkpoint) {
+FileSplit split_like(const Checkpoint& checkpoint) {
   const Listing& listing = checkpoint.listing();
-  Split split;
+  FileSplit split;
   for (std::size_t i = 0; i < listing.files.size(); ++i) {
     split.files.emplace_back(listing.files[i], checkpoint.members()[i].layout);
   }
@@ -31,7 +31,7 @@ Split split_like(const Checkpoint& checkpoint) {
   return split;
 }
 
-Split split_by_size(const Schema& schema, std::uint64_t file_bytes) {
+FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes) {
   std::vector<std::vector<TensorSpec>> groups(1);
   std::uint64_t used = 0;
   for (const TensorSpec& tensor : schema.tensors()) {
@@ -46,7 +46,7 @@ Split split_by_size(const Schema& schema, std::uint64_t file_bytes) {
     used += bytes;
   }
   if (groups.size() == 1) return {{{std::string(kSingleFileName), make_layout(groups[0])}}};
-  Split split;
+  FileSplit split;
   WeightMap weight_map;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const std::string name = shard_file_name(i + 1, groups.size());
@@ -57,7 +57,7 @@ Split split_by_size(const Schema& schema, std::uint64_t file_bytes) {
   return split;
 }
 
-DraftCheckpoint::DraftCheckpoint(Split split, ChainSource& source, const Schema& schema,
+DraftCheckpoint::DraftCheckpoint(FileSplit split, ChainSource& source, const Schema& schema,
                                  const fs::path& drafts, CallContext& context)
     : split_(std::move(split)), schema_(schema), slots_(schema.size()) {
   sweep_drafts(drafts);

@@ -12,7 +12,7 @@
 namespace sparsesync {
 
 // The files of a checkpoint that is still to be written.
-struct Split {
+struct FileSplit {
   std::vector<std::pair<std::string, FileLayout>> files;
   std::optional<std::pair<std::string, Buffer>> index;
 
@@ -20,18 +20,18 @@ struct Split {
 };
 
 // The same names and headers as an existing checkpoint.
-Split split_like(const Checkpoint& checkpoint);
+FileSplit split_like(const Checkpoint& checkpoint);
 // Hugging Face's names, with files of at most `file_bytes` unless one tensor is larger.
-Split split_by_size(const Schema& schema, std::uint64_t file_bytes);
+FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes);
 
 // A chain's result, written and verified under temporary names.
 class DraftCheckpoint final : private Sink {
  public:
   // `drafts` is a folder on the file system where the checkpoint is to go.
-  DraftCheckpoint(Split split, ChainSource& source, const Schema& schema, const fs::path& drafts,
-                  CallContext& context);
+  DraftCheckpoint(FileSplit split, ChainSource& source, const Schema& schema,
+                  const fs::path& drafts, CallContext& context);
 
-  [[nodiscard]] const Split& split() const { return split_; }
+  [[nodiscard]] const FileSplit& split() const { return split_; }
   // Replaces names, never contents, so a file that another name links to does not change.
   void install(const fs::path& folder);
 
@@ -44,7 +44,7 @@ class DraftCheckpoint final : private Sink {
   std::size_t admit(const TensorSpec& tensor, const Box& block, cuda::Device* device) override;
   void overwrite(std::size_t slot, const Box& box, Bytes cells) override;
 
-  Split split_;
+  FileSplit split_;
   const Schema& schema_;
   std::deque<DraftFile> drafts_;  // In the order of the split's names.
   std::vector<Slot> slots_;

@@ -31,7 +31,7 @@ void require_not_in(const Checkpoint& input, const fs::path& out) {
   }
 }
 
-void require_no_other_weights(const fs::path& folder, const Split& split) {
+void require_no_other_weights(const fs::path& folder, const FileSplit& split) {
   const std::vector<std::string> names = split.names();
   for (const std::string& name : list_weights_files(folder)) {
     if (std::find(names.begin(), names.end(), name) != names.end()) continue;
@@ -67,7 +67,8 @@ Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& 
 void write_file(const Checkpoint& base, ChainSource& source, const Schema& schema,
                 const fs::path& out, CallContext& context) {
   require_replaceable(out);
-  Split split = base.members().size() == 1 ? split_like(base) : split_by_size(schema, UINT64_MAX);
+  FileSplit split =
+      base.members().size() == 1 ? split_like(base) : split_by_size(schema, UINT64_MAX);
   split.files[0].first = out.filename();
   split.index.reset();
   make_folders(folder_of(out));
@@ -77,7 +78,7 @@ void write_file(const Checkpoint& base, ChainSource& source, const Schema& schem
 
 void write_folder(const Checkpoint& base, ChainSource& source, const Schema& schema,
                   const fs::path& out, CallContext& context) {
-  Split split = split_like(base);
+  FileSplit split = split_like(base);
   const Listing& listing = base.listing();
   const bool is_in_place = is_same_file(out, listing.folder);
   if (!is_in_place) require_no_other_weights(out, split);

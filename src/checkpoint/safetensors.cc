@@ -101,8 +101,9 @@ FileLayout read_layout(const File& file) {
     fail_damaged(what, fmt::format("its header claims {} bytes, but it is cut short", length));
   }
   if (length > limits::kHeaderBytes) {
-    fail<UnsupportedError>("the header of {} has {} bytes, above the limit of {}. Split the file.",
-                           what, length, limits::kHeaderBytes);
+    fail<UnsupportedError>(
+        "the header of {} has {} bytes, above the limit of {}. FileSplit the file.", what, length,
+        limits::kHeaderBytes);
   }
   return parse_layout(file.read(0, kLengthBytes + length), file_bytes, what);
 }

@@ -50,7 +50,13 @@ DeltaSummary write_delta(Source& old_weights, Source& new_weights, const DiffOpt
                                 "A delta needs the same names, dtypes and shapes on both sides."};
   const EncodeOptions how{
       .expected = {&schema, Casting::kNone, wording}, .old = &old, .profile = options.profile};
-  const EncodeResult encoded = make_table(encode(new_weights, how, write, context), how);
+  EncodedShare all = encode(new_weights, how, write, context);
+  const Schema& tensors = *how.expected.schema;
+  EncodeResult encoded{
+      {.digests = add_up(tensors, std::move(all.new_sums)), .buckets = std::move(all.buckets)},
+      all.changed,
+      add_up(tensors, std::move(all.old_sums))};
+  finish_table(encoded, std::move(all.twins), how);
   write(make_table_frame(encoded.table));
   summary.changed = encoded.changed;
   summary.from = encoded.table.from.value();

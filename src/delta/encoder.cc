@@ -9,12 +9,14 @@
 namespace sparsesync {
 namespace {
 
-// Tied tensors may be cast to different dtypes, or have come in an earlier batch.
-std::vector<Twin> usable_twins(std::vector<Twin> twins, const Schema& schema,
+// Tied tensors may be cast to different dtypes, be cut differently, or have come in an earlier
+// batch.
+std::vector<Twin> usable_twins(std::vector<Twin> twins, const Schema& schema, const Cuts* cuts,
                                const std::vector<bool>& is_started) {
   std::erase_if(twins, [&](const Twin& twin) {
     return !are_alike(schema[twin.tensor], schema[twin.original]) || is_started[twin.tensor] ||
-           is_started[twin.original];
+           is_started[twin.original] ||
+           (cuts != nullptr && cuts->grid(twin.tensor) != cuts->grid(twin.original));
   });
   return twins;
 }
@@ -34,13 +36,14 @@ void add_parts(std::span<const Part> parts, std::span<const EncodedPart> encoded
 EncodedShare encode(Source& weights, const EncodeOptions& options, const BucketSink& sink,
                     CallContext& context) {
   const Schema& schema = *options.expected.schema;
-  BucketBuilder buckets(schema, options.writer, options.bucket_bytes, sink);
+  BucketBuilder buckets(schema, options.writer, options.bucket_bytes, sink, options.cuts.get());
   std::vector<bool> is_twin(schema.size());
   std::vector<bool> is_started(schema.size());
   std::set<std::tuple<std::size_t, Shape, Shape>> seen;
   EncodedShare share;
   const auto add_twins = [&](std::vector<Twin> twins) {
-    for (const Twin& twin : usable_twins(std::move(twins), schema, is_started)) {
+    for (const Twin& twin :
+         usable_twins(std::move(twins), schema, options.cuts.get(), is_started)) {
       is_twin[twin.tensor] = true;
       share.twins.push_back(twin);
     }
@@ -59,25 +62,20 @@ EncodedShare encode(Source& weights, const EncodeOptions& options, const BucketS
       if (!weights.is_one_pass()) continue;
       part.is_replica = !seen.emplace(part.tensor, part.box.offset, part.box.extent).second;
     }
+    parts = cut_parts(std::move(parts), options.cuts.get());
     add_parts(parts, encode_parts(job, parts, context), share);
   });
   share.buckets = buckets.finish();
   return share;
 }
 
-EncodeResult make_table(EncodedShare all, const EncodeOptions& options) {
+void finish_table(EncodeResult& result, std::vector<Twin> twins, const EncodeOptions& options) {
   const Schema& schema = *options.expected.schema;
-  EncodeResult result{{.profile = options.profile,
-                       .digests = add_up(schema, std::move(all.new_sums)),
-                       .twins = std::move(all.twins),
-                       .buckets = std::move(all.buckets)},
-                      all.changed};
   Table& table = result.table;
+  table.profile = options.profile;
   table.to = model_digest(schema, table.digests);
-  if (options.old != nullptr) {
-    result.old_digests = add_up(schema, std::move(all.old_sums));
-    table.from = model_digest(schema, result.old_digests);
-  }
+  if (options.old != nullptr) table.from = model_digest(schema, result.old_digests);
+  table.twins = std::move(twins);
   std::ranges::sort(table.twins, {}, &Twin::tensor);
   const TensorDigests& before =
       options.old_digests != nullptr ? *options.old_digests : result.old_digests;
@@ -89,7 +87,6 @@ EncodeResult make_table(EncodedShare all, const EncodeOptions& options) {
     fail<MismatchError>("tensor {} changed while it was being read. Hold the weights still.",
                         quote(schema[tensor].name));
   }
-  return result;
 }
 
 }  // namespace sparsesync

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "delta/digests.h"
+#include "format/cut_sums.h"
 
 namespace sparsesync {
 
@@ -16,11 +17,12 @@ struct EncodeOptions {
   std::uint64_t bucket_bytes = kGrownBucketBytes;
   // For each tensor, whether its old values are lost, so that it goes whole. Empty for none.
   std::vector<bool> is_lost;
-  UndoLog* undo_log = nullptr;  // If `old` is a snapshot that is to move on to the weights.
-  std::uint64_t writer = 0;     // The rank.
+  UndoLog* undo_log = nullptr;       // If `old` is a snapshot that is to move on to the weights.
+  std::uint64_t writer = 0;          // The rank.
+  std::shared_ptr<const Cuts> cuts;  // Null without a split.
 };
 
-// What one or more ranks have encoded of a delta.
+// What one rank has encoded of a delta.
 struct EncodedShare {
   std::vector<PartSum> old_sums;  // Of the parts that were coded.
   std::vector<PartSum> new_sums;  // Of replicas too.
@@ -33,13 +35,15 @@ struct EncodeResult {
   Table table;
   std::uint64_t changed = 0;
   TensorDigests old_digests;  // As computed from the old values that were used.
+  std::optional<CutSums> cut_sums;
 };
 
 // Reads the weights once, and gives their buckets to `sink` on the calling thread.
 EncodedShare encode(Source& weights, const EncodeOptions& options, const BucketSink& sink,
                     CallContext& context);
 
-// Throws MismatchError unless the parts of `all` tile every tensor.
-EncodeResult make_table(EncodedShare all, const EncodeOptions& options);
+// Completes a table that has its digests and buckets. Throws MismatchError if a twin has turned out
+// to differ from its original.
+void finish_table(EncodeResult& result, std::vector<Twin> twins, const EncodeOptions& options);
 
 }  // namespace sparsesync

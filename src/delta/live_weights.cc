@@ -122,8 +122,9 @@ void LiveWeights::add_tied_sums(std::vector<PartSum>& sums) const {
 
 TensorDigests LiveWeights::add_up(std::span<const std::size_t> tensors,
                                   std::vector<PartSum> sums) const {
-  return has_partial_digests_ ? add_up_partially(TensorDigests(schema_->size(), kNoDigest), sums)
-                              : add_up_some(*schema_, tensors, std::move(sums));
+  return has_partial_digests_
+             ? add_up_partially(TensorDigests(schema_->size(), kNoDigest), sums)
+             : sparsesync::add_up(*schema_, tensors, std::move(sums), OnDoubt::kGiveNone);
 }
 
 }  // namespace sparsesync

@@ -59,7 +59,7 @@ class LiveWeights {
   [[nodiscard]] std::vector<PartSum> measure(CallContext& context) const;
   // Adds the sums of tied tensors under their second names, which are not read again.
   void add_tied_sums(std::vector<PartSum>& sums) const;
-  // The digests of `tensors`, from every rank's sums.
+  // The digests of `tensors`, from sums that no other rank adds to.
   [[nodiscard]] TensorDigests add_up(std::span<const std::size_t> tensors,
                                      std::vector<PartSum> sums) const;
 

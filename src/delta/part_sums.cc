@@ -11,14 +11,19 @@
 namespace sparsesync {
 namespace {
 
-// Calls on_doubt(part) for a part that is not known, or that differs from its replica.
-template <typename OnDoubt>
-TensorDigests add_up_tensors(const Schema& schema, std::span<const std::size_t> tensors,
-                             std::vector<PartSum>& parts, OnDoubt on_doubt) {
-  std::sort(parts.begin(), parts.end(), [](const PartSum& a, const PartSum& b) {
+void sort_by_block(std::vector<PartSum>& parts) {
+  const auto is_earlier = [](const PartSum& a, const PartSum& b) {
     return std::tie(a.tensor, a.box.offset, a.box.extent) <
            std::tie(b.tensor, b.box.offset, b.box.extent);
-  });
+  };
+  if (!std::ranges::is_sorted(parts, is_earlier)) std::ranges::sort(parts, is_earlier);
+}
+
+}  // namespace
+
+TensorDigests add_up(const Schema& schema, std::span<const std::size_t> tensors,
+                     std::vector<PartSum> parts, OnDoubt on_doubt) {
+  sort_by_block(parts);
   TensorDigests digests(schema.size(), kNoDigest);
   auto part = parts.begin();
   for (const std::size_t tensor : tensors) {
@@ -29,7 +34,10 @@ TensorDigests add_up_tensors(const Schema& schema, std::span<const std::size_t> 
     for (; part != parts.end() && part->tensor == tensor; ++part) {
       const bool is_replica = !boxes.empty() && *boxes.back() == part->box;
       if (!part->is_known || (is_replica && part->sum != std::prev(part)->sum)) {
-        on_doubt(*part);
+        if (on_doubt == OnDoubt::kThrow) {
+          fail<MismatchError>("two copies of {} of tensor {} differ. Pass one, or make them equal.",
+                              describe(part->box), quote(schema[tensor].name));
+        }
         is_known = false;
       }
       if (is_replica) continue;
@@ -41,8 +49,6 @@ TensorDigests add_up_tensors(const Schema& schema, std::span<const std::size_t> 
   }
   return digests;
 }
-
-}  // namespace
 
 std::vector<PartSum> sum_parts(const TensorMap& map, std::span<const Part> parts,
                                CallContext& context) {
@@ -67,22 +73,33 @@ std::vector<PartSum> sum_tensors(const TensorMap& map, std::span<const std::size
 }
 
 TensorDigests add_up(const Schema& schema, std::vector<PartSum> parts) {
-  return add_up_tensors(schema, schema.all(), parts, [&](const PartSum& part) {
-    fail<MismatchError>("two copies of {} of tensor {} differ. Pass one, or make them equal.",
-                        describe(part.box), quote(schema[part.tensor].name));
-  });
-}
-
-TensorDigests add_up_some(const Schema& schema, std::span<const std::size_t> tensors,
-                          std::vector<PartSum> parts) {
-  return add_up_tensors(schema, tensors, parts, [](const PartSum&) {});
+  return add_up(schema, schema.all(), std::move(parts), OnDoubt::kThrow);
 }
 
 TensorDigests add_up_partially(TensorDigests digests, std::span<const PartSum> parts) {
   std::map<std::size_t, Sum> totals;
   for (const PartSum& part : parts) totals[part.tensor] += part.sum;
   for (const auto& [tensor, total] : totals) digests[tensor] = tensor_digest(total);
+  for (const PartSum& part : parts) {
+    if (!part.is_known) digests[part.tensor] = kNoDigest;
+  }
   return digests;
+}
+
+std::vector<Sum> add_up_blocks(const Cuts& cuts, std::vector<PartSum> parts) {
+  sort_by_block(parts);
+  std::vector<Sum> sums(cuts.block_count());
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const PartSum& part = parts[i];
+    const CutGrid* grid = cuts.grid(part.tensor);
+    if (grid == nullptr ||
+        (i > 0 && parts[i - 1].tensor == part.tensor && parts[i - 1].box == part.box))
+      continue;
+    grid->for_each_piece(part.box, [&](std::size_t block, const Box&) {
+      sums[cuts.first_block(part.tensor) + block] += part.sum;
+    });
+  }
+  return sums;
 }
 
 }  // namespace sparsesync

@@ -25,7 +25,8 @@ PendingWrite::PendingWrite(std::shared_ptr<const LiveWeights> live, Patch patch,
     for (PartSum& part : std::exchange(replay.results, {})) {
       if (live_->overlaps(part.tensor)) {
         overlapping_.push_back(std::move(part));
-      } else if (!is_undoable() && patch_.changes_any(live_->map().shards(part.tensor))) {
+      } else if (!patch_.has_every_change() &&
+                 patch_.changes_any(live_->map().shards(part.tensor))) {
         replay.results.push_back(std::move(part));
       }
     }

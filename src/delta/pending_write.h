@@ -17,7 +17,7 @@ class PendingWrite {
     std::vector<PartSum> results;
   };
 
-  // `replays` are those that made the patch. What an incomplete one lacks is replayed again as it
+  // `replays` are those that made the patch. What it lacks is replayed again as it
   // is written.
   explicit PendingWrite(std::shared_ptr<const LiveWeights> live, Patch patch = {},
                         std::vector<Replay> replays = {});

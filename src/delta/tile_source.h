@@ -21,6 +21,7 @@ struct TileRequest {
   const TensorMap& live;
   std::vector<std::size_t> tensors;
   const TensorDigests* live_digests = nullptr;  // Null if they are unknown, or not to be used.
+  bool has_partial_digests = false;             // As in LiveOptions.
 };
 
 // Where the tiles of one version come from: a stream, a mirror or a delta file. Nothing that it

@@ -24,7 +24,8 @@ Patch empty_patch_for(const LiveWeights& live) {
 std::uint64_t least_patch_bytes(const Chain& chain, const Part& part, const TensorMap& live) {
   const std::size_t width = cell_bytes(live.schema()[part.tensor].dtype);
   const std::uint64_t dense = 2 * volume(part.box.extent) * width;
-  if (chain.starts[part.tensor].origin != Origin::kLive) return chain.is_copy_near ? 0 : dense;
+  const Origin origin = chain.starts[part.tensor].origin;
+  if (origin != Origin::kLive) return origin == Origin::kResult && chain.is_result_near ? 0 : dense;
   if (chain.starts[part.tensor].first_delta >= chain.deltas.size()) return 0;
   const auto likely = static_cast<std::uint64_t>(chain.changed_share * static_cast<double>(dense));
   // The changes of a split tensor may all be another rank's.
@@ -64,6 +65,12 @@ std::vector<Part> take_before(TilePlace end, std::span<Part>& rest, const Schema
   return taken;
 }
 
+// A part that does not fit the cuts has no digest to reach, but comes from a verified copy.
+bool is_part_right(const Chain& chain, std::size_t tensor, std::uint64_t reached) {
+  return chain.starts[tensor].origin == Origin::kResult ||
+         (!chain.partial_digests.empty() && reached == chain.partial_digests[tensor]);
+}
+
 double cells_in(std::span<const Part> parts) {
   std::uint64_t cells = 0;
   for (const Part& part : parts) cells += volume(part.box.extent);
@@ -84,7 +91,7 @@ UpdateBuilder::UpdateBuilder(std::shared_ptr<const LiveWeights> live, TileSource
     : live_(std::move(live)),
       source_(source),
       options_(std::move(options)),
-      pass_(live_->has_partial_digests() ? BuildPass::kReplay : options_.first_pass),
+      pass_(options_.first_pass),
       open_(live_->followed()),
       patch_(empty_patch_for(*live_)) {
   if (options_.expected && pass_ != BuildPass::kMeasure)
@@ -102,12 +109,12 @@ PassSums UpdateBuilder::run_pass(CallContext& context) {
 
 Chain UpdateBuilder::begin_pass(std::vector<std::size_t> tensors, CallContext& context) {
   const bool is_from_scratch = pass_ == BuildPass::kFromScratch;
-  // A partial digest that equals a whole one shows nothing: the rest of the tensor may be zeros.
-  const bool has_digests =
-      !is_from_scratch && !live_digests_.empty() && !live_->has_partial_digests();
+  const bool has_digests = !is_from_scratch && !live_digests_.empty();
   try {
     return source_.begin_pass(
-        {pass_, live_->map(), std::move(tensors), has_digests ? &live_digests_ : nullptr}, context);
+        {pass_, live_->map(), std::move(tensors), has_digests ? &live_digests_ : nullptr,
+         live_->has_partial_digests()},
+        context);
   } catch (const MismatchError&) {
     // That there is no anchor to start from is not what went wrong first.
     if (is_from_scratch) fail_wrong_result(*live_->schema(), open_);
@@ -117,9 +124,8 @@ Chain UpdateBuilder::begin_pass(std::vector<std::size_t> tensors, CallContext& c
 
 PassSums UpdateBuilder::replay(Chain chain, std::vector<Part> parts, CallContext& context) {
   live_->require_ties_hold(chain.digests);
-  std::uint64_t least_bytes = 0;
-  for (const Part& part : parts) least_bytes += least_patch_bytes(chain, part, live_->map());
-  patch_.expect(least_bytes);
+  plan_patch(chain, parts);
+
   std::vector<PartSum> live;
   for (Part& part : parts) {
     part.partner = live.size();
@@ -148,6 +154,21 @@ PassSums UpdateBuilder::replay(Chain chain, std::vector<Part> parts, CallContext
   return {std::move(live), std::move(result)};
 }
 
+void UpdateBuilder::plan_patch(const Chain& chain, std::span<const Part> parts) {
+  std::uint64_t least_bytes = 0;
+  bool is_first_load = !options_.expected;
+  for (const Part& part : parts) {
+    least_bytes += least_patch_bytes(chain, part, live_->map());
+    const Start start = chain.starts[part.tensor];
+    if (start.origin == Origin::kLive && start.first_delta < chain.deltas.size())
+      is_first_load = false;
+  }
+  if (options_.spill_folder && replays_.empty() && !is_first_load) {
+    patch_.spill_to(live_->target(), *options_.spill_folder);
+  }
+  patch_.expect(least_bytes);
+}
+
 // Drops what earlier passes made of tensors that are replayed again.
 void UpdateBuilder::forget(const std::vector<std::size_t>& tensors) {
   if (replays_.empty()) return;
@@ -163,25 +184,26 @@ void UpdateBuilder::forget(const std::vector<std::size_t>& tensors) {
   }
 }
 
-void UpdateBuilder::verify(PassSums all_ranks) {
-  const TensorDigests measured = live_->add_up(open_, std::move(all_ranks.live));
-  live_digests_.resize(measured.size());
-  for (const std::size_t tensor : open_) live_digests_[tensor] = measured[tensor];
+void UpdateBuilder::verify(const PassDigests& found) {
+  live_digests_.resize(found.live.size());
+  for (const std::size_t tensor : open_) live_digests_[tensor] = found.live[tensor];
   if (options_.expected && !options_.expected->matches(*live_, live_digests_))
     matches_expected_ = false;
-  if (all_ranks.result) close_reached(live_->add_up(open_, std::move(*all_ranks.result)));
+  if (found.result) close_reached(*found.result);
   is_done_ = pass_ == options_.last_pass || (pass_ != BuildPass::kMeasure && open_.empty());
   pass_ = static_cast<BuildPass>(static_cast<int>(pass_) + (is_done_ ? 0 : 1));
 }
 
-// Nothing says what digest a part of a tensor should have, so its source must have been verified.
 void UpdateBuilder::close_reached(const TensorDigests& reached) {
-  const TensorDigests& wanted = replays_.back().chain.digests;
+  const Chain& chain = replays_.back().chain;
+  const TensorDigests& wanted = chain.digests;
   if (reached_digests_.empty()) reached_digests_ = wanted;
   std::erase_if(open_, [&](std::size_t tensor) {
     reached_digests_[tensor] = reached[tensor];
-    return reached[tensor] == wanted[tensor] ||
-           (live_->has_partial_digests() && live_->map().is_split(tensor));
+    if (live_->has_partial_digests() && live_->map().is_split(tensor)) {
+      return is_part_right(chain, live_->map().first_name(tensor), reached[tensor]);
+    }
+    return reached[tensor] == wanted[tensor];
   });
 }
 
@@ -195,8 +217,15 @@ PendingWrite UpdateBuilder::finish() {
   return PendingWrite(live_, std::move(patch_), std::move(replays_));
 }
 
+PassDigests add_up_alone(PassSums sums, const UpdateBuilder& builder) {
+  PassDigests found{builder.live().add_up(builder.open_tensors(), std::move(sums.live))};
+  if (sums.result)
+    found.result = builder.live().add_up(builder.open_tensors(), std::move(*sums.result));
+  return found;
+}
+
 void run_passes(UpdateBuilder& builder, CallContext& context) {
-  while (!builder.is_done()) builder.verify(builder.run_pass(context));
+  while (!builder.is_done()) builder.verify(add_up_alone(builder.run_pass(context), builder));
 }
 
 PendingWrite build_update(Target& weights, const Chain& chain,

@@ -10,10 +10,16 @@
 
 namespace sparsesync {
 
-// The sums that one pass found, on one rank or on all.
+// The sums that one pass found on this rank.
 struct PassSums {
   std::vector<PartSum> live;
   std::optional<std::vector<PartSum>> result;  // Absent if it only measured.
+};
+
+// What the sums of all the ranks add up to.
+struct PassDigests {
+  TensorDigests live;
+  std::optional<TensorDigests> result;
 };
 
 struct BuildOptions {
@@ -21,6 +27,9 @@ struct BuildOptions {
   // To start with the replay is to trust the expected digests until that pass has checked them.
   BuildPass first_pass = BuildPass::kReplay;
   BuildPass last_pass = BuildPass::kReplay;
+  // Where a patch goes that passes its budget, so that the write has nothing to decode. Without it,
+  // and for a first load, the write replays the chain again.
+  std::optional<fs::path> spill_folder;
 };
 
 // For a version of a stream. A retry trusts nothing, and tries everything.
@@ -36,7 +45,10 @@ class UpdateBuilder {
 
   [[nodiscard]] bool is_done() const { return is_done_; }
   PassSums run_pass(CallContext& context);
-  void verify(PassSums all_ranks);
+  // The tensors that the pass was about, which have not reached their digests yet.
+  [[nodiscard]] const std::vector<std::size_t>& open_tensors() const { return open_; }
+  [[nodiscard]] const LiveWeights& live() const { return *live_; }
+  void verify(const PassDigests& found);
 
   // False once the weights are found not to hold the expected position, even if no update follows.
   [[nodiscard]] bool matches_expected() const { return matches_expected_; }
@@ -50,6 +62,7 @@ class UpdateBuilder {
  private:
   Chain begin_pass(std::vector<std::size_t> tensors, CallContext& context);
   PassSums replay(Chain chain, std::vector<Part> parts, CallContext& context);
+  void plan_patch(const Chain& chain, std::span<const Part> parts);
   void forget(const std::vector<std::size_t>& tensors);
   void close_reached(const TensorDigests& reached);
 
@@ -59,14 +72,16 @@ class UpdateBuilder {
   BuildPass pass_;
   bool is_done_ = false;
   bool matches_expected_ = true;
-  std::vector<std::size_t> open_;  // The tensors that have not reached their digests yet.
+  std::vector<std::size_t> open_;
   TensorDigests live_digests_;
   TensorDigests reached_digests_;
   Patch patch_;
   std::vector<PendingWrite::Replay> replays_;  // One for each pass.
 };
 
-// All the passes for weights that no other rank shares, where nothing is to be done between them.
+// For weights that no other rank shares.
+PassDigests add_up_alone(PassSums sums, const UpdateBuilder& builder);
+// All the passes for such weights, where nothing is to be done between them.
 void run_passes(UpdateBuilder& builder, CallContext& context);
 
 // The update that takes whole weights along a chain. Throws CorruptError if it leads elsewhere.

@@ -67,8 +67,12 @@ BucketRef ref_of_lone_bucket(Bytes bytes, const Schema& schema, std::string_view
 }
 
 BucketBuilder::BucketBuilder(const Schema& schema, std::uint64_t writer, std::uint64_t bucket_bytes,
-                             BucketSink sink)
-    : schema_(schema), writer_(writer), bucket_bytes_(bucket_bytes), sink_(std::move(sink)) {
+                             BucketSink sink, const Cuts* cuts)
+    : schema_(schema),
+      writer_(writer),
+      bucket_bytes_(bucket_bytes),
+      sink_(std::move(sink)),
+      cuts_(cuts) {
   // Growing would touch fresh pages twice over, which shows beside so fast a scan.
   chunks_.reserve(std::min(schema.dense_bytes(), kGrownBucketBytes));
 }
@@ -102,8 +106,21 @@ std::vector<BucketRef> BucketBuilder::finish() {
   return std::move(buckets_);
 }
 
+// What one rank of a split worker needs then lies together, and takes a single request.
+void BucketBuilder::order_runs_by_cut() {
+  std::ranges::stable_sort(runs_, {}, [&](const Run& run) {
+    const CutGrid* grid = cuts_->grid(run.tensor);
+    return grid != nullptr ? grid->place_of(run.box.value()) : -1;
+  });
+  Buffer ordered;
+  ordered.reserve(chunks_.size());
+  for (const Run& run : runs_) put_bytes(ordered, Bytes(chunks_).subspan(run.offset, run.bytes));
+  std::ranges::copy(ordered, chunks_.begin());
+}
+
 void BucketBuilder::flush() {
   if (runs_.empty()) return;
+  if (cuts_ != nullptr) order_runs_by_cut();
   BucketRef ref{.writer = writer_, .first_tensor = UINT64_MAX};
   Buffer directory(sizeof(std::uint64_t));
   put_varint(directory, runs_.size());

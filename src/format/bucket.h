@@ -7,6 +7,7 @@
 
 #include "format/table.h"
 #include "tensor/chunks.h"
+#include "tensor/cuts.h"
 
 // A bucket is a directory frame, and then a frame of the runs that it lists.
 namespace sparsesync {
@@ -48,7 +49,7 @@ inline constexpr std::uint64_t kGrownBucketBytes = 8 * limits::kMiB;
 class BucketBuilder {
  public:
   BucketBuilder(const Schema& schema, std::uint64_t writer, std::uint64_t bucket_bytes,
-                BucketSink sink);
+                BucketSink sink, const Cuts* cuts = nullptr);
 
   // The chunks of a part come together, and in order.
   void add(const Part& part, std::uint64_t tile, Bytes payload, std::uint64_t changed);
@@ -56,6 +57,7 @@ class BucketBuilder {
 
  private:
   [[nodiscard]] std::uint64_t limit_bytes() const;
+  void order_runs_by_cut();
   void flush();
 
   const Schema& schema_;
@@ -63,6 +65,7 @@ class BucketBuilder {
   std::uint64_t bucket_bytes_;
   std::uint64_t flushed_bytes_ = 0;
   BucketSink sink_;
+  const Cuts* cuts_;
   std::vector<BucketRef> buckets_;
   std::vector<Run> runs_;
   Buffer chunks_;

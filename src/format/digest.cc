@@ -1,5 +1,7 @@
 #include "format/digest.h"
 
+#include <algorithm>
+
 #include "base/wire.h"
 #include "format/table.h"
 #include "tensor/dtype.h"
@@ -38,11 +40,14 @@ Sum BoxSums::of_cells(Bytes cells, CachePrefetch& ahead) const {
 Sum BoxSums::of_changes(const Changes& changes) const {
   if (changes.count == 0) return {};
   std::span<const std::uint32_t> positions = changes.positions();
-  std::vector<std::uint32_t> spread;
+  thread_local std::vector<std::int64_t> offsets;
+  thread_local std::vector<std::uint32_t> spread;
   if (!is_range()) {
-    for (const std::uint32_t position : positions) {
-      spread.push_back(static_cast<std::uint32_t>(where_.offset_of(position) - where_.start()));
-    }
+    where_.offsets_of(positions, offsets);
+    spread.resize(offsets.size());
+    std::ranges::transform(offsets, spread.begin(), [&](std::int64_t offset) {
+      return static_cast<std::uint32_t>(offset - where_.start());
+    });
     positions = spread;
   }
   return kernels::sum_changes(cell_bytes_, positions, changes.old_bits.data(),

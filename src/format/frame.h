@@ -24,6 +24,8 @@ enum class FrameKind : std::uint8_t {
   kFileList = 'L',
   kFile = 'F',
   kJournal = 'J',
+  kCuts = 'C',
+  kBlockSums = 'B',
 };
 
 struct Frame {

@@ -44,6 +44,10 @@ std::string bucket(const Attempt& attempt, std::uint64_t writer, std::uint64_t n
   return fmt::format("{}{}.{}", prefix_of(attempt), writer, number);
 }
 
+std::string cuts(const Attempt& attempt) {
+  return bucket(attempt, UINT32_MAX, 0);
+}
+
 std::vector<std::string> buckets(const Attempt& attempt, const Table& table) {
   std::map<std::uint64_t, std::uint64_t> counts;
   std::vector<std::string> all;

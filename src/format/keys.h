@@ -25,6 +25,8 @@ std::optional<std::uint64_t> number_in(std::string_view folder, std::string_view
 std::string meta(const MetaRef& ref);
 
 std::string table(const Attempt& attempt);
+// It has the form of a bucket's key, so that relays and retention of every release know it.
+std::string cuts(const Attempt& attempt);
 // `number` counts one writer's buckets, so that writers need not agree on names.
 std::string bucket(const Attempt& attempt, std::uint64_t writer, std::uint64_t number);
 // In the table's order.

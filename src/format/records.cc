@@ -95,6 +95,7 @@ Buffer make_record(const Manifest& manifest) {
                  {"root", manifest.root},
                  {"replay_bytes", manifest.replay_bytes}};
   if (manifest.side_files) object["side_files"] = to_json(*manifest.side_files);
+  if (manifest.cuts) object["cuts"] = to_json(*manifest.cuts);
   return make_json_frame(FrameKind::kManifest, object);
 }
 
@@ -118,6 +119,7 @@ Manifest parse_manifest(Bytes frame, std::uint64_t version, std::string_view wha
   if (fields.has("side_files")) {
     manifest.side_files = take_meta_ref(fields.object("side_files"), what);
   }
+  if (fields.has("cuts")) manifest.cuts = take_meta_ref(fields.object("cuts"), what);
   if (manifest.root > version ||
       (manifest.kind == VersionKind::kDelta) == (manifest.root == version)) {
     fail_damaged(what, "its kind does not go with its root");

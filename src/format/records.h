@@ -63,6 +63,8 @@ struct Manifest {
   // Of the stored frame.
   std::uint64_t checksum = 0;
   std::uint64_t frame_bytes = 0;
+
+  std::optional<MetaRef> cuts;  // If it was published with a split. The object lies with its data.
 };
 using ManifestPtr = std::shared_ptr<const Manifest>;
 

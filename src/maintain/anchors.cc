@@ -89,6 +89,13 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest,
   return data.bytes;
 }
 
+std::shared_ptr<const Cuts> cuts_for_anchor(StreamReader& reader, const Manifest& manifest,
+                                            const Deadline& deadline) {
+  std::shared_ptr<const CutSums> sums;
+  catch_damage([&] { sums = reader.cut_sums(manifest, deadline); });
+  return sums ? sums->cuts : nullptr;
+}
+
 std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call) {
   StreamReader& reader = client.reader();
   const Deadline& deadline = call.deadline;
@@ -107,6 +114,7 @@ std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, G
   }
   const DigestedWeights weights =
       result_of(with_retries(deadline, [&](bool) { return client.fetch_all(manifest, call); }));
+  options.upload.cuts = cuts_for_anchor(reader, *manifest, deadline);
   const std::uint64_t bytes = write_anchor(reader, *manifest, weights, options, call);
   write_index(reader.store(), reader.require_head(deadline)->version, deadline);
   return bytes;

@@ -26,6 +26,10 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest,
                            const DigestedWeights& weights, const AnchorOptions& options,
                            GroupCall& call);
 
+// The version's own. Null if it has none or has lost them, since an anchor serves without.
+std::shared_ptr<const Cuts> cuts_for_anchor(StreamReader& reader, const Manifest& manifest,
+                                            const Deadline& deadline);
+
 // Verifies the version's anchor, or builds one from the stream. Returns the bytes that it added.
 std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call);
 

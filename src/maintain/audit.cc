@@ -72,6 +72,7 @@ class Auditor {
   }
 
   void check_data(const ManifestPtr& manifest) {
+    reader_.cut_sums(*manifest, context_.deadline);
     if (manifest->kind != VersionKind::kDelta) weights_.reset();
     if (manifest->kind == VersionKind::kAnchor) return check_anchor(*manifest, manifest->data);
     auto payloads = download(client_.fetcher(), *manifest, manifest->data, {}, context_.deadline);

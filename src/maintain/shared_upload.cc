@@ -11,7 +11,8 @@ EncodeResult encode_into(Upload& upload, const DigestedWeights& weights, const D
                                  ? find_equal_twins(weights.map(), weights.digests(), call)
                                  : options.assignment->twins(weights.schema(), weights.digests()),
                     .profile = options.profile,
-                    .bucket_bytes = options.bucket_bytes};
+                    .bucket_bytes = options.bucket_bytes,
+                    .cuts = options.cuts};
   if (old != nullptr) {
     how.old = &old->map();
     how.old_digests = &old->digests();

@@ -12,6 +12,7 @@ struct UploadOptions {
   Profile profile = Profile::kSmallest;
   std::uint64_t bucket_bytes = kGrowingBuckets;
   const ShardAssignment* assignment = nullptr;  // Of the weights. A group needs it.
+  std::shared_ptr<const Cuts> cuts;
 };
 
 // Encodes weights into the upload, against `old` or else as an anchor. Throws CorruptError unless

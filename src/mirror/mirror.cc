@@ -167,7 +167,7 @@ void Mirror::rebuild(ChainSource& source, const Schema& schema, const SideFiles&
                      CallContext& context) {
   // PEFT and vLLM look for an adapter in one file of that name.
   const bool is_adapter = files.contains("adapter_config.json") && !files.contains("config.json");
-  Split split = split_by_size(schema, is_adapter ? UINT64_MAX : kFileBytes);
+  FileSplit split = split_by_size(schema, is_adapter ? UINT64_MAX : kFileBytes);
   if (is_adapter) split.files[0].first = kAdapterFileName;
   DraftCheckpoint draft(std::move(split), source, schema, private_folder_, context);
   const std::vector<std::string> names = draft.split().names();

@@ -177,13 +177,13 @@ bool MirrorSync::patch(const ManifestPtr& target, bool is_retry, CallContext& co
   }
   const std::shared_ptr<const Schema> schema = client_.reader().schema(*target, context.deadline);
   if (TensorMap(*weights, *schema).differences().any()) return false;
-  StreamTiles tiles(client_, target, is_retry);
+  StreamTiles tiles(client_, target, {is_retry});
   UpdateBuilder builder(std::make_shared<LiveWeights>(
                             *weights, schema, LiveOptions{.patch_bytes = options_.patch_bytes}),
                         tiles,
                         build_options_for(*target, claimed(*target, context.deadline), is_retry));
   while (!builder.is_done()) {
-    builder.verify(builder.run_pass(context));
+    builder.verify(add_up_alone(builder.run_pass(context), builder));
     if (!builder.matches_expected()) mirror_->drop_claim();
   }
   PendingWrite write = builder.finish();

@@ -5,8 +5,8 @@
 
 namespace sparsesync {
 
-// The tiles of a version, from a mirror that is brought to it. That serves ranks which split
-// tensors, since they cannot decode a chunk of which they hold only a part.
+// The tiles of a version, from a mirror that is brought to it. That serves ranks whose blocks do
+// not fit the cuts, since they cannot decode a chunk of which they hold only a part.
 class MirrorTiles final : public TileSource {
  public:
   // `wanted` is the version. `is_near` tells that the live weights hold one close to it.

@@ -19,13 +19,16 @@ PublishFacts facts_of(const PendingVersion& version, const ManifestPtr& tip) {
   return facts;
 }
 
-EncodeResult without_buckets(const DigestedWeights& weights, std::optional<Hash128> from,
-                             Profile profile) {
-  return {{profile, from, weights.digest(), weights.digests()}};
+EncodeResult without_buckets(const PendingVersion& version, std::optional<Hash128> from,
+                             Profile profile, GroupCall& call) {
+  const DigestedWeights& weights = *version.weights;
+  EncodeResult result{{profile, from, weights.digest(), weights.digests()}};
+  if (version.cuts) result.cut_sums = sum_blocks_together(weights.map(), version.cuts, call);
+  return result;
 }
 
 UploadOptions upload_options(const PendingVersion& version, const PublisherOptions& options) {
-  return {options.profile, options.bucket_bytes, version.assignment.get()};
+  return {options.profile, options.bucket_bytes, version.assignment.get(), version.cuts};
 }
 
 }  // namespace
@@ -152,9 +155,9 @@ EncodeResult Committer::upload(PublishPlan plan, const PendingVersion& version, 
       for (const SharedBytes& bucket : version.delta->buckets) upload_->add_bucket(bucket);
       return *version.delta;
     case PublishPlan::kUnchanged:
-      return without_buckets(*version.weights, version.weights->digest(), options_.profile);
+      return without_buckets(version, version.weights->digest(), options_.profile, call);
     case PublishPlan::kBase:
-      return without_buckets(*version.weights, std::nullopt, options_.profile);
+      return without_buckets(version, std::nullopt, options_.profile, call);
     case PublishPlan::kAbandon:
       fail<StoreError>("this version was encoded against one that failed. Publish again.");
     case PublishPlan::kRebase:
@@ -202,6 +205,8 @@ Manifest Committer::finish_upload(const PendingVersion& version, const EncodeRes
                                   const Schema& tensors, const Deadline& deadline) {
   const bool is_delta = encoded.table.from.has_value();
   const bool is_base = version.kind == VersionKind::kBase;
+  std::optional<MetaRef> cuts;
+  if (encoded.cut_sums) cuts = upload_->add_cuts(*encoded.cut_sums);
   return {.digest = to_hex(encoded.table.to),
           .metadata = version.metadata,
           .schema = is_delta ? tip_->schema : upload_schema(reader_.store(), tensors, deadline),
@@ -210,7 +215,8 @@ Manifest Committer::finish_upload(const PendingVersion& version, const EncodeRes
                   : is_base ? VersionKind::kBase
                             : VersionKind::kAnchor,
           .data = upload_->finish(encoded.table, deadline),
-          .changed = encoded.changed};
+          .changed = encoded.changed,
+          .cuts = std::move(cuts)};
 }
 
 std::optional<MetaRef> Committer::upload_owed_files(bool starts_afresh, const Deadline& deadline) {
@@ -225,7 +231,8 @@ std::optional<MetaRef> Committer::upload_owed_files(bool starts_afresh, const De
 // The version is committed, so a failure here is only a warning.
 void Committer::maintain(const PendingVersion& version, Report& report, GroupCall& call) {
   const UploadOptions options{.bucket_bytes = options_.bucket_bytes,
-                              .assignment = version.assignment.get()};
+                              .assignment = version.assignment.get(),
+                              .cuts = version.cuts};
   report.warning = version.warning;
   try {
     call.ranks.all_or_none([&] {

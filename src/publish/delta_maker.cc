@@ -1,6 +1,7 @@
 #include "publish/delta_maker.h"
 
 #include "base/fail.h"
+#include "delta/split.h"
 #include "publish/tracked_sources.h"
 #include "publish/tracker_access.h"
 #include "ranks/totals.h"
@@ -33,6 +34,7 @@ void DeltaMaker::release_tracker() {
 
 void DeltaMaker::learn_base(const Source& base) {
   base_schema_ = Schema::of(base.shards());
+  cuts_ = choose_cuts(options_.split, *base_schema_);
   if (!honours_dtype(*base_schema_)) {
     fail<MismatchError>(
         "dtype asks for {0}, but a base sets the dtypes, and this one has no {0} tensor. Leave out "
@@ -55,7 +57,7 @@ void DeltaMaker::read_base(Source& base, GroupCall& call) {
   expected.wording = {"this rank's base", "the others'", "Give every rank the same base."};
   require_whole_model(expected);
   view_in_place(base, expected, {*base_schema_});
-  baseline_->set_digests(digest_together(baseline_->map(), base_schema_->all(), call));
+  baseline_->set_digests(digest_together(baseline_->map(), base_schema_->all(), nullptr, call));
 }
 
 std::shared_ptr<Snapshot> DeltaMaker::make_snapshot() const {
@@ -140,13 +142,14 @@ void DeltaMaker::start_from(Source& weights, const Schema* stream, bool is_full,
   const std::shared_ptr<Snapshot> snapshot = log_ == nullptr ? make_snapshot() : nullptr;
   ModelDigests model = schema != nullptr ? digest_together(weights, expected, snapshot.get(), call)
                                          : digest_weights(weights, call, choice, snapshot.get());
+  cuts_ = choose_cuts(options_.split, model.schema);
   if (snapshot) {
     baseline_ = std::make_shared<DigestedWeights>(snapshot, std::move(model), coverage_);
     snapshot_ = snapshot;
     return;
   }
   view_in_place(weights, expected, std::move(model));
-  log_->follow(&baseline_->map(), expected.casting);
+  log_->follow(&baseline_->map(), expected.casting, cuts_);
   log_->missed.clear();
 }
 
@@ -171,7 +174,8 @@ std::optional<EncodedDelta> DeltaMaker::make_delta(Source& weights, const KeptBu
   baseline_->set_digests(delta.table.digests);
   if (was_sound) return delta;
   undos_.clear();
-  baseline_->set_digests(digest_together(baseline_->map(), baseline_->schema().all(), call));
+  baseline_->set_digests(
+      digest_together(baseline_->map(), baseline_->schema().all(), nullptr, call));
   return std::nullopt;
 }
 
@@ -180,6 +184,7 @@ EncodedDelta DeltaMaker::encode_change(Source& weights, EncodeOptions how,
   how.expected = expect(&baseline_->schema());
   how.old_digests = &baseline_->digests();
   how.profile = options_.profile;
+  how.cuts = cuts_;
   how.bucket_bytes = options_.bucket_bytes;
   if (assignment_) how.twins = assignment_->twins(baseline_->schema(), baseline_->digests());
   std::vector<SharedBytes> buckets;
@@ -215,7 +220,7 @@ EncodedDelta DeltaMaker::encode_tracked(Source& weights, const KeptBucketSink& s
   for (const std::size_t tensor : suspects_) put_varint(listed, tensor);
   // A rank that timed out in the last call has an older list.
   if (call.ranks.agrees(std::move(listed)) && !suspects_.empty()) {
-    find_lost(digest_together(old, suspects_, call), suspects_);
+    find_lost(digest_together(old, suspects_, cuts_.get(), call), suspects_);
   }
   EncodedDelta delta = encode_change(weights, how, sink, call);
   if (find_lost(delta.old_digests, schema.all())) {
@@ -258,7 +263,7 @@ void DeltaMaker::clear() {
   suspects_.clear();
   snapshot_.reset();
   baseline_.reset();
-  if (log_ != nullptr) log_->follow(nullptr, Casting::kNone);
+  if (log_ != nullptr) log_->follow(nullptr, Casting::kNone, nullptr);
 }
 
 }  // namespace sparsesync

@@ -29,6 +29,8 @@ class DeltaMaker {
   [[nodiscard]] const std::shared_ptr<const ShardAssignment>& assignment() const {
     return assignment_;
   }
+  // Of the baseline. Null without a split.
+  [[nodiscard]] const std::shared_ptr<const Cuts>& cuts() const { return cuts_; }
   [[nodiscard]] bool has_snapshot() const { return snapshot_ != nullptr; }
 
   // Learns the dtypes of a base without reading its weights.
@@ -85,6 +87,7 @@ class DeltaMaker {
   std::shared_ptr<const ShardAssignment> assignment_;  // Null for a lone rank with a snapshot.
   std::shared_ptr<DigestedWeights> baseline_;
   std::shared_ptr<Snapshot> snapshot_;  // That the baseline reads, if it reads one.
+  std::shared_ptr<const Cuts> cuts_;
   std::deque<Undo> undos_;
   std::vector<std::size_t> suspects_;  // The tensors that the tracker missed last time.
 };

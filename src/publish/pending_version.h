@@ -32,6 +32,7 @@ struct PendingVersion {
   Seconds encode_time{0};
   DeviceUse device_use;  // Before its commit.
   std::string warning;
+  std::shared_ptr<const Cuts> cuts;  // Null without a split.
 };
 
 }  // namespace sparsesync

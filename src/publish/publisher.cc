@@ -7,6 +7,7 @@
 #include "base/waiting.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/side_files.h"
+#include "delta/split.h"
 #include "publish/committer.h"
 #include "publish/delta_maker.h"
 #include "publish/upload_queue.h"
@@ -20,6 +21,7 @@ PublisherOptions checked(PublisherOptions options) {
   require_thread_count(options.threads);
   if (options.keep) require_valid_keep(*options.keep);
   require_cast_dtype(options.dtype);
+  require_valid_split(options.split);
   if (options.bucket_bytes != kGrowingBuckets &&
       (options.bucket_bytes < limits::kSmallestBucketBytes ||
        options.bucket_bytes > limits::kBucketBytes)) {
@@ -40,10 +42,12 @@ PublisherOptions checked(PublisherOptions options) {
 // What the ranks must have in common.
 std::string describe_opening(const PublisherOptions& options) {
   return fmt::format(
-      "open a publisher (base: {}, upload_base: {}, dtype: {}, profile: {}, tracker: {})",
+      "open a publisher (base: {}, upload_base: {}, dtype: {}, profile: {}, tracker: {}, split: "
+      "{})",
       options.base.has_value(), options.upload_base,
       options.dtype ? dtype_name(*options.dtype) : "none",
-      options.profile == Profile::kSmallest ? "smallest" : "sliceable", options.tracker != nullptr);
+      options.profile == Profile::kSmallest ? "smallest" : "sliceable", options.tracker != nullptr,
+      describe(options.split));
 }
 
 // It may be the first version's model or the newest's, since a full version can change the shapes.
@@ -230,6 +234,7 @@ class Publisher::Impl {
   Report commit_now(PendingVersion version, GroupCall& call) {
     version.weights = maker_.baseline();
     version.assignment = maker_.assignment();
+    version.cuts = maker_.cuts();
     Report report = committer_->commit(version, call);
     maker_.forget_all_but(0);
     return report;
@@ -245,6 +250,7 @@ class Publisher::Impl {
     }
     if (needs_weights) version.weights = maker_.baseline();
     version.assignment = maker_.assignment();
+    version.cuts = maker_.cuts();
     does_upload_read_snapshot_ = needs_weights;
     return [this, pending = std::make_shared<PendingVersion>(std::move(version))] {
       GroupCall background = start_call({});

@@ -25,13 +25,21 @@ class TrackedCast {
     for (std::size_t origin = 0; origin < master.shards().size(); ++origin) {
       for (const Part& part : destinations_of(master.shards()[origin])) {
         if (!written_.insert(job_.memory_of(part.shard)).second) continue;
-        parts.push_back({part.tensor, part.box, part.shard, false, origin});
+        add_pieces({part.tensor, part.box, part.shard, false, origin}, parts);
       }
     }
     cast_parts(job_, parts, context);
   }
 
  private:
+  // The working weights number their tensors in another way than the log does.
+  void add_pieces(const Part& part, std::vector<Part>& parts) const {
+    const auto noted = job_.noted_as.find(job_.memory_of(part.shard));
+    if (noted == job_.noted_as.end()) return parts.push_back(part);
+    for (Part& piece : cut_parts({{noted->second, part.box}}, job_.log.scope()->cuts.get())) {
+      parts.push_back({part.tensor, std::move(piece.box), part.shard, false, part.partner});
+    }
+  }
   [[nodiscard]] std::span<const Part> destinations_of(const ShardInfo& origin) const {
     const std::size_t tensor = schema_.find(checkpoint_name(origin.name)).value_or(SIZE_MAX);
     const auto [first, last] =

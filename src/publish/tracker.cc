@@ -83,7 +83,7 @@ class Tracker::Impl {
           "a step reads the weights twice, so they cannot come from an iterator.");
     }
     choose_names(weights, log.scope()->schema);
-    return log.scope()->parts_of(weights.shards());
+    return cut_parts(log.scope()->parts_of(weights.shards()), log.scope()->cuts.get());
   }
 
   int threads_;

@@ -14,6 +14,12 @@ namespace {
 // For telling the others of a call that has to end now.
 constexpr Seconds kPartingTime{0.5};
 
+std::vector<Buffer> for_all(Buffer message) {
+  std::vector<Buffer> messages;
+  messages.push_back(std::move(message));
+  return messages;
+}
+
 }  // namespace
 
 Collective::Collective(std::shared_ptr<Group> group, const Deadline& deadline)
@@ -27,11 +33,12 @@ Collective::Collective(std::shared_ptr<Group> group, const Deadline& deadline)
 }
 
 // The tag goes last, so that taking it off moves nothing.
-std::vector<Buffer> Collective::exchange(Tag tag, Buffer message, const Deadline& deadline) {
+std::vector<Buffer> Collective::exchange(Tag tag, std::vector<Buffer> messages,
+                                         const Deadline& deadline) {
   if (broken_) std::rethrow_exception(broken_);
-  message.push_back(static_cast<std::uint8_t>(tag));
+  for (Buffer& message : messages) message.push_back(static_cast<std::uint8_t>(tag));
   try {
-    std::vector<Buffer> messages = group_->all_gather(std::move(message), deadline.for_waiting());
+    messages = group_->all_to_all(std::move(messages), deadline.for_waiting());
     if (std::ssize(messages) != size_ || std::ranges::count(messages, Buffer()) > 0) {
       fail<StoreError>("the group lost a message. Let nothing else use it.");
     }
@@ -52,7 +59,7 @@ void Collective::begin_call(std::string_view call, std::uint64_t number) {
   std::vector<Buffer> messages;
   const auto all_say = [&](Tag tag, Buffer message) {
     deadline_.check("waiting for the other ranks");
-    messages = exchange(tag, std::move(message), deadline_);
+    messages = exchange(tag, for_all(std::move(message)), deadline_);
     return std::ranges::all_of(messages, [&](const Buffer& one) { return Tag{one.back()} == tag; });
   };
   std::vector<std::string_view> calls;
@@ -82,7 +89,7 @@ void Collective::all_or_none(const std::function<void()>& act) {
   ++depth_;
   try {
     act();
-    exchange_in_step(Tag::kEnd, {});
+    exchange_in_step(Tag::kEnd, for_all({}));
   } catch (...) {
     if (!heard_ && !broken_) tell_of(std::current_exception());
     heard_ = nullptr;
@@ -109,7 +116,7 @@ void Collective::tell_of(const std::exception_ptr& failure) {
   Buffer message{depth_, static_cast<std::uint8_t>(kind.value_or(ErrorKind::kStore))};
   put_sized(message, bytes_of(text));
   try {
-    note_failures(exchange(Tag::kFailure, std::move(message),
+    note_failures(exchange(Tag::kFailure, for_all(std::move(message)),
                            must_end ? deadline_.afterwards(kPartingTime) : deadline_));
   } catch (...) {
     // This rank's own failure is the one to report.
@@ -133,8 +140,8 @@ void Collective::note_failures(const std::vector<Buffer>& messages) {
   }
 }
 
-std::vector<Buffer> Collective::exchange_in_step(Tag tag, Buffer message) {
-  std::vector<Buffer> messages = exchange(tag, std::move(message), deadline_);
+std::vector<Buffer> Collective::exchange_in_step(Tag tag, std::vector<Buffer> messages) {
+  messages = exchange(tag, std::move(messages), deadline_);
   note_failures(messages);
   for (Buffer& one : messages) {
     if (Tag{one.back()} != tag && !heard_ && !broken_) {
@@ -148,10 +155,12 @@ std::vector<Buffer> Collective::exchange_in_step(Tag tag, Buffer message) {
 }
 
 std::vector<Buffer> Collective::gather(Buffer message) {
-  if (!is_alone()) return exchange_in_step(Tag::kData, std::move(message));
-  std::vector<Buffer> messages;
-  messages.push_back(std::move(message));
-  return messages;
+  return deal(for_all(std::move(message)));
+}
+
+std::vector<Buffer> Collective::deal(std::vector<Buffer> messages) {
+  if (is_alone()) return messages;
+  return exchange_in_step(Tag::kData, std::move(messages));
 }
 
 Buffer Collective::broadcast(Buffer message) {

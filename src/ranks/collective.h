@@ -24,6 +24,7 @@ class Collective {
   Collective(std::shared_ptr<Group> group, const Deadline& deadline);
 
   [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool leads() const { return rank_ == 0; }
   [[nodiscard]] bool is_alone() const { return size_ == 1; }
   [[nodiscard]] Coverage coverage() const {
@@ -40,6 +41,8 @@ class Collective {
   void all_or_none(const std::function<void()>& act);
 
   std::vector<Buffer> gather(Buffer message);
+  // Sends each rank its own message, and returns what each sent to this one.
+  std::vector<Buffer> deal(std::vector<Buffer> messages);
   // Every rank gets what the leader gave.
   Buffer broadcast(Buffer message);
   std::uint64_t broadcast(std::uint64_t number);
@@ -50,8 +53,8 @@ class Collective {
  private:
   enum class Tag : std::uint8_t { kHello, kCall, kData, kEnd, kFailure };
 
-  std::vector<Buffer> exchange(Tag tag, Buffer message, const Deadline& deadline);
-  std::vector<Buffer> exchange_in_step(Tag tag, Buffer message);
+  std::vector<Buffer> exchange(Tag tag, std::vector<Buffer> messages, const Deadline& deadline);
+  std::vector<Buffer> exchange_in_step(Tag tag, std::vector<Buffer> messages);
   void tell_of(const std::exception_ptr& failure);
   void note_failures(const std::vector<Buffer>& messages);
 

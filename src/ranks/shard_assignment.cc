@@ -2,94 +2,112 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "base/fail.h"
+#include "base/hash.h"
 #include "delta/twins.h"
 #include "tensor/box.h"
 
 namespace sparsesync {
 namespace {
 
-// A rank's own schema, and then its shards.
-Buffer list_shards(const std::vector<ShardInfo>& shards) {
+// No rank sees every rank's shards. Each tensor has a registrar, which its name chooses. That rank
+// checks the tensor's blocks, and tells each holder who else has them.
+std::size_t registrar_of(const ShardInfo& shard, std::size_t ranks) {
+  return hash64(bytes_of(checkpoint_name(shard.name))) % ranks;
+}
+
+ShardInfo whole_shard(const TensorSpec& spec) {
+  return {spec.name, spec.dtype, spec.shape, whole_box(cell_shape(spec.dtype, spec.shape))};
+}
+
+// The schema of some shards, and then for each its tensor, its box, and the name of its memory.
+Buffer list_shards(const std::vector<ShardInfo>& all, std::span<const std::size_t> chosen) {
+  std::vector<ShardInfo> shards;
+  for (const std::size_t shard : chosen) shards.push_back(all[shard]);
   const Schema schema = Schema::of(shards);
-  const auto place = [&](std::size_t shard) {
-    return schema.find(checkpoint_name(shards[shard].name)).value();
-  };
   Buffer out;
   put_schema(out, schema);
-  for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-    put_varint(out, place(shard));
-    put_box(out, shards[shard].box);
-    put_varint(out, place(shards[shard].tied_to.value_or(shard)));
+  for (const ShardInfo& shard : shards) {
+    put_varint(out, schema.find(checkpoint_name(shard.name)).value());
+    put_box(out, shard.box);
+    put_sized(out, bytes_of(shard.tied_to ? checkpoint_name(all[*shard.tied_to].name) : ""));
   }
   return out;
 }
 
-class BlockHolders {
+// Which ranks hold a shard's block. A shard that is empty, or repeats one of its rank, has none.
+struct Holders {
+  std::uint64_t count = 0;
+  std::uint64_t place = 0;  // Of this rank among them.
+  std::uint64_t hash = 0;   // Of their numbers.
+};
+
+class Registrar {
  public:
   void add_rank(Bytes listing) {
     WireReader reader(listing, kRankMessage);
     const Schema schema = take_schema(reader);
-    const auto take_tensor = [&]() -> const TensorSpec& {
+    const std::size_t rank = answers_.size();
+    for (std::vector<Holders>& answers = answers_.emplace_back(); !reader.at_end();) {
       const std::uint64_t tensor = reader.varint();
       if (tensor >= schema.size()) reader.reject("it names an unknown tensor");
-      return schema[tensor];
-    };
-    std::size_t shard = 0;
-    for (; !reader.at_end(); ++shard) {
-      const TensorSpec& spec = take_tensor();
-      const ShardInfo whole{spec.name, spec.dtype, spec.shape,
-                            whole_box(cell_shape(spec.dtype, spec.shape))};
-      Entry& entry = entries_.try_emplace(spec.name, Entry{whole}).first->second;
+      const ShardInfo whole = whole_shard(schema[tensor]);
+      Entry& entry = entries_.try_emplace(whole.name, Entry{whole}).first->second;
       require_same_tensor(entry.whole, whole);
       Box box = take_box(reader, whole.box);
-      const std::string& memory = take_tensor().name;
-      if (volume(box.extent) == 0 && volume(spec.shape) != 0) continue;
+      const std::string_view memory = text_of(reader.sized());
+      answers.emplace_back();
+      if (volume(box.extent) == 0 && volume(whole.shape) != 0) continue;
       if (entry.blocks.empty()) entry.memory = memory;
-      if (entry.memory != memory) entry.memory = spec.name;
-      entry.blocks[{std::move(box.offset), std::move(box.extent)}].push_back(
-          {loads_.size(), shard});
+      if (entry.memory != memory) entry.memory.clear();
+      entry.blocks[{std::move(box.offset), std::move(box.extent)}].emplace(rank,
+                                                                           answers.size() - 1);
     }
-    shard_counts_.push_back(shard);
-    loads_.push_back(0);
   }
 
-  ShardAssignment assign(std::size_t rank) {
-    ShardAssignment assignment{.is_replica = std::vector<bool>(shard_counts_[rank], true)};
-    std::map<std::string_view, std::size_t> places;
+  // For each rank, the holders of each shard that it listed.
+  std::vector<Buffer> answer() {
     for (const auto& [name, entry] : entries_) {
       require_tiled(entry);
-      places.emplace(name, places.size());
-      assignment.tensors.push_back(entry.whole);
-    }
-    for (const auto& [name, entry] : entries_) {
-      const bool is_tied = entry.memory != name && entries_.at(entry.memory).memory == entry.memory;
-      if (is_tied) assignment.tensors[places[name]].tied_to = places[entry.memory];
-    }
-    // Blocks that leave no choice go first, and the replicated ones then even out the loads.
-    for (const bool is_replicated : {false, true}) {
-      for (const auto& [name, entry] : entries_) {
-        for (const auto& [box, holders] : entry.blocks) {
-          if ((holders.size() > 1) != is_replicated) continue;
-          const Holder owner = least_loaded(holders);
-          loads_[owner.rank] += volume(box.second) * cell_bytes(entry.whole.dtype);
-          if (owner.rank == rank) assignment.is_replica[owner.shard] = false;
+      for (const auto& [box, shards] : entry.blocks) {
+        Buffer ranks;
+        for (const auto& holder : shards) put_varint(ranks, holder.first);
+        Holders holders{shards.size(), 0, hash64(ranks)};
+        for (const auto& [rank, shard] : shards) {
+          answers_[rank][shard] = holders;
+          ++holders.place;
         }
       }
     }
-    return assignment;
+    std::vector<Buffer> messages(answers_.size());
+    for (std::size_t rank = 0; rank < messages.size(); ++rank) {
+      for (const Holders& holders : answers_[rank]) {
+        put_varint(messages[rank], holders.count);
+        if (holders.count < 2) continue;
+        put_varint(messages[rank], holders.place);
+        put_fixed(messages[rank], holders.hash);
+      }
+    }
+    return messages;
+  }
+
+  // Their schema, and the name of the memory that all of each one's shards share.
+  void put_tensors(Buffer& out) const {
+    std::vector<TensorSpec> specs;
+    for (const auto& [name, entry] : entries_)
+      specs.push_back({name, entry.whole.dtype, entry.whole.shape});
+    put_schema(out, Schema(std::move(specs)));
+    for (const auto& entry : entries_) put_sized(out, bytes_of(entry.second.memory));
   }
 
  private:
-  struct Holder {
-    std::size_t rank = 0;
-    std::size_t shard = 0;
-  };
   struct Entry {
     ShardInfo whole;
-    std::string memory;  // The tensor whose memory every shard shares, which is mostly itself.
-    std::map<std::pair<Shape, Shape>, std::vector<Holder>> blocks;
+    std::string memory;  // Empty if it is the tensor's own.
+    // For each block, from each rank that has it to its first shard there.
+    std::map<std::pair<Shape, Shape>, std::map<std::size_t, std::size_t>> blocks;
   };
 
   static void require_tiled(const Entry& entry) {
@@ -102,16 +120,61 @@ class BlockHolders {
     require_tiling(entry.whole.name, entry.whole.box.extent, pointers);
   }
 
-  [[nodiscard]] Holder least_loaded(const std::vector<Holder>& holders) const {
-    return *std::min_element(holders.begin(), holders.end(), [&](const Holder& a, const Holder& b) {
-      return loads_[a.rank] < loads_[b.rank];
-    });
-  }
-
   std::map<std::string, Entry> entries_;
-  std::vector<std::size_t> shard_counts_;
-  std::vector<std::uint64_t> loads_;
+  std::vector<std::vector<Holders>> answers_;
 };
+
+Holders take_holders(WireReader& reader, std::size_t ranks) {
+  const std::uint64_t count = reader.varint(ranks);
+  if (count < 2) return {count};
+  return {count, reader.varint(count - 1), reader.fixed<std::uint64_t>()};
+}
+
+// The ranks of one set of holders have the same blocks in common, so each shares them out alike:
+// the largest first, and each to the holder that has got the least.
+std::vector<bool> find_replicas(const std::vector<ShardInfo>& shards,
+                                const std::vector<Holders>& holders) {
+  std::vector<std::tuple<std::uint64_t, std::string, Shape, std::size_t>> blocks;
+  std::vector<bool> is_replica(shards.size());
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    is_replica[i] = holders[i].count != 1;
+    if (holders[i].count < 2) continue;
+    blocks.emplace_back(bytes_in({&shards[i], 1}), checkpoint_name(shards[i].name),
+                        shards[i].box.offset, i);
+  }
+  std::ranges::sort(blocks, std::greater());
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::vector<std::uint64_t>> loads;
+  for (const auto& [bytes, name, offset, shard] : blocks) {
+    const Holders& set = holders[shard];
+    std::vector<std::uint64_t>& load =
+        loads.try_emplace({set.hash, set.count}, set.count).first->second;
+    const auto least = std::ranges::min_element(load);
+    *least += bytes;
+    is_replica[shard] = static_cast<std::uint64_t>(least - load.begin()) != set.place;
+  }
+  return is_replica;
+}
+
+// From what every registrar has put.
+std::vector<ShardInfo> take_tensors(std::span<WireReader> readers) {
+  std::map<std::string, std::pair<ShardInfo, std::string_view>, std::less<>> entries;
+  for (WireReader& reader : readers) {
+    const Schema schema = take_schema(reader);
+    for (const TensorSpec& spec : schema.tensors())
+      entries[spec.name] = {whole_shard(spec), text_of(reader.sized())};
+  }
+  std::vector<ShardInfo> tensors;
+  tensors.reserve(entries.size());
+  for (const auto& entry : entries) tensors.push_back(entry.second.first);
+  for (ShardInfo& tensor : tensors) {
+    const std::string_view memory = entries[tensor.name].second;
+    const auto first = entries.find(memory);
+    if (memory.empty() || first == entries.end() || !first->second.second.empty()) continue;
+    tensor.tied_to = static_cast<std::size_t>(
+        std::ranges::lower_bound(tensors, first->first, {}, &ShardInfo::name) - tensors.begin());
+  }
+  return tensors;
+}
 
 }  // namespace
 
@@ -128,22 +191,44 @@ std::shared_ptr<const ShardAssignment> assign_shards(const Source& weights,
         "with a group or a tracker, the weights cannot come from an iterator. Pass a module, a "
         "mapping or a list.");
   }
-  Buffer mine = list_shards(weights.shards());
-  const Hash128 listing = hash128(mine);
+  const std::vector<ShardInfo>& shards = weights.shards();
   Buffer known;
-  if (earlier && earlier->listing == listing) put_fixed(known, earlier->all_listings);
+  if (earlier && earlier->shards == shards) put_fixed(known, earlier->all_listings);
   if (call.ranks.agrees(known) && !known.empty()) return earlier;
-  BlockHolders holders;
-  Buffer listings;
-  for (const Buffer& message : call.ranks.gather(std::move(mine))) {
-    holders.add_rank(message);
-    put_fixed(listings, hash128(message));
+
+  const auto ranks = static_cast<std::size_t>(call.ranks.size());
+  std::vector<std::vector<std::size_t>> listed(ranks);
+  for (std::size_t i = 0; i < shards.size(); ++i)
+    listed[registrar_of(shards[i], ranks)].push_back(i);
+  std::vector<Buffer> listings;
+  listings.reserve(ranks);
+  for (const std::vector<std::size_t>& chosen : listed)
+    listings.push_back(list_shards(shards, chosen));
+
+  Registrar registrar;
+  Buffer hashes;
+  for (const Buffer& listing : call.ranks.deal(std::move(listings))) {
+    registrar.add_rank(listing);
+    put_fixed(hashes, hash128(listing));
   }
-  auto assignment = std::make_shared<ShardAssignment>(
-      holders.assign(static_cast<std::size_t>(call.ranks.rank())));
-  assignment->listing = listing;
-  assignment->all_listings = hash128(listings);
-  return assignment;
+  const std::vector<Buffer> answers = call.ranks.deal(registrar.answer());
+  std::vector<Holders> holders(shards.size());
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    WireReader reader(answers[rank], kRankMessage);
+    for (const std::size_t shard : listed[rank]) holders[shard] = take_holders(reader, ranks);
+  }
+
+  Buffer registered;
+  put_fixed(registered, hash128(hashes));
+  registrar.put_tensors(registered);
+  const std::vector<Buffer> messages = call.ranks.gather(std::move(registered));
+  std::vector<WireReader> readers;
+  hashes.clear();
+  for (const Buffer& message : messages) {
+    put_fixed(hashes, readers.emplace_back(message, kRankMessage).fixed<Hash128>());
+  }
+  return std::make_shared<ShardAssignment>(ShardAssignment{
+      take_tensors(readers), find_replicas(shards, holders), shards, hash128(hashes)});
 }
 
 }  // namespace sparsesync

@@ -12,9 +12,9 @@ namespace sparsesync {
 struct ShardAssignment {
   // One whole shard for each tensor that any rank holds, tied if it is so on every rank.
   std::vector<ShardInfo> tensors;
-  std::vector<bool> is_replica;  // For each of this rank's shards.
-  Hash128 listing{};             // Of this rank's shards.
-  Hash128 all_listings{};
+  std::vector<bool> is_replica;   // For each of this rank's shards.
+  std::vector<ShardInfo> shards;  // This rank's.
+  Hash128 all_listings{};         // Stands for every rank's shards.
 
   // The tied tensors that have equal digests.
   [[nodiscard]] std::vector<Twin> twins(const Schema& schema, const TensorDigests& digests) const;

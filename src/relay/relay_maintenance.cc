@@ -85,6 +85,7 @@ void RelayMaintenance::fetch_data(const Manifest& manifest, const DataRef& data,
                                   const Deadline& deadline) {
   std::vector<std::string> objects =
       keys::buckets(data.attempt, *reader_.table(manifest, data, deadline));
+  if (manifest.cuts && !data.attempt.is_side_anchor) objects.push_back(keys::cuts(data.attempt));
   objects.push_back(keys::table(data.attempt));
   objects.push_back(keys::meta(manifest.schema));
   fetch_all(objects, deadline);
@@ -133,7 +134,8 @@ void RelayMaintenance::build_anchor(const ManifestPtr& head, const Deadline& dea
   GroupCall context(options_.threads, deadline);
   try {
     const DigestedWeights weights = result_of(client_.fetch_all(head, context));
-    write_anchor(reader_, *head, weights, {.replaces_damaged = true}, context);
+    const UploadOptions upload{.cuts = cuts_for_anchor(reader_, *head, deadline)};
+    write_anchor(reader_, *head, weights, {upload, true}, context);
   } catch (const MismatchError& error) {
     has_usable_base_ = false;
     throw NotFoundError(error.what());

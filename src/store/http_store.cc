@@ -14,12 +14,13 @@ namespace sparsesync {
 namespace {
 
 constexpr int kParallelTransfers = 4;
+constexpr int kParallelSmallReads = 64;
 constexpr int kTries = 5;  // In a row, without a new byte.
 constexpr Seconds kLongestPause{2};
 constexpr Seconds kLongestRetryAfter{120};
 constexpr Seconds kStaticPollInterval{0.1};
 constexpr Seconds kPendingPause{0.01};
-constexpr std::size_t kMostUnfinished = 4 * kParallelTransfers;
+constexpr std::size_t kMostUnfinished = kParallelSmallReads;
 constexpr std::size_t kErrorPageBytes = 4096;
 
 struct Settings {
@@ -78,6 +79,7 @@ class HttpStore final : public Store {
 
   [[nodiscard]] std::string name() const override { return name_; }
   [[nodiscard]] int parallel_transfers() const override { return kParallelTransfers; }
+  [[nodiscard]] int parallel_small_reads() const override { return kParallelSmallReads; }
 
   std::optional<Buffer> get(const std::string& key, ByteRange range,
                             const Deadline& deadline) override {

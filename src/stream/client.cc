@@ -45,6 +45,21 @@ std::vector<bool> unwanted_in(const PlanStep& step, const Table& table, const Pl
   return unwanted;
 }
 
+// For each tensor whose runs are needed only in part, the blocks that the share has.
+std::map<std::size_t, std::vector<Box>> boxes_in(const Table& table, const FetchRequest& request) {
+  std::map<std::size_t, std::vector<Box>> boxes;
+  for (const std::size_t tensor : request.tensors) {
+    if (!request.share->is_split(tensor)) continue;
+    for (const std::size_t shard : request.share->shards(tensor)) {
+      boxes[table.original_of(tensor)].push_back(request.share->source().shards()[shard].box);
+    }
+  }
+  for (const std::size_t tensor : request.tensors) {
+    if (!request.share->is_split(tensor)) boxes.erase(table.original_of(tensor));
+  }
+  return boxes;
+}
+
 }  // namespace
 
 StreamClient::StreamClient(std::shared_ptr<Store> store, std::shared_ptr<const Source> base,
@@ -59,12 +74,17 @@ FetchResult StreamClient::fetch(const FetchRequest& request, CallContext& contex
   const std::shared_ptr<const Schema> schema = reader_.schema(*request.target, context.deadline);
   const auto base =
       base_ && request.may_use_base ? std::make_shared<const LocalCopy>(base_, schema) : nullptr;
-  StoredHistory history(reader_, schema, *request.target, request.live, base.get(), context);
+  StoredHistory history(reader_, schema, request, base.get(), context);
   while (true) {
     const Plan plan = make_plan(*schema, target, request.tensors, request.live, history);
     const TensorDigests* digests = history.at(target).digests;
     if (plan.unreachable.empty() && digests != nullptr) {
       FetchResult result{{schema, *digests, plan.starts, base}};
+      if (const TensorDigests* partial = request.has_partial_digests
+                                             ? history.live_digests_at(target, history.at(target))
+                                             : nullptr) {
+        result.chain.partial_digests = *partial;
+      }
       if (plan.live_is_first_version) result.live_version = plan.first_version;
       if (download_plan(plan, request, history, result, context.deadline)) return result;
     } else if (!history.search_harder()) {
@@ -88,17 +108,22 @@ bool StreamClient::download_plan(const Plan& plan, const FetchRequest& request,
   std::set<Attempt> attempts;
   for (const PlanStep& step : steps) attempts.insert(step.data.attempt);
   fetcher_.keep_only(attempts);
+  // Otherwise whole tiles are replayed, from the base or an anchor.
+  const bool needs_share_only =
+      request.share != nullptr && std::ranges::all_of(steps, [&](const PlanStep& step) {
+        return !step.delta || history.suits_share(step.manifest->version);
+      });
   if (request.is_pipelined) result.under_way = std::make_unique<Download>(fetcher_, deadline);
   return std::ranges::all_of(steps, [&](const PlanStep& step) {
     return history.tolerate(step.data.attempt, [&] {
       const std::shared_ptr<const Table> table = reader_.table(*step.manifest, step.data, deadline);
-      std::vector<bool> unwanted;
-      if (!request.whole_buckets)
-        unwanted = unwanted_in(step, *table, plan, request.tensors, history);
+      RunFilter filter{.is_unwanted = unwanted_in(step, *table, plan, request.tensors, history),
+                       .takes_whole_buckets = request.whole_buckets};
+      if (needs_share_only) filter.boxes = boxes_in(*table, request);
       (step.delta ? result.chain.deltas.emplace_back() : result.chain.anchor) =
           result.under_way
-              ? result.under_way->add(*step.manifest, step.data, std::move(unwanted))
-              : download(fetcher_, *step.manifest, step.data, std::move(unwanted), deadline);
+              ? result.under_way->add(*step.manifest, step.data, std::move(filter))
+              : download(fetcher_, *step.manifest, step.data, std::move(filter), deadline);
     });
   });
 }

@@ -9,16 +9,6 @@
 
 namespace sparsesync {
 
-struct FetchRequest {
-  ManifestPtr target;
-  std::vector<std::size_t> tensors;
-  const TensorDigests* live = nullptr;  // Null if nothing may start from the live weights.
-  bool may_use_base = true;
-  bool whole_buckets = false;  // Slower, but it pins damage on an object.
-  // Returns before the buckets are there. A bucket that is lost is then not worked around.
-  bool is_pipelined = false;
-};
-
 struct FetchResult {
   Chain chain;
   // A version at which every requested tensor equals the live one, if the plan came upon one.

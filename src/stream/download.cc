@@ -1,5 +1,6 @@
 #include "stream/download.h"
 
+#include <set>
 #include <utility>
 
 #include "base/fail.h"
@@ -15,16 +16,14 @@ bool starts_earlier(const BucketRef& a, const BucketRef& b) {
 }  // namespace
 
 Download::Download(Fetcher& fetcher, const Deadline& deadline)
-    : fetcher_(fetcher),
-      deadline_(deadline),
-      transfers_(fetcher.reader().store().parallel_transfers(), deadline) {}
+    : fetcher_(fetcher), deadline_(deadline) {}
 
 std::shared_ptr<const Payloads> Download::add(const Manifest& manifest, const DataRef& data,
-                                              std::vector<bool> unwanted) {
+                                              RunFilter filter) {
   StreamReader& reader = fetcher_.reader();
   const std::shared_ptr<const Table> table = reader.table(manifest, data, deadline_);
   DeltaDownload& delta = deltas_.emplace_back(DeltaDownload{
-      std::make_shared<Payloads>(reader.schema(manifest, deadline_), table), std::move(unwanted),
+      std::make_shared<Payloads>(reader.schema(manifest, deadline_), table), std::move(filter),
       std::is_sorted(table->buckets.begin(), table->buckets.end(), starts_earlier)});
   const std::vector<std::string> names = keys::buckets(data.attempt, *table);
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -35,16 +34,30 @@ std::shared_ptr<const Payloads> Download::add(const Manifest& manifest, const Da
   return delta.payloads;
 }
 
+// A tile needs a bucket of each writer, so those go side by side. So do the few runs that a rank
+// takes from each bucket.
+int Download::lanes() const {
+  const Store& store = fetcher_.reader().store();
+  std::set<std::uint64_t> writers;
+  for (const BucketDownload& one : downloads_) {
+    if (!one.delta->filter.boxes.empty()) return store.parallel_small_reads();
+    writers.insert(one.bucket.ref.writer);
+  }
+  return std::max(store.parallel_transfers(),
+                  std::min(static_cast<int>(writers.size()), store.parallel_small_reads()));
+}
+
 void Download::start() {
-  if (std::exchange(has_started_, true)) return;
+  if (transfers_) return;
+  transfers_.emplace(lanes(), deadline_);
   std::stable_sort(downloads_.begin(), downloads_.end(),
                    [](const BucketDownload& a, const BucketDownload& b) {
                      return starts_earlier(a.bucket.ref, b.bucket.ref);
                    });
   for (BucketDownload& one : downloads_) {
-    transfers_.add([this, &one](const Deadline& deadline) {
+    transfers_->add([this, &one](const Deadline& deadline) {
       one.runs =
-          fetcher_.fetch(one.bucket, *one.delta->payloads->schema(), one.delta->unwanted, deadline);
+          fetcher_.fetch(one.bucket, *one.delta->payloads->schema(), one.delta->filter, deadline);
     });
   }
 }
@@ -53,7 +66,7 @@ TilePlace Download::await_more() {
   start();
   const std::exception_ptr damage = catch_damage([&] {
     if (first_packed_ < downloads_.size()) unpack_next();
-    while (first_packed_ < transfers_.done_in_a_row()) unpack_next();
+    while (first_packed_ < transfers_->done_in_a_row()) unpack_next();
   });
   for (const DeltaDownload& delta : deltas_) delta.payloads->sort();
   return damage ? kAfterLastTile : first_incomplete();
@@ -84,17 +97,17 @@ void Download::finish() {
 
 void Download::unpack_next() {
   BucketDownload& one = downloads_[first_packed_++];
-  transfers_.wait(first_packed_, deadline_, "downloading");
+  transfers_->wait(first_packed_, deadline_, "downloading");
   for (const auto& [run, bytes] : std::exchange(one.runs, {})) {
     one.delta->payloads->add_run(run, bytes, one.bucket.what);
   }
 }
 
 std::shared_ptr<const Payloads> download(Fetcher& fetcher, const Manifest& manifest,
-                                         const DataRef& data, std::vector<bool> unwanted,
+                                         const DataRef& data, RunFilter filter,
                                          const Deadline& deadline) {
   Download whole(fetcher, deadline);
-  std::shared_ptr<const Payloads> payloads = whole.add(manifest, data, std::move(unwanted));
+  std::shared_ptr<const Payloads> payloads = whole.add(manifest, data, std::move(filter));
   whole.finish();
   return payloads;
 }

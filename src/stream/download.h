@@ -14,9 +14,9 @@ class Download {
  public:
   Download(Fetcher& fetcher, const Deadline& deadline);
 
-  // Comes before the other calls. Fetcher::fetch explains `unwanted`.
+  // Comes before the other calls.
   std::shared_ptr<const Payloads> add(const Manifest& manifest, const DataRef& data,
-                                      std::vector<bool> unwanted);
+                                      RunFilter filter);
 
   // As TileSource::await_more. After a bucket that is lost or damaged the payloads get no more,
   // which the digests of a replay then show.
@@ -26,7 +26,7 @@ class Download {
  private:
   struct DeltaDownload {
     std::shared_ptr<Payloads> payloads;
-    std::vector<bool> unwanted;
+    RunFilter filter;
     bool is_in_order = false;  // Its buckets go through the tensors in the schema's order.
   };
   struct BucketDownload {
@@ -35,6 +35,7 @@ class Download {
     Fetcher::Runs runs;
   };
 
+  [[nodiscard]] int lanes() const;
   void start();
   void unpack_next();
   [[nodiscard]] TilePlace first_incomplete() const;
@@ -43,13 +44,13 @@ class Download {
   const Deadline& deadline_;
   std::deque<DeltaDownload> deltas_;
   std::vector<BucketDownload> downloads_;
-  bool has_started_ = false;
+
   std::size_t first_packed_ = 0;
-  Transfers transfers_;  // Last, so that its threads end before what they use.
+  std::optional<Transfers> transfers_;  // Last, so that its threads end before what they use.
 };
 
 std::shared_ptr<const Payloads> download(Fetcher& fetcher, const Manifest& manifest,
-                                         const DataRef& data, std::vector<bool> unwanted,
+                                         const DataRef& data, RunFilter filter,
                                          const Deadline& deadline);
 
 }  // namespace sparsesync

@@ -79,7 +79,7 @@ void EarlyDecoder::decode_tiles(CallContext& context) {
   });
   for (std::size_t i = 0; i < tiles.size(); ++i) {
     const std::span<const Payload> used = payloads_->at(tiles[i].tensor, tiles[i].tile);
-    if (used.size() > 1) continue;
+
     for (const BlockPatch& patch : patches[i].patches) patch_bytes_ += memory_bytes(patch);
     results_.tiles.push_back({{tiles[i].tensor, tiles[i].tile},
                               used.empty() ? Bytes() : used[0].bytes,
@@ -100,6 +100,7 @@ std::vector<Chunk> EarlyDecoder::next_tiles(std::size_t most) {
     const TileGrid grid(chain_.schema->cells(tensor));
     for (; next_.tile < grid.count(); ++next_.tile) {
       if (next_ > last || tiles.size() == most) return tiles;
+      if (payloads_->at(tensor, next_.tile).size() > 1) continue;
       tiles.push_back({.tensor = tensor, .tile = next_.tile, .box = grid.tile(next_.tile)});
     }
   }

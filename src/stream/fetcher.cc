@@ -8,8 +8,18 @@ namespace {
 
 // Skipping fewer bytes than this does not pay for another request.
 constexpr std::uint64_t kRequestBytes = 32 * limits::kKiB;
+// What one rank does not skip, every rank of its worker downloads.
+constexpr std::uint64_t kSharedBucketBytes = 4 * limits::kKiB;
 
 }  // namespace
+
+bool RunFilter::wants(const Run& run) const {
+  if (run.bytes == 0 || (!is_unwanted.empty() && is_unwanted[run.tensor])) return false;
+  const auto wanted = boxes.find(run.tensor);
+  return !run.box || wanted == boxes.end() ||
+         std::ranges::any_of(wanted->second,
+                             [&](const Box& box) { return intersect(box, *run.box).has_value(); });
+}
 
 Fetcher::Fetcher(StreamReader& reader, std::optional<fs::path> spool_folder)
     : reader_(reader),
@@ -17,19 +27,24 @@ Fetcher::Fetcher(StreamReader& reader, std::optional<fs::path> spool_folder)
       spool_(spool_folder_),
       early_{Attempt(), Spool(spool_folder_)} {}
 
-Fetcher::Runs Fetcher::fetch(const Bucket& bucket, const Schema& schema,
-                             const std::vector<bool>& unwanted, const Deadline& deadline) {
+Fetcher::Runs Fetcher::fetch(const Bucket& bucket, const Schema& schema, const RunFilter& filter,
+                             const Deadline& deadline) {
   std::uint64_t skipped = 0;
   for (std::uint64_t tensor = bucket.ref.first_tensor;
-       tensor <= bucket.ref.last_tensor && !unwanted.empty(); ++tensor) {
-    skipped += unwanted[tensor] ? 1 : 0;
+       tensor <= bucket.ref.last_tensor && !filter.is_unwanted.empty(); ++tensor) {
+    skipped += filter.is_unwanted[tensor] ? 1 : 0;
   }
   if (skipped > bucket.ref.last_tensor - bucket.ref.first_tensor) return {};
+  const auto boxed = filter.boxes.lower_bound(bucket.ref.first_tensor);
+  const bool wants_all =
+      skipped == 0 && (boxed == filter.boxes.end() || boxed->first > bucket.ref.last_tensor);
+  const std::uint64_t least_bytes = filter.boxes.empty() ? kRequestBytes : kSharedBucketBytes;
   try {
-    if (skipped == 0 || bucket.ref.bytes <= kRequestBytes || find(bucket, {0, bucket.ref.bytes})) {
+    if (wants_all || filter.takes_whole_buckets || bucket.ref.bytes <= least_bytes ||
+        find(bucket, {0, bucket.ref.bytes})) {
       return fetch_whole(bucket, schema, deadline);
     }
-    return fetch_wanted(bucket, schema, unwanted, deadline);
+    return fetch_wanted(bucket, schema, filter, deadline);
   } catch (const CorruptError&) {
     const std::lock_guard lock(mutex_);
     kept_[bucket.attempt].erase(bucket.key);
@@ -48,14 +63,17 @@ Fetcher::Runs Fetcher::fetch_whole(const Bucket& bucket, const Schema& schema,
 }
 
 Fetcher::Runs Fetcher::fetch_wanted(const Bucket& bucket, const Schema& schema,
-                                    const std::vector<bool>& unwanted, const Deadline& deadline) {
+                                    const RunFilter& filter, const Deadline& deadline) {
   const SharedBytes directory = get(bucket, {0, bucket.ref.directory_bytes}, deadline);
   std::vector<Run> runs = parse_directory(directory.bytes, bucket.ref, schema, bucket.what).runs;
-  std::erase_if(runs, [&](const Run& run) { return unwanted[run.tensor] || run.bytes == 0; });
+  std::erase_if(runs, [&](const Run& run) { return !filter.wants(run); });
+  // The gaps between a rank's runs are the other ranks', which together are most of the bucket.
+  const std::uint64_t gap_bytes =
+      filter.boxes.empty() ? kRequestBytes : std::min(kRequestBytes, bucket.ref.bytes / 32);
   Runs found;
   for (auto first = runs.begin(); first != runs.end();) {
     auto last = first;
-    while (last + 1 != runs.end() && last[1].offset - last->offset - last->bytes < kRequestBytes) {
+    while (last + 1 != runs.end() && last[1].offset - last->offset - last->bytes < gap_bytes) {
       ++last;
     }
     const std::uint64_t offset = first->offset;

@@ -11,6 +11,17 @@
 
 namespace sparsesync {
 
+// Which runs of a delta or an anchor are needed. By default all are.
+struct RunFilter {
+  std::vector<bool> is_unwanted;  // For each tensor, or empty.
+  // Of these tensors, only the runs that touch one of the boxes.
+  std::map<std::size_t, std::vector<Box>> boxes;
+  // A bucket comes whole or not at all. That is slower, but only whole buckets have a checksum.
+  bool takes_whole_buckets = false;
+
+  [[nodiscard]] bool wants(const Run& run) const;
+};
+
 // Downloads buckets, or parts of them, and keeps them so that a second try costs nothing.
 class Fetcher final : public EarlyBuckets {
  public:
@@ -26,11 +37,9 @@ class Fetcher final : public EarlyBuckets {
 
   [[nodiscard]] StreamReader& reader() const { return reader_; }
 
-  // The runs of `unwanted` tensors may be left out, and the others then come without a checksum.
-  // An empty `unwanted` gets the whole bucket, verified. Any thread may call.
-  Runs fetch(const Bucket& bucket, const Schema& schema, const std::vector<bool>& unwanted,
+  // It may return more runs than are wanted. Any thread may call.
+  Runs fetch(const Bucket& bucket, const Schema& schema, const RunFilter& filter,
              const Deadline& deadline);
-
   void keep_only(const std::set<Attempt>& attempts);
 
   // For buckets that no table names yet, of one attempt at a time. Any thread may call. fetch()
@@ -42,7 +51,7 @@ class Fetcher final : public EarlyBuckets {
 
  private:
   Runs fetch_whole(const Bucket& bucket, const Schema& schema, const Deadline& deadline);
-  Runs fetch_wanted(const Bucket& bucket, const Schema& schema, const std::vector<bool>& unwanted,
+  Runs fetch_wanted(const Bucket& bucket, const Schema& schema, const RunFilter& filter,
                     const Deadline& deadline);
   SharedBytes get(const Bucket& bucket, ByteRange range, const Deadline& deadline);
   std::optional<SharedBytes> find(const Bucket& bucket, ByteRange range);

@@ -18,13 +18,15 @@ class Planner {
 
   Plan run(const TensorDigests* live) {
     do {
-      visited_.push_back(history_.at(target_ - visited_.size()));
-      if (live != nullptr) match(*live, Origin::kLive, visited_.size() - 1);
+      const std::size_t age = visited_.size();
+      const VersionInfo& info = visited_.emplace_back(history_.at(target_ - age));
+      as_live_.push_back(live != nullptr ? history_.live_digests_at(target_ - age, info) : nullptr);
+      if (live != nullptr) match(*live, as_live_[age], Origin::kLive, age);
     } while (!open_.empty() && is_worth_going_on());
     if (!open_.empty()) {
       const TensorDigests base = history_.base_digests(open_);
       for (std::size_t age = 0; age < visited_.size() && !base.empty(); ++age) {
-        match(base, Origin::kLocalCopy, age);
+        match(base, visited_[age].digests, Origin::kBase, age);
       }
     }
     return finish(live);
@@ -36,8 +38,8 @@ class Planner {
     std::uint64_t bytes = 0;
   };
 
-  void match(const TensorDigests& held, Origin origin, std::size_t age) {
-    const TensorDigests* digests = visited_[age].digests;
+  void match(const TensorDigests& held, const TensorDigests* digests, Origin origin,
+             std::size_t age) {
     if (digests == nullptr) return;
     std::erase_if(open_, [&](std::size_t tensor) {
       if (held[tensor] != (*digests)[tensor]) return false;
@@ -88,7 +90,7 @@ class Planner {
     std::size_t farthest = 0;
     for (const std::size_t tensor : tensors_) farthest = std::max(farthest, ages_[tensor]);
     plan.first_version = target_ - farthest;
-    const TensorDigests* first = visited_[farthest].digests;
+    const TensorDigests* first = as_live_[farthest];
     plan.live_is_first_version = live != nullptr && first != nullptr;
     for (const std::size_t tensor : tensors_) {
       plan.starts[tensor] = {origins_[tensor], farthest - ages_[tensor]};
@@ -106,6 +108,7 @@ class Planner {
   std::vector<Origin> origins_;
   std::vector<std::size_t> ages_;
   std::vector<VersionInfo> visited_;
+  std::vector<const TensorDigests*> as_live_;  // For each of those.
   std::size_t searched_ = 0;
   std::optional<Anchor> anchor_;
 };

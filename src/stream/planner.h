@@ -23,6 +23,11 @@ class History {
  public:
   virtual ~History() = default;
   virtual VersionInfo at(std::uint64_t version) = 0;
+  // The digests that the live weights have if they hold the version. Null if no replay can start
+  // from them there. It is asked from the target backwards.
+  virtual const TensorDigests* live_digests_at(std::uint64_t /*version*/, const VersionInfo& info) {
+    return info.digests;
+  }
   virtual std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) = 0;
   // The base's digests of these tensors, in the order of the schema. Empty without a base.
   virtual TensorDigests base_digests(const std::vector<std::size_t>& tensors) = 0;

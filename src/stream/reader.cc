@@ -107,6 +107,7 @@ std::shared_ptr<const Schema> StreamReader::schema(const Manifest& manifest,
                            describe_object(*store_, keys::meta(manifest.schema))));
     schema_ref_ = manifest.schema;
     tables_.clear();
+    cut_sums_.clear();
   }
   return schema_;
 }
@@ -125,6 +126,18 @@ std::shared_ptr<const Table> StreamReader::table(const Manifest& manifest, const
     fail_damaged(what, "it belongs to another version");
   }
   return tables_[data.attempt] = std::move(parsed);
+}
+
+std::shared_ptr<const CutSums> StreamReader::cut_sums(const Manifest& manifest,
+                                                      const Deadline& deadline) {
+  if (!manifest.cuts) return nullptr;
+  const std::shared_ptr<const Table> own = table(manifest, manifest.data, deadline);
+  const Attempt& attempt = manifest.data.attempt;
+  if (const auto known = cut_sums_.find(attempt); known != cut_sums_.end()) return known->second;
+  const std::string key = keys::cuts(attempt);
+  CutSums parsed = parse_cuts_object(get_hashed(key, *manifest.cuts, deadline), *schema_,
+                                     own->digests, describe_object(*store_, key));
+  return cut_sums_[attempt] = std::make_shared<const CutSums>(std::move(parsed));
 }
 
 FileList StreamReader::file_list(const Manifest& manifest, const Deadline& deadline) {
@@ -175,6 +188,7 @@ Index StreamReader::index(const Deadline& deadline) {
 void StreamReader::keep_only(std::uint64_t version) {
   std::erase_if(manifests_, [&](const auto& entry) { return entry.first != version; });
   std::erase_if(tables_, [&](const auto& entry) { return entry.first.version != version; });
+  std::erase_if(cut_sums_, [&](const auto& entry) { return entry.first.version != version; });
 }
 
 std::optional<Buffer> StreamReader::get_if_present(const std::string& key, ByteRange range,
@@ -196,12 +210,17 @@ Buffer StreamReader::get(const std::string& key, ByteRange range, const Deadline
   return std::move(*bytes);
 }
 
-Buffer StreamReader::get_meta(const MetaRef& ref, const Deadline& deadline) {
-  Buffer frame = get(keys::meta(ref), {0, ref.bytes}, deadline);
-  if (content_hash(frame) != ref.hash) {
-    fail_damaged(describe_object(*store_, keys::meta(ref)), "its checksum is wrong");
+Buffer StreamReader::get_hashed(const std::string& key, const MetaRef& ref,
+                                const Deadline& deadline) {
+  Buffer object = get(key, {0, ref.bytes}, deadline);
+  if (content_hash(object) != ref.hash) {
+    fail_damaged(describe_object(*store_, key), "its checksum is wrong");
   }
-  return frame;
+  return object;
+}
+
+Buffer StreamReader::get_meta(const MetaRef& ref, const Deadline& deadline) {
+  return get_hashed(keys::meta(ref), ref, deadline);
 }
 
 }  // namespace sparsesync

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "format/cut_sums.h"
 #include "format/records.h"
 #include "format/table.h"
 #include "sparsesync/store.h"
@@ -35,6 +36,8 @@ class StreamReader {
   // `payload` is the manifest's own, or an anchor of its version.
   std::shared_ptr<const Table> table(const Manifest& manifest, const DataRef& data,
                                      const Deadline& deadline);
+  // Null if the version was published without a split.
+  std::shared_ptr<const CutSums> cut_sums(const Manifest& manifest, const Deadline& deadline);
   FileList file_list(const Manifest& manifest, const Deadline& deadline);
   // A file that `read_local` has right is not downloaded.
   using LocalFiles = std::function<std::optional<Buffer>(const std::string& name)>;
@@ -65,6 +68,7 @@ class StreamReader {
                                        const Deadline& deadline);
   std::optional<Found> probe(std::uint64_t version, const Deadline& deadline);
   Found last_after(Found found, const Deadline& deadline);
+  Buffer get_hashed(const std::string& key, const MetaRef& ref, const Deadline& deadline);
   Buffer get_meta(const MetaRef& ref, const Deadline& deadline);
   [[nodiscard]] ManifestPtr parse(const Found& found) const;
 
@@ -73,6 +77,7 @@ class StreamReader {
   ManifestPtr head_;
   std::map<std::uint64_t, ManifestPtr> manifests_;
   std::map<Attempt, std::shared_ptr<const Table>> tables_;
+  std::map<Attempt, std::shared_ptr<const CutSums>> cut_sums_;
   MetaRef schema_ref_;
   std::shared_ptr<const Schema> schema_;
 };

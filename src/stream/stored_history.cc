@@ -5,21 +5,25 @@
 namespace sparsesync {
 
 StoredHistory::StoredHistory(StreamReader& reader, std::shared_ptr<const Schema> schema,
-                             const Manifest& target, const TensorDigests* live,
-                             const LocalCopy* base, CallContext& context)
+                             const FetchRequest& request, const LocalCopy* base,
+                             CallContext& context)
     : reader_(reader),
       schema_(std::move(schema)),
-      schema_ref_(target.schema),
-      live_(live),
+      request_(request),
       base_(base),
-      context_(context) {}
+      context_(context) {
+  if (request.share == nullptr) return;
+  std::ranges::copy_if(request.tensors, std::back_inserter(split_),
+                       [&](std::size_t tensor) { return request.share->is_split(tensor); });
+}
 
 ManifestPtr StoredHistory::manifest(std::uint64_t version) {
   ManifestPtr sound;
   if (lost_manifests_.contains(version)) return sound;
   tolerate(std::nullopt, [&] {
     ManifestPtr found = reader_.manifest(version, context_.deadline);
-    if (found->schema != schema_ref_) fail_damaged("a manifest", "a delta changes the shapes");
+    if (found->schema != request_.target->schema)
+      fail_damaged("a manifest", "a delta changes the shapes");
     sound = std::move(found);
   });
   if (!sound) lost_manifests_.insert(version);
@@ -43,12 +47,51 @@ VersionInfo StoredHistory::at(std::uint64_t version) {
     if (found->kind == VersionKind::kDelta && !unusable_.contains(found->data.attempt)) {
       info.delta_bytes = found->data.bytes;
     }
-  } else if (live_ != nullptr && to_hex(model_digest(*schema_, *live_)) == found->digest) {
-    info.digests = live_;
+  } else if (request_.live != nullptr &&
+             to_hex(model_digest(*schema_, *request_.live)) == found->digest) {
+    info.digests = request_.live;
   } else if (const std::optional<DataRef> side = anchor(version)) {
     info.digests = &table(*found, *side)->digests;
   }
   return info;
+}
+
+const TensorDigests* StoredHistory::live_digests_at(std::uint64_t version,
+                                                    const VersionInfo& info) {
+  if (split_.empty()) return info.digests;
+  if (version >= oldest_live_start_ && version < request_.target->version &&
+      !suits_share(version + 1)) {
+    oldest_live_start_ = version + 1;
+  }
+  if (version < oldest_live_start_) return nullptr;
+  return request_.has_partial_digests ? partial_digests(version) : info.digests;
+}
+
+bool StoredHistory::suits_share(std::uint64_t version) {
+  if (split_.empty()) return true;
+  const ManifestPtr found = manifest(version);
+  const Table* own = found ? table(*found, found->data) : nullptr;
+  return own != nullptr &&
+         (own->profile == Profile::kSliceable || partial_digests(version) != nullptr);
+}
+
+const TensorDigests* StoredHistory::partial_digests(std::uint64_t version) {
+  const auto [entry, is_new] = partial_digests_.try_emplace(version);
+  std::optional<TensorDigests>& digests = entry->second;
+  if (!is_new) return digests ? &*digests : nullptr;
+  const ManifestPtr found = manifest(version);
+  const Table* own = found ? table(*found, found->data) : nullptr;
+  std::shared_ptr<const CutSums> sums;
+  if (own != nullptr)
+    tolerate(std::nullopt, [&] { sums = reader_.cut_sums(*found, context_.deadline); });
+  if (!sums) return nullptr;
+  TensorDigests partial = own->digests;
+  for (const std::size_t tensor : split_) {
+    const std::optional<std::uint64_t> digest = sums->partial_digest(*request_.share, tensor);
+    if (!digest) return nullptr;
+    partial[tensor] = *digest;
+  }
+  return &digests.emplace(std::move(partial));
 }
 
 std::optional<DataRef> StoredHistory::anchor(std::uint64_t version) {
@@ -84,8 +127,9 @@ TensorDigests StoredHistory::base_digests(const std::vector<std::size_t>& tensor
   std::vector<std::size_t> held = tensors;
   std::erase_if(held, [&](std::size_t tensor) { return !base_->map.holds(tensor); });
   TensorDigests digests;
-  tolerate(std::nullopt,
-           [&] { digests = add_up_some(*schema_, held, sum_tensors(base_->map, held, context_)); });
+  tolerate(std::nullopt, [&] {
+    digests = add_up(*schema_, held, sum_tensors(base_->map, held, context_), OnDoubt::kGiveNone);
+  });
   return digests;
 }
 

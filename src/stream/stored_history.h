@@ -11,16 +11,35 @@
 
 namespace sparsesync {
 
+struct FetchRequest {
+  ManifestPtr target;
+  std::vector<std::size_t> tensors;
+  const TensorDigests* live = nullptr;  // Null if nothing may start from the live weights.
+  const TensorMap* share =
+      nullptr;  // The live weights, if only what they hold of each tensor is wanted.
+  bool has_partial_digests = false;  // Of `share`, as in LiveOptions.
+  bool may_use_base = true;
+  bool whole_buckets = false;  // Slower, but it pins damage on an object.
+  // Returns before the buckets are there. A bucket that is lost is then not worked around.
+  bool is_pipelined = false;
+};
+
 // A stream as the planner sees it: whatever turns out to be missing or damaged is left out.
 class StoredHistory final : public History {
  public:
-  // `live` and `base` may be null.
-  StoredHistory(StreamReader& reader, std::shared_ptr<const Schema> schema, const Manifest& target,
-                const TensorDigests* live, const LocalCopy* base, CallContext& context);
+  // `base` may be null. The request must outlive this.
+  StoredHistory(StreamReader& reader, std::shared_ptr<const Schema> schema,
+                const FetchRequest& request, const LocalCopy* base, CallContext& context);
 
   VersionInfo at(std::uint64_t version) override;
+  const TensorDigests* live_digests_at(std::uint64_t version, const VersionInfo& info) override;
   std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) override;
   TensorDigests base_digests(const std::vector<std::size_t>& tensors) override;
+
+  // Whether the version's delta decodes against no more than the request's share.
+  bool suits_share(std::uint64_t version);
+  // The digests of just that share. Null unless it fits the version's cuts.
+  const TensorDigests* partial_digests(std::uint64_t version);
 
   // Looks for anchors that the index does not list. False if it does so already.
   bool search_harder() { return !std::exchange(probes_anchors_, true); }
@@ -44,8 +63,10 @@ class StoredHistory final : public History {
 
   StreamReader& reader_;
   std::shared_ptr<const Schema> schema_;
-  MetaRef schema_ref_;
-  const TensorDigests* live_;
+  const FetchRequest& request_;
+  std::vector<std::size_t> split_;  // The requested tensors that the share has only a part of.
+  std::map<std::uint64_t, std::optional<TensorDigests>> partial_digests_;
+  std::uint64_t oldest_live_start_ = 0;
   const LocalCopy* base_;
   CallContext& context_;
   std::optional<std::set<std::uint64_t>> listed_anchors_;

@@ -10,10 +10,15 @@ namespace sparsesync {
 // their download, and later ones go around whatever turned out to be damaged.
 class StreamTiles final : public TileSource {
  public:
-  // A retry downloads whole buckets before each replay. `early` may be null.
-  StreamTiles(StreamClient& client, ManifestPtr target, bool is_retry,
-              EarlyDecoder* early = nullptr)
-      : client_(client), target_(std::move(target)), is_retry_(is_retry), early_(early) {}
+  struct Options {
+    bool is_retry = false;  // It then downloads whole buckets before each replay.
+    EarlyDecoder* early = nullptr;
+    // A verified copy of some tensors of the version, which then need no download.
+    std::shared_ptr<const LocalCopy> copy;
+  };
+
+  StreamTiles(StreamClient& client, ManifestPtr target, Options options)
+      : client_(client), target_(std::move(target)), options_(std::move(options)) {}
 
   Chain begin_pass(const TileRequest& request, CallContext& context) override;
   void end_pass() noexcept override { download_.reset(); }
@@ -24,10 +29,10 @@ class StreamTiles final : public TileSource {
   [[nodiscard]] const std::optional<Position>& found() const { return found_; }
 
  private:
+  void note_found(const TileRequest& request, const FetchResult& fetched, const Deadline& deadline);
   StreamClient& client_;
   ManifestPtr target_;
-  bool is_retry_;
-  EarlyDecoder* early_;
+  Options options_;
   std::optional<Position> found_;
   // Of the pass under way.
   std::unique_ptr<Download> download_;

@@ -66,6 +66,17 @@ void Upload::flush(const Deadline& deadline) {
   transfers_.wait(keys_.size(), deadline, "uploading");
 }
 
+MetaRef Upload::add_cuts(const CutSums& sums) {
+  const SharedBytes object = to_shared(make_cuts_object(sums));
+  if (object.bytes.size() > limits::kTableBytes) {
+    fail<UnsupportedError>(
+        "split makes {} blocks, whose sums pass the limit of {} bytes. Cut fewer ways.",
+        sums.sums.size(), limits::kTableBytes);
+  }
+  put(keys::cuts(attempt_), object);
+  return {content_hash(object.bytes), object.bytes.size()};
+}
+
 DataRef Upload::finish(const Table& table, const Deadline& deadline) {
   const SharedBytes frame = to_shared(make_table_frame(table));
   put(keys::table(attempt_), frame);

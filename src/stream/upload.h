@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/transfers.h"
 #include "format/bucket.h"
+#include "format/cut_sums.h"
 #include "format/records.h"
 #include "sparsesync/store.h"
 
@@ -30,6 +31,8 @@ class Upload {
   [[nodiscard]] BucketSink sink(const Deadline& deadline);
   // Returns once the buckets so far are stored.
   void flush(const Deadline& deadline);
+  // The leader's, after its buckets.
+  MetaRef add_cuts(const CutSums& sums);
   // The leader's. Returns once every object is stored.
   DataRef finish(const Table& table, const Deadline& deadline);
   // To be set before a record that names the objects may come to exist.

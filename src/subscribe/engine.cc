@@ -4,32 +4,52 @@
 #include <cstring>
 #include <set>
 
-#include "backend/residence.h"
+#include "backend/backend.h"
+#include "tensor/arrays.h"
 
 namespace sparsesync {
 namespace {
 
-// Shard by shard, so that replicas and tied names are each looked at.
-std::vector<std::string> find_unlike(const TensorMap& live, const TensorMap& copy,
-                                     CallContext& context) {
-  std::vector<Part> parts;
-  for (const std::size_t tensor : live.held()) {
-    for (const std::size_t shard : live.shards(tensor))
-      parts.push_back({tensor, live.source().shards()[shard].box, shard});
+constexpr std::string_view kChecking = "checking the trace";
+
+// The sums that the tensor's shards should have, from the version's cuts or else from its cells.
+std::vector<Sum> wanted_sums(std::span<const Part> shards, const EngineLoad& load,
+                             CallContext& context) {
+  const std::size_t tensor = shards[0].tensor;
+  std::vector<Sum> sums;
+  for (const Part& shard : shards) {
+    const std::optional<Sum> sum = load.sums ? load.sums->sum_of(tensor, shard.box) : std::nullopt;
+    if (sum) sums.push_back(*sum);
   }
-  std::set<std::size_t> unlike;
-  map_chunks(
-      live.schema(), parts, context, {"checking the trace", window_cells_of(live.source())},
-      [&](const Chunk& chunk) -> int {
-        thread_local std::array<Buffer, 2> scratch;
-        const Bytes found = live.source().read(parts[chunk.part].shard, chunk.box, scratch[0]);
-        const Bytes wanted = copy.read(chunk.tensor, chunk.box, scratch[1]);
-        return std::memcmp(found.data(), wanted.data(), found.size());
-      },
-      [&](const Chunk& chunk, int order) {
-        if (order != 0) unlike.insert(chunk.tensor);
-      });
-  return live.schema().names({unlike.begin(), unlike.end()});
+  if (sums.size() == shards.size()) return sums;
+
+  const Schema& schema = load.tensors->schema();
+  const TensorSpec& spec = schema[tensor];
+  Buffer cells(tensor_bytes(spec.dtype, spec.shape));
+  load.tensors->read(tensor, cells.data());
+  const Arrays whole({{spec.name, {cells.data(), spec.dtype, schema.cells(tensor)}, spec.shape}});
+  std::vector<Part> boxes;
+  for (const Part& shard : shards) boxes.push_back({tensor, shard.box});
+  return read_parts({whole, schema, kChecking}, boxes, context);
+}
+
+// Shard by shard, so that replicas and tied names are each looked at.
+std::vector<std::string> find_unlike(const TensorMap& live, const EngineLoad& load,
+                                     const TensorDigests& digests, CallContext& context) {
+  std::vector<std::size_t> unlike;
+  for (const std::size_t tensor : live.held()) {
+    std::vector<Part> shards;
+    for (const std::size_t shard : live.shards(tensor))
+      shards.push_back({tensor, live.source().shards()[shard].box, shard});
+    const std::vector<Sum> found =
+        read_parts({live.source(), live.schema(), kChecking}, shards, context);
+    const bool is_whole = shards.size() == 1 && !live.is_split(tensor);
+    if (is_whole ? tensor_digest(found[0]) != digests[tensor]
+                 : found != wanted_sums(shards, load, context)) {
+      unlike.push_back(tensor);
+    }
+  }
+  return live.schema().names(unlike);
 }
 
 }  // namespace
@@ -39,18 +59,24 @@ std::optional<std::vector<std::string>> Engine::reloaded(const Schema& schema) {
   return has_traced(schema) ? loader_.reloaded() : std::nullopt;
 }
 
+std::vector<std::size_t> Engine::read_by_reload(const Schema& schema) {
+  std::vector<std::size_t> tensors;
+  for (const std::string& name : loader_.read_by_reload())
+    tensors.push_back(schema.find(name).value());
+  std::ranges::sort(tensors);
+  return tensors;
+}
+
 void Engine::load(const EngineLoad& load, Position& position, int threads) {
-  const std::shared_ptr<const LocalCopy> copy = mirror_.open(position.schema);
-  if (!load.traced) return loader_.reload(copy);
-  loader_.trace(copy, *load.traced, load.is_subset);
+  if (!load.traced) return loader_.reload(load.tensors);
+  loader_.trace(load.tensors, *load.traced, load.is_subset);
   traced_ = position.schema;
   weights_.refresh();
   CallContext context(threads, Deadline());
   const TensorMap live(weights_, *position.schema, Coverage::kPart);
-  const std::vector<std::string> unlike = find_unlike(live, copy->map, context);
-  std::vector<std::size_t> split = live.held();
-  std::erase_if(split, [&](std::size_t tensor) { return !live.is_split(tensor); });
-  position.partial_digests = add_up_partially(position.digests, sum_tensors(live, split, context));
+  const std::vector<std::string> unlike = find_unlike(live, load, position.digests, context);
+  position.partial_digests =
+      add_up_partially(position.digests, sum_tensors(live, live.split_tensors(), context));
   loader_.confirm_all_but(unlike);
   weights_.note_no_update();
 }

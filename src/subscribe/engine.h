@@ -1,7 +1,7 @@
 #pragma once
 
 #include "delta/position.h"
-#include "mirror/mirror_sync.h"
+
 #include "subscribe/loader.h"
 
 namespace sparsesync {
@@ -11,14 +11,17 @@ struct EngineLoad {
   // The tensors to load while it is watched. Absent if it only loads those that it always must.
   std::optional<std::vector<std::string>> traced;
   bool is_subset = false;
+  std::shared_ptr<TensorReader>
+      tensors;  // Null for the mirror, which can be opened only while it is held.
+  std::shared_ptr<const CutSums>
+      sums;  // Those of the version, if they spare a trace some downloads.
 };
 
 // A Target that is also a Loader, and what is known of where its loader puts the tensors.
 class Engine {
  public:
-  // All three must outlive this.
-  Engine(Target& weights, Loader& loader, MirrorSync& mirror)
-      : weights_(weights), loader_(loader), mirror_(mirror) {}
+  // Both must outlive this.
+  Engine(Target& weights, Loader& loader) : weights_(weights), loader_(loader) {}
 
   [[nodiscard]] bool has_traced(const Schema& schema) const {
     return traced_ && *traced_ == schema;
@@ -27,13 +30,15 @@ class Engine {
   // must be traced first.
   std::optional<std::vector<std::string>> reloaded(const Schema& schema);
 
-  // The mirror must be held at the position, to which a trace adds its partial digests.
+  // The tensors that it then reads, ascending.
+  std::vector<std::size_t> read_by_reload(const Schema& schema);
+  // A trace adds its partial digests to the position.
   void load(const EngineLoad& load, Position& position, int threads);
 
  private:
   Target& weights_;
   Loader& loader_;
-  MirrorSync& mirror_;
+
   std::shared_ptr<const Schema> traced_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "delta/split.h"
 #include "mirror/mirror_tiles.h"
 #include "ranks/totals.h"
 #include "stream/stream_tiles.h"
@@ -11,164 +12,240 @@ namespace sparsesync {
 namespace {
 
 using LivePtr = std::shared_ptr<const LiveWeights>;
+using Copy = Preparation::Copy;
 
+// A mirror, which the ranks of a host can share, is better than private copies of more than one
+// part in so many of the model.
+constexpr std::uint64_t kLargestCopyPart = 4;
+
+// One try at preparing a version.
+struct Task : PrepareRequest {
+  SubscriberState& state;
+  GroupCall& call;
+  std::shared_ptr<const Schema> schema;
+
+  [[nodiscard]] StreamReader& reader() const { return state.client->reader(); }
+  [[nodiscard]] std::shared_ptr<const Table> table() const {
+    return reader().table(*target, target->data, call.deadline);
+  }
+  [[nodiscard]] Position wanted() const { return {target, schema, table()->digests}; }
+  [[nodiscard]] LivePtr open_live(const LiveOptions& options) const {
+    auto live = std::make_shared<LiveWeights>(*state.weights, schema, options);
+    state.weights->vet(target->metadata);
+    return live;
+  }
+};
+
+// For a rank that verifies its parts by itself. An engine's loader decides which tensors it needs.
 LiveOptions partial_options(const SubscriberState& state) {
-  LiveOptions options = state.live_options(Coverage::kPart);
+  LiveOptions options = state.live_options(state.engine ? Coverage::kPart : Coverage::kSlice);
   options.has_partial_digests = true;
   return options;
 }
 
-std::optional<std::size_t> first_split_tensor(const TensorMap& live) {
-  for (const std::size_t tensor : live.held()) {
-    if (live.is_split(tensor)) return tensor;
-  }
-  return std::nullopt;
-}
-
 void check_against(const LiveWeights& live, SubscriberState& state, GroupCall& call) {
-  const TensorDigests measured =
-      live.add_up(live.followed(), gather_sums(live.measure(call), *live.schema(), call));
-  if (!state.position()->matches(live, measured)) state.invalidate();
+  if (!state.position()->matches(live, digest_together(live, call))) state.invalidate();
 }
 
-class Preparer {
- public:
-  Preparer(SubscriberState& state, StreamClient& client, const PrepareRequest& request,
-           GroupCall& call)
-      : state_(state),
-        client_(client),
-        request_(request),
-        target_(*request.target),
-        call_(call),
-        schema_(client.reader().schema(target_, call.deadline)) {}
-
-  Preparation for_weights() {
-    refresh_for(*state_.weights, *schema_);
-    const LivePtr live = open_live(state_.live_options(call_.ranks.coverage()));
-    if (!needs_mirror(live->map())) return from_stream(live);
-    // The group's digests check what its ranks read, so they verify the mirror only after a
-    // failure.
-    MirrorTiles tiles =
-        mirror_tiles(request_.is_retry ? MirrorSync::Trust::kNone : MirrorSync::Trust::kClaim);
-    return from_mirror(live, tiles);
+Preparation build(const LivePtr& live, TileSource& tiles, BuildOptions options, const Task& task) {
+  options.spill_folder = task.state.options.cache_dir.value_or(default_temporary_folder());
+  UpdateBuilder builder(live, tiles, std::move(options));
+  while (!builder.is_done()) {
+    builder.verify(add_up_together(builder.run_pass(task.call), builder, task.call));
+    if (!builder.matches_expected() && task.state.position()) task.state.invalidate();
   }
+  Position position = builder.position_after(task.target);
+  PendingWrite write = builder.finish();
+  std::vector<std::string> changed = task.schema->names(write.changed_tensors());
+  return {std::move(write), std::move(position), std::move(changed)};
+}
 
-  // Whole tensors are checked by their digests, and parts against a mirror that was checked so.
-  Preparation for_engine() {
-    std::optional<std::vector<std::string>> reloaded = state_.engine->reloaded(*schema_);
-    if (!reloaded) return for_trace();
-    const LivePtr live = open_live(partial_options(state_));
-    if (reloaded->empty() && !live->followed().empty() && !first_split_tensor(live->map())) {
-      state_.mirror->discard_if_private();
-      LiveOptions options = state_.live_options(Coverage::kWhole);
-      options.only = schema_->names(live->followed());
-      return from_stream(std::make_shared<LiveWeights>(*state_.weights, schema_, options));
+BuildOptions build_options(const Task& task) {
+  return build_options_for(*task.target, task.state.position(), task.is_retry);
+}
+
+// `copy` is the private copy, or null if the rank needs none.
+Preparation from_stream(const LivePtr& live, const std::shared_ptr<const LocalCopy>& copy,
+                        const Task& task) {
+  if (task.state.mirror) task.state.mirror->discard_if_private();
+  StreamTiles tiles(*task.state.client, task.target, {task.is_retry, task.early, copy});
+  Preparation prepared = build(live, tiles, build_options(task), task);
+  prepared.found = tiles.found();
+  if (copy && !prepared.write.patch().has_every_change()) prepared.commit_reads = Copy::kPrivate;
+  return prepared;
+}
+
+// The group's digests check what its ranks read, so they verify the mirror only after a failure.
+// Nothing checks what an engine's rank reads.
+Preparation from_mirror(const LivePtr& live, const Task& task) {
+  SubscriberState& state = task.state;
+  state.private_copy.clear();
+  const bool verifies = task.is_retry || state.engine;
+  MirrorTiles tiles(*state.mirror, task.wanted(),
+                    verifies ? MirrorSync::Trust::kNone : MirrorSync::Trust::kClaim,
+                    state.position().has_value());
+  BuildOptions options = build_options(task);
+  if (state.engine) {
+    tiles.hold(task.call.deadline);
+    options.first_pass = BuildPass::kReplay;
+  }
+  Preparation prepared = build(live, tiles, std::move(options), task);
+  if (tiles.has_pulled() && !prepared.write.patch().has_every_change())
+    prepared.commit_reads = Copy::kMirror;
+  task.reader().count_download(tiles.downloaded_bytes());
+  return prepared;
+}
+
+std::string remedy_for(const TensorMap& live) {
+  const Split split = suggest_split(live);
+  if (split.rules.empty()) return "No even split would spare it that.";
+  return fmt::format("Publishing with split={} would spare it that.", describe(split));
+}
+
+// How a rank comes by the old values that it needs beyond its own weights.
+struct CopyPlan {
+  bool uses_mirror = false;
+  std::vector<Part> blocks;  // Or else these are in its private copy.
+};
+
+// A chunk of the smallest profile decodes only against all of its old values. `whole` are tensors
+// that the rank needs all of anyway.
+CopyPlan plan_copy(const LiveWeights& live, const std::vector<std::size_t>& whole,
+                   const Task& task) {
+  SubscriberState& state = task.state;
+  const std::vector<std::size_t> split = live.map().split_tensors();
+  // A version that has lost its table can be reached only by an anchor, which needs no old values.
+  Profile profile = Profile::kSliceable;
+  if (!split.empty()) catch_damage([&] { profile = task.table()->profile; });
+  const bool needs_cuts = live.has_partial_digests() || profile == Profile::kSmallest;
+
+  CopyPlan plan{.uses_mirror = needs_cuts};
+  std::optional<std::size_t> misfit = split.empty() ? std::nullopt : std::optional(split[0]);
+  std::uint64_t copy_bytes = 0;
+  if (const auto sums =
+          needs_cuts ? task.reader().cut_sums(*task.target, task.call.deadline) : nullptr) {
+    plan.blocks = blocks_to_copy(live.map(), *sums, whole);
+    misfit.reset();
+    for (const Part& block : plan.blocks) {
+      copy_bytes += volume(block.box.extent) * cell_bytes((*task.schema)[block.tensor].dtype);
+      if (!misfit && live.map().is_split(block.tensor) &&
+          !sums->partial_digest(live.map(), block.tensor))
+        misfit = block.tensor;
     }
-    if (state_.is_at(target_)) check_against(*live, state_, call_);
-    if (state_.is_at(target_)) return {PendingWrite(live), *state_.position()};
-
-    MirrorTiles tiles = mirror_tiles(MirrorSync::Trust::kNone);
-    tiles.hold(call_.deadline);
-    Preparation prepared = from_mirror(live, tiles);
-    std::erase_if(*reloaded, [&](const std::string& name) {
-      const std::size_t tensor = schema_->find(name).value();
-      return state_.position() &&
-             state_.position()->digests[tensor] == prepared.position.digests[tensor];
-    });
-    if (!reloaded->empty()) prepared.load.emplace();
-    std::ranges::move(*reloaded, std::back_inserter(prepared.changed_tensors));
-    std::ranges::sort(prepared.changed_tensors);
-    return prepared;
+    plan.uses_mirror = state.mirror && copy_bytes > task.schema->dense_bytes() / kLargestCopyPart;
   }
-
- private:
-  [[nodiscard]] LivePtr open_live(const LiveOptions& options) const {
-    auto live = std::make_shared<LiveWeights>(*state_.weights, schema_, options);
-    state_.weights->vet(target_.metadata);
-    return live;
-  }
-
-  [[nodiscard]] std::shared_ptr<const Table> table() const {
-    return client_.reader().table(target_, target_.data, call_.deadline);
-  }
-  [[nodiscard]] Position wanted() const { return {request_.target, schema_, table()->digests}; }
-
-  // Only all of a chunk's old values can decode it in the smallest profile.
-  [[nodiscard]] bool needs_mirror(const TensorMap& live) const {
-    const std::optional<std::size_t> split = first_split_tensor(live);
-    // A version that has lost its table can be reached only by an anchor, which needs no old
-    // values.
-    Profile profile = Profile::kSliceable;
-    if (split) catch_damage([&] { profile = table()->profile; });
-    if (profile == Profile::kSliceable) return false;
-    if (state_.mirror) return true;
+  if (plan.uses_mirror && !state.mirror) {
     fail<UnsupportedError>(
         "the ranks split tensor {}, and the stream's profile is 'smallest'. Give them a cache_dir "
-        "for a mirror, or publish with the profile 'sliceable'.",
-        quote((*schema_)[split.value()].name));
+        "for a mirror. {} So would the profile 'sliceable'.",
+        quote((*task.schema)[misfit.value()].name), remedy_for(live.map()));
+  }
+  if (misfit && needs_cuts && !std::exchange(state.has_warned, true)) {
+    state.warning = fmt::format(
+        "this rank holds a part of tensor {} that the stream is not cut for, so it keeps {}. {}",
+        quote((*task.schema)[*misfit].name),
+        plan.uses_mirror ? "a mirror of the whole model"
+                         : fmt::format("a private copy of {} bytes", copy_bytes),
+        remedy_for(live.map()));
+  }
+  return plan;
+}
+
+std::shared_ptr<const LocalCopy> pull_copy(const CopyPlan& plan, const Task& task) {
+  return task.state.private_copy.pull(plan.blocks, *task.state.client, task.target, task.is_retry,
+                                      task.call);
+}
+
+// Only a stream that has cuts can verify a slice that no group completes.
+LivePtr open_weights(const Task& task) {
+  const SubscriberState& state = task.state;
+  refresh_for(*state.weights, *task.schema);
+  const auto is_whole = [](const ShardInfo& shard) {
+    return shard.box.extent == cell_shape(shard.dtype, shard.shape);
+  };
+  if (task.call.ranks.is_alone() && task.target->cuts &&
+      !std::ranges::all_of(state.weights->shards(), is_whole)) {
+    LivePtr slice = task.open_live(partial_options(state));
+    if (!slice->map().split_tensors().empty()) return slice;
+  }
+  return task.open_live(state.live_options(task.call.ranks.coverage()));
+}
+
+Preparation prepare_weights(const Task& task) {
+  const LivePtr live = open_weights(task);
+  const CopyPlan plan = plan_copy(*live, {}, task);
+  return plan.uses_mirror ? from_mirror(live, task)
+                          : from_stream(live, pull_copy(plan, task), task);
+}
+
+// The loader may do anything to the engine, so it is watched in the commit, when nothing is served.
+Preparation prepare_trace(const Task& task) {
+  SubscriberState& state = task.state;
+  if (state.engine->has_traced(*task.schema) && state.position()) state.invalidate();
+  Position position = task.wanted();
+  const std::optional<std::vector<std::string>>& only = state.options.only;
+  const std::vector<std::size_t> tensors = followed_tensors(*task.schema, only, *state.weights);
+  const LivePtr nothing = task.open_live({.only = std::vector<std::string>()});
+  EngineLoad load{.traced = task.schema->names(tensors),
+                  .is_subset = only.has_value(),
+                  .sums = task.reader().cut_sums(*task.target, task.call.deadline)};
+  if (load.sums) {
+    // This downloads no bucket, but shows before the pause whether there is a way to the version.
+    state.client->fetch({.target = task.target, .tensors = tensors, .is_pipelined = true},
+                        task.call);
+    load.tensors = read_from_stream(state.client, task.target, task.schema, state.options.threads,
+                                    Deadline({}, state.options.runtime));
+  } else {
+    task.reader().count_download(
+        state.mirror->pull(task.target->version, task.call.deadline).bytes);
+  }
+  const Copy reads = load.sums ? Copy::kNone : Copy::kMirror;
+  return {PendingWrite(nothing), std::move(position), *load.traced, std::nullopt, load, reads};
+}
+
+Preparation prepare_engine(const Task& task) {
+  SubscriberState& state = task.state;
+  const Schema& schema = *task.schema;
+  std::optional<std::vector<std::string>> reloaded = state.engine->reloaded(schema);
+  if (!reloaded) return prepare_trace(task);
+  const LivePtr live = task.open_live(partial_options(state));
+  if (reloaded->empty() && !live->followed().empty() && live->map().split_tensors().empty()) {
+    LiveOptions options = state.live_options(Coverage::kWhole);
+    options.only = schema.names(live->followed());
+    return from_stream(std::make_shared<LiveWeights>(*state.weights, task.schema, options), nullptr,
+                       task);
   }
 
-  [[nodiscard]] MirrorTiles mirror_tiles(MirrorSync::Trust trust) const {
-    return {*state_.mirror, wanted(), trust, state_.position().has_value()};
-  }
-
-  Preparation from_stream(const LivePtr& live) {
-    StreamTiles tiles(client_, request_.target, request_.is_retry, request_.early);
-    Preparation prepared = build(live, tiles);
-    prepared.found = tiles.found();
-    return prepared;
-  }
-
-  Preparation from_mirror(const LivePtr& live, MirrorTiles& tiles) {
-    Preparation prepared = build(live, tiles);
-    prepared.has_read_mirror = tiles.has_pulled();
-    client_.reader().count_download(tiles.downloaded_bytes());
-    return prepared;
-  }
-
-  // The loader may do anything to the engine, so it is watched in the commit, when nothing is
-  // served.
-  Preparation for_trace() {
-    if (state_.engine->has_traced(*schema_) && state_.position()) state_.invalidate();
-    Position position = wanted();
-    const std::optional<std::vector<std::string>>& only = state_.options.only;
-    const std::vector<std::string> names =
-        schema_->names(followed_tensors(*schema_, only, *state_.weights));
-    const LivePtr nothing = open_live({.only = std::vector<std::string>()});
-    client_.reader().count_download(state_.mirror->pull(target_.version, call_.deadline).bytes);
-    return {PendingWrite(nothing), std::move(position), names, std::nullopt,
-            EngineLoad{names, only.has_value()}};
-  }
-
-  Preparation build(const LivePtr& live, TileSource& tiles) {
-    UpdateBuilder builder(live, tiles,
-                          build_options_for(target_, state_.position(), request_.is_retry));
-    while (!builder.is_done()) {
-      builder.verify(gather_sums(builder.run_pass(call_), *schema_, call_));
-      if (!builder.matches_expected() && state_.position()) state_.invalidate();
-    }
-    Position position = builder.position_after(request_.target);
-    PendingWrite write = builder.finish();
-    std::vector<std::string> changed = schema_->names(write.changed_tensors());
-    return {std::move(write), std::move(position), std::move(changed)};
-  }
-
-  SubscriberState& state_;
-  StreamClient& client_;
-  const PrepareRequest& request_;
-  const Manifest& target_;
-  GroupCall& call_;
-  std::shared_ptr<const Schema> schema_;
-};
+  if (state.is_at(*task.target)) check_against(*live, state, task.call);
+  if (state.is_at(*task.target)) return {PendingWrite(live), *state.position()};
+  const CopyPlan plan = plan_copy(*live, state.engine->read_by_reload(schema), task);
+  const std::shared_ptr<const LocalCopy> copy = plan.uses_mirror ? nullptr : pull_copy(plan, task);
+  Preparation prepared = plan.uses_mirror ? from_mirror(live, task) : from_stream(live, copy, task);
+  // Nothing shows which version the tensors hold that only the loader can write.
+  if (!reloaded->empty()) prepared.found.reset();
+  std::erase_if(*reloaded, [&](const std::string& name) {
+    const std::size_t tensor = schema.find(name).value();
+    return state.position() &&
+           state.position()->digests[tensor] == prepared.position.digests[tensor];
+  });
+  if (reloaded->empty()) return prepared;
+  prepared.load = {.tensors = copy ? read_from_copy(copy) : nullptr};
+  prepared.commit_reads = copy ? Copy::kPrivate : Copy::kMirror;
+  std::ranges::move(*reloaded, std::back_inserter(prepared.changed_tensors));
+  std::ranges::sort(prepared.changed_tensors);
+  return prepared;
+}
 
 }  // namespace
 
 // An engine's ranks each work alone, since they may hold parts that nothing completes.
-Preparation prepare_version(SubscriberState& state, StreamClient& client,
-                            const PrepareRequest& request, GroupCall& call) {
-  if (!state.engine) return Preparer(state, client, request, call).for_weights();
+Preparation prepare_version(SubscriberState& state, const PrepareRequest& request,
+                            GroupCall& call) {
+  const std::shared_ptr<const Schema> schema =
+      state.client->reader().schema(*request.target, call.deadline);
+  if (!state.engine) return prepare_weights({request, state, call, schema});
   GroupCall alone(call.threads(), call.deadline);
-  return Preparer(state, client, request, alone).for_engine();
+  return prepare_engine({request, state, alone, schema});
 }
 
 void check_position(SubscriberState& state, GroupCall& call) {
@@ -176,8 +253,11 @@ void check_position(SubscriberState& state, GroupCall& call) {
   const std::shared_ptr<const Schema> schema = state.position()->schema;
   if (!state.engine) {
     refresh_for(*state.weights, *schema);
-    return check_against({*state.weights, schema, state.live_options(call.ranks.coverage())}, state,
-                         call);
+    const bool is_slice = !state.position()->partial_digests.empty();
+    return check_against(
+        {*state.weights, schema,
+         is_slice ? partial_options(state) : state.live_options(call.ranks.coverage())},
+        state, call);
   }
   if (!state.engine->reloaded(*schema)) return state.invalidate();
   GroupCall alone(call.threads(), call.deadline);

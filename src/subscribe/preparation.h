@@ -15,7 +15,8 @@ struct Preparation {
   std::vector<std::string> changed_tensors;  // Sorted.
   std::optional<Position> found;             // A version that the weights were found to hold now.
   std::optional<EngineLoad> load;
-  bool has_read_mirror = false;
+  // The copy that the commit reads, which must still be at the version then.
+  enum class Copy : std::uint8_t { kNone, kMirror, kPrivate } commit_reads = Copy::kNone;
 };
 
 struct PrepareRequest {
@@ -25,8 +26,7 @@ struct PrepareRequest {
 };
 
 // Both invalidate the state's position as soon as the weights turn out not to hold it.
-Preparation prepare_version(SubscriberState& state, StreamClient& client,
-                            const PrepareRequest& request, GroupCall& call);
+Preparation prepare_version(SubscriberState& state, const PrepareRequest& request, GroupCall& call);
 // Only checks the position, which needs no store.
 void check_position(SubscriberState& state, GroupCall& call);
 

@@ -18,7 +18,8 @@ PreparedUpdate::PreparedUpdate(std::shared_ptr<SubscriberState> state, Preparati
             bytes,
             undoable,
             device_use.backend(),
-            device_use.bus_bytes} {}
+            device_use.bus_bytes,
+            std::exchange(state_->warning, {})} {}
 
 void PreparedUpdate::commit(const CallOptions& options) {
   GroupCall call = state_->start_call(1, options);
@@ -41,15 +42,37 @@ void PreparedUpdate::undo(const CallOptions& options) {
 }
 
 void PreparedUpdate::commit_locked(const CallOptions& options, GroupCall& call) {
-  const bool reads_mirror =
-      prepared_.load || (prepared_.has_read_mirror && !prepared_.write.is_undoable());
   MirrorLock mirror_lock;
   call.ranks.all_or_none([&] {
     require_newest("commit");
-    if (reads_mirror && !is_committed_)
-      mirror_lock = state_->mirror->hold_at(*prepared_.position.manifest);
+    if (!is_committed_) mirror_lock = hold_copy();
   });
   if (!is_committed_) write(Direction::kForward, options, call);
+}
+
+MirrorLock PreparedUpdate::hold_copy() const {
+  const Manifest& version = *prepared_.position.manifest;
+  if (prepared_.commit_reads == Preparation::Copy::kMirror) return state_->mirror->hold_at(version);
+  if (prepared_.commit_reads == Preparation::Copy::kPrivate &&
+      !state_->private_copy.is_at(version)) {
+    fail<ConflictError>(
+        "cannot commit version {}: another has been prepared since, and the private copy has moved "
+        "on. Prepare again.",
+        info_.version);
+  }
+  return {};
+}
+
+void PreparedUpdate::load_engine() {
+  EngineLoad load = prepared_.load.value();
+  if (!load.tensors) load.tensors = read_from_copy(state_->mirror->open(prepared_.position.schema));
+  StreamClient& client = *state_->client;
+  const std::uint64_t bytes_before = client.reader().downloaded_bytes();
+  state_->engine->load(load, prepared_.position, state_->options.threads);
+  info_.bytes += client.reader().downloaded_bytes() - bytes_before;
+  client.forget_all_but(info_.version);
+  // No second commit can follow, since it cannot be undone.
+  prepared_.load->tensors.reset();
 }
 
 void PreparedUpdate::require_newest(std::string_view verb) const {
@@ -72,7 +95,7 @@ void PreparedUpdate::write(Direction direction, const CallOptions& options, Grou
       const ScopeExit restarts(
           [&] { call.deadline = Deadline({options.timeout}, state_->options.runtime); });
       prepared_.write.write(direction, threads);
-      if (prepared_.load) state_->engine->load(*prepared_.load, prepared_.position, threads);
+      if (prepared_.load) load_engine();
       has_written = true;
     });
   } catch (...) {

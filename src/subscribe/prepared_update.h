@@ -20,6 +20,9 @@ class PreparedUpdate final : public Update {
   void commit_locked(const CallOptions& options, GroupCall& call);
 
  private:
+  // Throws ConflictError if the copy that the commit reads has moved on.
+  [[nodiscard]] MirrorLock hold_copy() const;
+  void load_engine();
   void require_newest(std::string_view verb) const;
   void write(Direction direction, const CallOptions& options, GroupCall& call);
 

@@ -17,7 +17,9 @@ fs::path mirror_folder(const Store& store, const SubscriberOptions& options) {
 
 SubscriberState::SubscriberState(const std::shared_ptr<Store>& store,
                                  std::shared_ptr<Target> target, SubscriberOptions chosen)
-    : options(std::move(chosen)), weights(std::move(target)) {
+    : options(std::move(chosen)),
+      weights(std::move(target)),
+      client(std::make_shared<StreamClient>(store, open_base(options.base), options.cache_dir)) {
   require_thread_count(options.threads);
   if (!weights) fail<std::invalid_argument>("the weights are null");
   if (options.only && options.only->empty()) {
@@ -26,11 +28,11 @@ SubscriberState::SubscriberState(const std::shared_ptr<Store>& store,
   auto* loader = dynamic_cast<Loader*>(weights.get());
   if (loader == nullptr && !(options.group && options.group->size() > 1 && options.cache_dir))
     return;
-  if (!store) fail<std::invalid_argument>("the store is null");
+
   mirror.emplace(
       store, mirror_folder(*store, options),
       MirrorSyncOptions{options.base, options.patch_bytes, options.threads, !options.cache_dir});
-  if (loader != nullptr) engine.emplace(*weights, *loader, *mirror);
+  if (loader != nullptr) engine.emplace(*weights, *loader);
 }
 
 LiveOptions SubscriberState::live_options(Coverage coverage) const {

@@ -3,9 +3,11 @@
 #include <mutex>
 
 #include "base/waiting.h"
+#include "mirror/mirror_sync.h"
 #include "ranks/collective.h"
 #include "sparsesync/subscriber.h"
 #include "subscribe/engine.h"
+#include "subscribe/private_copy.h"
 
 namespace sparsesync {
 
@@ -32,9 +34,14 @@ class SubscriberState {
   const SubscriberOptions options;
   const std::shared_ptr<Target> weights;
   CallMutex mutex;
+  const std::shared_ptr<StreamClient> client;
+  PrivateCopy private_copy{options.cache_dir};
   // The ranks of a host share it in their cache_dir. An engine that has none gets a private one.
   std::optional<MirrorSync> mirror;
   std::optional<Engine> engine;
+  // Why this rank keeps a copy of any weights. It is said once, with the next update.
+  std::string warning;
+  bool has_warned = false;
   std::uint64_t generation = 0;  // An update is valid only in the generation that prepared it.
 
  private:

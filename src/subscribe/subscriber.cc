@@ -29,9 +29,9 @@ std::string describe_search(const SyncOptions& call, bool commits,
 
 class Subscriber::Impl {
  public:
-  Impl(std::shared_ptr<Store> store, std::shared_ptr<Target> weights, SubscriberOptions options)
-      : state_(std::make_shared<SubscriberState>(store, std::move(weights), std::move(options))),
-        client_(std::move(store), open_base(options_.base), options_.cache_dir) {}
+  Impl(const std::shared_ptr<Store>& store, std::shared_ptr<Target> weights,
+       SubscriberOptions options)
+      : state_(std::make_shared<SubscriberState>(store, std::move(weights), std::move(options))) {}
 
   std::shared_ptr<Update> prepare(const SyncOptions& options, bool commits);
   [[nodiscard]] std::optional<std::uint64_t> version() const { return state_->version(); }
@@ -61,7 +61,7 @@ class Subscriber::Impl {
 
   const std::shared_ptr<SubscriberState> state_;
   const SubscriberOptions& options_ = state_->options;
-  StreamClient client_;
+  StreamClient& client_ = *state_->client;
 };
 
 std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bool commits) {
@@ -150,7 +150,7 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::make_update(const PrepareReque
                                                               GroupCall& call) {
   const BusMeter meter;
   const Manifest& target = *request.target;
-  Preparation prepared = prepare_version(*state_, client_, request, call);
+  Preparation prepared = prepare_version(*state_, request, call);
   if (call.ranks.any(state_->is_at(target) && !prepared.changed_tensors.empty()))
     state_->invalidate();
   if (!state_->position()) {
@@ -195,12 +195,12 @@ ManifestPtr Subscriber::Impl::common_head(GroupCall& call) {
   return client_.reader().manifest(version, call.deadline);
 }
 
-// Only a worker in step can use the next buckets, and one with a subset needs few of them.
-// An engine's may be for its mirror.
+// Only a worker in step can use the next buckets, and one with a subset or a slice needs few of
+// them. An engine's may be for its mirror.
 void Subscriber::Impl::start_early_decoding(Search& search, const Deadline& deadline) {
   const bool is_in_step = search.head && state_->is_at(*search.head) &&
                           search.next_version == search.head->version + 1 && !options_.only &&
-                          !state_->engine;
+                          !state_->engine && state_->position()->partial_digests.empty();
   if (!is_in_step || search.early_generation != state_->generation) search.early.reset();
   if (is_in_step && !search.early)
     search.early.emplace(client_.fetcher(), *state_->position(), deadline);

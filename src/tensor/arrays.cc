@@ -58,6 +58,8 @@ Arrays::Arrays(std::vector<Shard> shards) {
     if (view.byte_strides.empty()) {
       view.byte_strides = row_major_strides(view.shape, cell_bytes(view.dtype));
     }
+    row_major_cells_.push_back(
+        locate(views_.size() - 1, shards_.back().box).is_contiguous() ? volume(view.shape) : 0);
   }
   find_shared_memory(views_, shards_);
 }
@@ -65,6 +67,7 @@ Arrays::Arrays(std::vector<Shard> shards) {
 void Arrays::add(ShardInfo info, void* row_major_data) {
   views_.push_back({row_major_data, info.dtype, info.box.extent,
                     row_major_strides(info.box.extent, cell_bytes(info.dtype))});
+  row_major_cells_.push_back(volume(info.box.extent));
   shards_.push_back(std::move(info));
 }
 
@@ -84,8 +87,12 @@ std::uint64_t Arrays::write(std::span<const BlockPatch> patches, Direction direc
   std::uint64_t foreign = 0;
   for (const BlockPatch& patch : patches) {
     const TensorView& view = views_[patch.shard];
-    foreign += write_patch(patch, direction, cell_bytes(view.dtype), locate(patch.shard, patch.box),
-                           memory_of(view));
+    const std::size_t width = cell_bytes(view.dtype);
+    // Locating a box costs more than patching a small tensor.
+    foreign +=
+        volume(patch.box.extent) == row_major_cells_[patch.shard]
+            ? write_patch(patch, direction, width, memory_of(view))
+            : write_patch(patch, direction, width, locate(patch.shard, patch.box), memory_of(view));
   }
   return foreign;
 }

@@ -4,11 +4,12 @@
 
 #include "sparsesync/weights.h"
 #include "tensor/box.h"
+#include "tensor/patch.h"
 
 namespace sparsesync {
 
 // Strided views of host memory.
-class Arrays : public Target {
+class Arrays : public Target, public Overwritable {
  public:
   explicit Arrays(std::vector<Shard> shards = {});
 
@@ -25,12 +26,14 @@ class Arrays : public Target {
   // Relative to the view's first cell.
   [[nodiscard]] StridedBox locate(std::size_t shard, const Box& box) const;
 
-  // Writes a box, whatever it held.
-  void overwrite(std::size_t shard, const Box& box, Bytes cells);
+  [[nodiscard]] bool can_overwrite(std::size_t /*shard*/) const override { return true; }
+  void overwrite(std::size_t shard, const Box& box, Bytes cells) override;
 
  private:
   std::vector<ShardInfo> shards_;
   std::vector<TensorView> views_;
+  // For each shard, its cells if they are row-major, and otherwise zero.
+  std::vector<std::uint64_t> row_major_cells_;
 };
 
 }  // namespace sparsesync

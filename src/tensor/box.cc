@@ -98,7 +98,8 @@ void require_tiling(std::string_view name, const Shape& cells, std::span<const B
   if (covered != volume(cells)) {
     fail<MismatchError>(
         "the shards of tensor {} cover {} of its {} elements. Pass every shard, "
-        "and a group if other ranks hold some.",
+        "or a group if other ranks hold some. A worker needs neither if its stream is published "
+        "with split.",
         quote(name), covered, volume(cells));
   }
 }
@@ -171,6 +172,23 @@ std::int64_t StridedBox::offset_of(std::size_t position) const {
     run /= extent_[d];
   }
   return offset;
+}
+
+void StridedBox::offsets_of(std::span<const std::uint32_t> positions,
+                            std::vector<std::int64_t>& offsets) const {
+  offsets.resize(positions.size());
+  if (extent_.size() != 1) {
+    std::ranges::transform(positions, offsets.begin(),
+                           [&](std::uint32_t at) { return offset_of(at); });
+    return;
+  }
+  // Multiplying by the inverse divides exactly, since a box has far fewer than 2^20 cells.
+  const std::uint64_t inverse = divide_up(std::uint64_t{1} << 40, run_bytes_ / cell_bytes_);
+  const std::int64_t gap = strides_[0] - static_cast<std::int64_t>(run_bytes_);
+  const auto width = static_cast<std::int64_t>(cell_bytes_);
+  std::ranges::transform(positions, offsets.begin(), [=, start = start_](std::uint32_t at) {
+    return start + at * width + static_cast<std::int64_t>(at * inverse >> 40) * gap;
+  });
 }
 
 void StridedBox::gather(const std::uint8_t* memory, std::uint8_t* packed) const {

@@ -49,6 +49,9 @@ class StridedBox {
   [[nodiscard]] std::size_t bytes() const { return runs_ * run_bytes_; }
   // The offset of the cell at a row-major position within the box.
   [[nodiscard]] std::int64_t offset_of(std::size_t position) const;
+  // The same for many, which is much faster for the rows of a matrix.
+  void offsets_of(std::span<const std::uint32_t> positions,
+                  std::vector<std::int64_t>& offsets) const;
 
   // Calls visit(offset, packed_offset, bytes) for each contiguous run, in row-major order.
   template <typename Visit>

@@ -31,7 +31,7 @@ void list_unknown(const std::vector<ShardInfo>& shards, const std::vector<bool>&
 
 void list_missing(const GivenNames& names, const ExpectedSchema& expected,
                   Differences& differences) {
-  if (expected.coverage != Coverage::kWhole) return;
+  if (expected.coverage == Coverage::kPart) return;
   for (std::size_t tensor = 0; tensor < names.size(); ++tensor) {
     if (!names[tensor]) differences.missing.push_back((*expected.schema)[tensor].name);
   }

@@ -22,8 +22,9 @@ enum class Casting : std::uint8_t { kNone, kFromF32, kFromAnyFloat };
 // Throws std::invalid_argument unless it is absent, or floats can be cast to it.
 void require_cast_dtype(std::optional<DType> dtype);
 
-// Whether some shards are the whole model, or one rank's part of it.
-enum class Coverage : std::uint8_t { kWhole, kPart };
+// Whether some shards are the whole model, one rank's part of it, or such a part that has some of
+// every tensor.
+enum class Coverage : std::uint8_t { kWhole, kPart, kSlice };
 
 // A block of a tensor that is to be worked on.
 struct Part {

@@ -35,40 +35,59 @@ std::uint64_t replace_cells(std::size_t count, const std::uint8_t* from, const s
 }
 
 template <typename Cell>
-std::uint64_t replace_all(const StridedBox& where, std::uint8_t* memory, const std::uint8_t* from,
+std::uint64_t replace_run(std::uint8_t* run, std::size_t bytes, const std::uint8_t* from,
                           const std::uint8_t* to) {
+  if (bytes > sizeof(Cell) && std::memcmp(run, from, bytes) == 0) {
+    std::memcpy(run, to, bytes);
+    return 0;
+  }
   std::uint64_t foreign = 0;
-  where.for_each_run([&](std::int64_t offset, std::size_t packed, std::size_t bytes) {
-    std::uint8_t* run = memory + offset;
-    if (bytes > sizeof(Cell) && std::memcmp(run, from + packed, bytes) == 0) {
-      std::memcpy(run, to + packed, bytes);
-      return;
-    }
-    for (std::size_t at = 0; at < bytes; at += sizeof(Cell)) {
-      foreign +=
-          replace_cell(run + at, load<Cell>(from + packed + at), load<Cell>(to + packed + at));
-    }
-  });
+  for (std::size_t at = 0; at < bytes; at += sizeof(Cell)) {
+    foreign += replace_cell(run + at, load<Cell>(from + at), load<Cell>(to + at));
+  }
   return foreign;
+}
+
+const std::uint8_t* bits_before(const BlockPatch& patch, Direction direction) {
+  return (direction == Direction::kForward ? patch.old_bits : patch.new_bits).data();
+}
+
+const std::uint8_t* bits_after(const BlockPatch& patch, Direction direction) {
+  return (direction == Direction::kForward ? patch.new_bits : patch.old_bits).data();
 }
 
 }  // namespace
 
 std::uint64_t write_patch(const BlockPatch& patch, Direction direction, std::size_t cell_bytes,
                           const StridedBox& where, std::uint8_t* memory) {
-  const bool forward = direction == Direction::kForward;
-  const std::uint8_t* from = (forward ? patch.old_bits : patch.new_bits).data();
-  const std::uint8_t* to = (forward ? patch.new_bits : patch.old_bits).data();
-  const std::uint32_t* positions = patch.positions.data();
-  const std::size_t count = patch.positions.size();
+  if (where.is_contiguous())
+    return write_patch(patch, direction, cell_bytes, memory + where.start());
+  const std::uint8_t* from = bits_before(patch, direction);
+  const std::uint8_t* to = bits_after(patch, direction);
   return with_cell_type(cell_bytes, [&]<typename Cell>(Cell) {
-    if (count == 0) return replace_all<Cell>(where, memory, from, to);
-    if (!where.is_contiguous()) {
-      return replace_cells<Cell>(
-          count, from, to, [&](std::size_t i) { return memory + where.offset_of(positions[i]); });
+    std::uint64_t foreign = 0;
+    if (patch.positions.empty()) {
+      where.for_each_run([&](std::int64_t offset, std::size_t packed, std::size_t bytes) {
+        foreign += replace_run<Cell>(memory + offset, bytes, from + packed, to + packed);
+      });
+      return foreign;
     }
-    std::uint8_t* first = memory + where.start();
-    return replace_cells<Cell>(count, from, to,
+    thread_local std::vector<std::int64_t> offsets;
+    where.offsets_of(patch.positions, offsets);
+    return replace_cells<Cell>(
+        offsets.size(), from, to,
+        [memory, at = offsets.data()](std::size_t i) { return memory + at[i]; });
+  });
+}
+
+std::uint64_t write_patch(const BlockPatch& patch, Direction direction, std::size_t cell_bytes,
+                          std::uint8_t* first) {
+  const std::uint8_t* from = bits_before(patch, direction);
+  const std::uint8_t* to = bits_after(patch, direction);
+  const std::uint32_t* positions = patch.positions.data();
+  return with_cell_type(cell_bytes, [&]<typename Cell>(Cell) {
+    if (patch.positions.empty()) return replace_run<Cell>(first, patch.new_bits.size(), from, to);
+    return replace_cells<Cell>(patch.positions.size(), from, to,
                                [=](std::size_t i) { return first + positions[i] * sizeof(Cell); });
   });
 }

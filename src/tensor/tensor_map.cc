@@ -60,6 +60,14 @@ std::vector<std::size_t> TensorMap::held() const {
   return tensors;
 }
 
+std::vector<std::size_t> TensorMap::split_tensors() const {
+  std::vector<std::size_t> tensors;
+  for (std::size_t tensor = 0; tensor < shards_.size(); ++tensor) {
+    if (is_split(tensor)) tensors.push_back(tensor);
+  }
+  return tensors;
+}
+
 std::optional<std::size_t> TensorMap::shard_with(std::size_t tensor, const Box& box) const {
   for (const std::size_t shard : shards_[tensor]) {
     if (contains(source_.shards()[shard].box, box)) return shard;

@@ -24,6 +24,7 @@ class TensorMap {
   // Whether it holds the tensor, and lacks some of its cells.
   [[nodiscard]] bool is_split(std::size_t tensor) const { return is_split_[tensor]; }
   [[nodiscard]] std::vector<std::size_t> held() const;
+  [[nodiscard]] std::vector<std::size_t> split_tensors() const;
   // Replicas included.
   [[nodiscard]] const std::vector<std::size_t>& shards(std::size_t tensor) const {
     return shards_[tensor];

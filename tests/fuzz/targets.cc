@@ -3,6 +3,8 @@
 #include "base/compress.h"
 #include "codec/chunk.h"
 #include "delta/delta_file.h"
+#include "delta/split.h"
+#include "format/cut_sums.h"
 #include "format/frame.h"
 #include "format/keys.h"
 #include "fuzz/device_targets.h"
@@ -13,6 +15,7 @@
 #include "ranks/totals.h"
 #include "sparsesync/error.h"
 #include "support/model.h"
+#include "support/thread_group.h"
 #include "tensor/patch.h"
 
 namespace sparsesync::test {
@@ -190,24 +193,36 @@ std::vector<Buffer> valid_schemas_and_tables() {
   return inputs;
 }
 
-// The other rank says what this one does, except in one exchange.
-class Echo final : public Group {
- public:
-  Echo(std::size_t exchange, Bytes other)
-      : exchange_(exchange), other_(other.begin(), other.end()) {}
-  [[nodiscard]] int rank() const override { return 0; }
-  [[nodiscard]] int size() const override { return 2; }
-  std::vector<Buffer> all_gather(Buffer message, const Deadline& /*deadline*/) override {
-    said.push_back(message);
-    return {message, said.size() - 1 == exchange_ ? other_ : message};
+Schema cut_schema() {
+  return Schema(
+      {{"a", DType::kBF16, {6, 400}}, {"b", DType::kBF16, {6, 400}}, {"c", DType::kF4, {6}}});
+}
+
+// The input is the bodies of both frames. Sums of zero add up to the digests.
+void parse_cuts(Bytes input) {
+  WireReader reader(input, kWhat);
+  Buffer object = make_frame(FrameKind::kCuts, reader.sized());
+  put_frame(object, FrameKind::kBlockSums, reader.rest());
+  const Schema schema = cut_schema();
+  const CutSums sums =
+      parse_cuts_object(object, schema, TensorDigests(schema.size(), tensor_digest({})), kWhat);
+  for (std::size_t tensor = 0; tensor < schema.size(); ++tensor) {
+    if (sums.cuts->grid(tensor) != nullptr &&
+        sums.sum_of(tensor, whole_box(schema.cells(tensor))) != Sum()) {
+      throw std::logic_error("the blocks do not make up the tensor");
+    }
   }
+}
 
-  std::vector<Buffer> said;
-
- private:
-  std::size_t exchange_;
-  Buffer other_;
-};
+std::vector<Buffer> valid_cuts() {
+  const auto cuts = choose_cuts(Split({{"[ab]", std::vector{2, 3}}}), cut_schema());
+  const Buffer object = make_cuts_object({cuts, std::vector<Sum>(cuts->block_count())});
+  Bytes rest = object;
+  Buffer input;
+  put_sized(input, take_frame(rest, FrameKind::kCuts, kWhat).body);
+  put_bytes(input, take_frame(rest, FrameKind::kBlockSums, kWhat).body);
+  return {input};
+}
 
 void encode_with(const std::shared_ptr<Group>& group) {
   Model model = old_model();
@@ -217,27 +232,58 @@ void encode_with(const std::shared_ptr<Group>& group) {
     const std::shared_ptr<const ShardAssignment> assignment =
         assign_shards(*weights, nullptr, call);
     encode_together(
-        *weights, {.expected = {.schema = &model_schema(), .replicas = &assignment->is_replica}},
+        *weights,
+        {.expected = {.schema = &model_schema(), .replicas = &assignment->is_replica},
+         .cuts = choose_cuts(2, model_schema())},
         [](const Buffer&) {}, call);
   });
 }
+
+// What rank 1 of two says in each exchange.
+const std::vector<Buffer>& recorded_messages() {
+  static const std::vector<Buffer> messages = [] {
+    std::vector<Buffer> said;
+    Ranks ranks(2);
+    ranks.on_sent = [&](int rank, const Buffer& message) {
+      if (rank == 1) said.push_back(message);
+    };
+    ranks.run([&](int rank) { encode_with(ranks.group(rank)); });
+    return said;
+  }();
+  return messages;
+}
+
+// The other rank says what was recorded, except in one exchange.
+class Replayed final : public Group {
+ public:
+  Replayed(std::size_t exchange, Bytes other) : messages_(recorded_messages()) {
+    if (exchange < messages_.size()) messages_[exchange].assign(other.begin(), other.end());
+  }
+  [[nodiscard]] int rank() const override { return 0; }
+  [[nodiscard]] int size() const override { return 2; }
+  std::vector<Buffer> all_gather(Buffer message, const Deadline& /*deadline*/) override {
+    return {message, messages_[std::min(next_++, messages_.size() - 1)]};
+  }
+
+ private:
+  std::vector<Buffer> messages_;
+  std::size_t next_ = 0;
+};
 
 // The number of the exchange, and then the message.
 void parse_contribution(Bytes input) {
   WireReader reader(input, kWhat);
   const auto exchange = reader.fixed<std::uint8_t>();
   try {
-    encode_with(std::make_shared<Echo>(exchange, reader.rest()));
+    encode_with(std::make_shared<Replayed>(exchange, reader.rest()));
   } catch (const std::invalid_argument&) {
     // The ranks are out of step.
   }
 }
 
 std::vector<Buffer> valid_contributions() {
-  const auto group = std::make_shared<Echo>(SIZE_MAX, Bytes());
-  encode_with(group);
   std::vector<Buffer> inputs;
-  for (const Buffer& message : group->said) {
+  for (const Buffer& message : recorded_messages()) {
     inputs.push_back({static_cast<std::uint8_t>(inputs.size())});
     put_bytes(inputs.back(), message);
   }
@@ -355,6 +401,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"device_chunk", parse_chunk_on_device, valid_device_chunks},
       {"delta", parse_delta, valid_deltas},
       {"schema_and_table", parse_schema_and_table, valid_schemas_and_tables},
+      {"cuts", parse_cuts, valid_cuts},
       {"contribution", parse_contribution, valid_contributions},
       {"safetensors", parse_safetensors, valid_safetensors},
       {"folder_file", parse_folder_file, valid_folder_files},

@@ -165,8 +165,8 @@ def lora():
 
 def traffic():
     """What the ranks say to each other, for a model of the same tensors at two sizes."""
-    sent, send = [], Exchange.send
-    Exchange.send = lambda self, message: (sent.append(len(message)), send(self, message))
+    sent, send = [], Exchange.send_each
+    Exchange.send_each = lambda self, each: (sent.append(sum(map(len, each))), send(self, each))
     totals = []
     for rows in (16, 4096):
         local = {f"w{i}": torch.randn(rows, 128).to(BF16) for i in range(8)}
@@ -180,7 +180,7 @@ def traffic():
                 for tensor in local.values():
                     tensor.mul_(1.001)
         totals.append(sum(sent))
-    Exchange.send = send
+    Exchange.send_each = send
     return totals
 
 
@@ -221,7 +221,7 @@ def stall_and_death():
     dist.barrier()
     if RANK == 3:
         # It dies in mid-publish, once every rank has encoded its shard.
-        send, sent = Exchange.send, []
+        send, sent = Exchange.send_each, []
 
         def send_or_die(self, message):
             sent.append(message)
@@ -229,7 +229,7 @@ def stall_and_death():
                 os.kill(os.getpid(), signal.SIGKILL)
             send(self, message)
 
-        Exchange.send = send_or_die
+        Exchange.send_each = send_or_die
     weights["w"].array.add_(1)
     return [stalled, recovered, error_of(lambda: publisher.publish(weights, timeout=120))]
 

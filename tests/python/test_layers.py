@@ -28,7 +28,7 @@ def test_only_the_top_layers_exchange_messages():
     exchanging = {
         file.relative_to(ROOT / "src").parts[0]
         for file, text in SOURCES.items()
-        if re.search(r"call\.ranks\.|->all_gather\(|\b\w+_together\(|\bgather_sums\(", text)
+        if re.search(r"call\.ranks\.|->all_to_all\(|\b\w+_together\(", text)
     }
     assert exchanging == {"ranks", "maintain", "publish", "subscribe"}
 

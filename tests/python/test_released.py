@@ -36,6 +36,8 @@ def test_a_python_name_takes_the_calls_that_it_did(line):
         return
     old, new = inspect.signature(eval(f"lambda {parameters}: None")), inspect.signature(value)
     kept = [one.replace(annotation=one.empty) for one in new.parameters.values()]
+    # No result depends on the number of threads, so its default is free to follow the machine.
+    kept = [one.replace(default=1) if one.name == "threads" else one for one in kept]
     assert [one for one in kept if one.name in old.parameters] == list(old.parameters.values())
     assert positional(new)[: len(positional(old))] == positional(old)
     new.bind(**{one.name: None for one in old.parameters.values() if is_required(one)})

@@ -156,7 +156,8 @@ class SimulatedRun {
   std::array<SimulatedTrainer, 2> trainers_{SimulatedTrainer(world_), SimulatedTrainer(world_)};
   std::size_t active_trainer_ = 0;
   std::array<SimulatedWorker, 3> workers_{SimulatedWorker(world_, world_.has_groups ? 2 : 1),
-                                          SimulatedWorker(world_, 1), SimulatedWorker(world_, 1)};
+                                          SimulatedWorker(world_, 1),
+                                          SimulatedWorker(world_, 1, world_.is_always_cut)};
   std::exception_ptr failure_;
   std::array<Process, 7> processes_;
 };

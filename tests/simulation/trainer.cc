@@ -13,9 +13,16 @@ void SimulatedTrainer::start() {
   const std::shared_ptr<Store> store = world.network.connect();
   const std::vector<std::shared_ptr<Group>> group = world.network.make_group(ranks);
   const CallOptions call = world.call();
+  Split split;
+  if (world.is_always_cut || (world.has_cuts && !world.one_in(3))) {
+    const std::array<std::vector<int>, 5> ways = {{{2, 2}, {4, 2}, {2}, {1, 2}, {3}}};
+    split.rules = {{"*", ways.at(world.random() % ways.size())}};
+  }
   std::vector<std::unique_ptr<Publisher>> started(ranks);
   on_each_rank(ranks, [&](int rank) {
     PublisherOptions options = world.publisher_options;
+    options.threads = 1;
+    options.split = split;
     options.group = group[rank];
     started[rank] = std::make_unique<Publisher>(store, options, call);
   });

@@ -7,12 +7,13 @@ namespace sparsesync::test {
 
 void SimulatedWorker::start() {
   World& world = world_;
-  SubscriberOptions options{.runtime = world.scheduler};
+  SubscriberOptions options{.threads = 1, .runtime = world.scheduler};
   if (!world.publisher_options.upload_base || (!world.network.is_healed() && world.one_in(2))) {
     options.base = world.publisher_options.base;
   }
   if (world.one_in(4)) options.patch_bytes = 0;
-  if (ranks_ > 1 && world.publisher_options.profile == Profile::kSmallest) {
+  if (ranks_ > 1 && world.publisher_options.profile == Profile::kSmallest &&
+      !(world.is_always_cut && world.one_in(2))) {
     if (!cache_) cache_.emplace();
     options.cache_dir = cache_->path();
   }
@@ -20,8 +21,7 @@ void SimulatedWorker::start() {
   for (const std::shared_ptr<Group>& group : world.network.make_group(ranks_)) {
     options.group = group;
     const int rank = static_cast<int>(subscribers_.size());
-    subscribers_.push_back(std::make_unique<Subscriber>(
-        store, open_arrays(slice_of(model_, rank, ranks_, split_axis_)), options));
+    subscribers_.push_back(std::make_unique<Subscriber>(store, share_of(model_, rank), options));
   }
 }
 
@@ -68,6 +68,8 @@ void SimulatedWorker::take_update(const SyncOptions& options) {
     commit(update_);
   }
   ++world.tally["updates"];
+  if (is_slice_) ++world.tally["updates of slices"];
+  if (ranks_ > 1 && world.is_always_cut) ++world.tally["updates of groups on cut streams"];
   if (ranks_ > 1) ++world.tally[cache_ ? "updates of groups by mirrors" : "updates of groups"];
 }
 
@@ -119,8 +121,12 @@ void SimulatedWorker::overwrite() {
   ++world_.tally["overwrites"];
 }
 
+std::shared_ptr<Target> SimulatedWorker::share_of(Model& model, int rank) const {
+  return open_arrays(slice_of(model, is_slice_ ? 1 : rank, is_slice_ ? 2 : ranks_, split_axis_));
+}
+
 Buffer SimulatedWorker::bits_of(Model& model, int rank) const {
-  const std::shared_ptr<Target> share = open_arrays(slice_of(model, rank, ranks_, split_axis_));
+  const std::shared_ptr<Target> share = share_of(model, rank);
   Buffer bits;
   Buffer scratch;
   for (std::size_t shard = 0; shard < share->shards().size(); ++shard) {
@@ -139,7 +145,8 @@ void SimulatedWorker::check() {
     newest = rank == 0 ? *version : std::min(newest, *version);
     if (overwritten_at_) continue;
     Model& published = world_.weights_of(*version);
-    require(ranks_ == 1 ? model_ == published : bits_of(model_, rank) == bits_of(published, rank),
+    require(ranks_ == 1 && !is_slice_ ? model_ == published
+                                      : bits_of(model_, rank) == bits_of(published, rank),
             "a worker reports version {} and holds other bits", *version);
     ++world_.tally["versions of workers checked"];
   }
@@ -152,8 +159,9 @@ void SimulatedWorker::require_sync_to(std::uint64_t version, const SyncOptions& 
     subscribers_[rank]->sync(options);
     require(subscribers_[rank]->version() == version, "a worker did not reach version {}", version);
   });
-  require(model_ == world_.weights_of(version), "a worker holds other bits than version {}",
-          version);
+  Model& published = world_.weights_of(version);
+  require(is_slice_ ? bits_of(model_, 0) == bits_of(published, 0) : model_ == published,
+          "a worker holds other bits than version {}", version);
 }
 
 }  // namespace sparsesync::test

@@ -7,7 +7,9 @@ namespace sparsesync::test {
 // A rollout worker, of one rank or of several that split its weights.
 class SimulatedWorker {
  public:
-  SimulatedWorker(World& world, int ranks) : world_(world), ranks_(ranks) {}
+  // A slice is one rank of two that has no group.
+  SimulatedWorker(World& world, int ranks, bool is_slice = false)
+      : world_(world), ranks_(ranks), is_slice_(is_slice) {}
 
   // Prepares, commits or undoes an update, after starting a subscriber if there is none.
   void step();
@@ -29,10 +31,12 @@ class SimulatedWorker {
   Updates prepare(const SyncOptions& options);
   void commit(const Updates& updates);
   [[nodiscard]] bool must_see_overwrite(Seconds start, std::uint64_t version) const;
+  std::shared_ptr<Target> share_of(Model& model, int rank) const;
   Buffer bits_of(Model& model, int rank) const;
 
   World& world_;
   const int ranks_;
+  const bool is_slice_;
   const std::size_t split_axis_ = world_.random() % 2;
   std::optional<TemporaryFolder> cache_;
   Model model_ = simulated_base();

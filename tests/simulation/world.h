@@ -36,6 +36,8 @@ struct World {
   bool has_busy_operator = one_in(2);  // Without one, it is the publisher that writes the anchors.
   bool has_groups = one_in(3);
   bool has_async_publishes = one_in(2);
+  bool has_cuts = one_in(2);
+  bool is_always_cut = has_cuts && one_in(2);  // Only then can a worker hold just a slice.
   PublisherOptions publisher_options;
 
   std::deque<Model> attempts{simulated_base()};       // The weights of every call to publish.

@@ -361,18 +361,27 @@ TEST_F(Sharded, SplitWorkersGoAroundALostTableAndAChangeOfProfile) {
   workers.sync();
 }
 
-TEST_F(Sharded, AnUpdateThatStaysEncodedIsRefusedOnceTheMirrorHasMoved) {
+TEST_F(Sharded, AFirstLoadThatReadsTheMirrorIsRefusedOnceTheMirrorHasMoved) {
+  train_and_publish(3);
+  Workers workers(*this, 2, kRows, {.cache_dir = folder.path(), .patch_bytes = 1});
+  std::vector<std::shared_ptr<Update>> updates(2);
+  workers.ranks.run([&](int rank) { updates[rank] = workers.subscribers[rank].prepare({1}); });
+  Workers(*this, 2, kRows, {.cache_dir = folder.path()}).sync(2);
+  expect_all_fail<ConflictError>("has moved on from version 1",
+                                 workers.ranks.attempt([&](int rank) { updates[rank]->commit(); }));
+  workers.sync();
+}
+
+TEST_F(Sharded, AnUpdateAboveItsBudgetNeedsNoMirrorInItsCommit) {
   train_and_publish(3);
   Workers workers(*this, 2, kRows, {.cache_dir = folder.path(), .patch_bytes = 1});
   workers.sync(0);
-  expect_all_fail<ConflictError>(
-      "has moved on from version 1", workers.ranks.attempt([&](int rank) {
-        const std::shared_ptr<Update> older = workers.subscribers[rank].prepare({1});
-        workers.subscribers[rank].prepare({2});
-        older->commit();
-      }));
-  workers.expect_at(0);
-  workers.sync();
+  workers.ranks.run([&](int rank) {
+    const std::shared_ptr<Update> older = workers.subscribers[rank].prepare({1});
+    workers.subscribers[rank].prepare({2});
+    older->commit();
+  });
+  workers.expect_at(1);
 }
 
 TEST_F(Sharded, ACommitThatFailsOnOneRankIsTakenBackOnAll) {

@@ -57,8 +57,9 @@ class StreamFixture : public ::testing::Test {
   // Weights of the right shapes, and the wrong values.
   static Model stranger() { return Model::typical(999); }
 
-  void expect_joiner_reaches(std::uint64_t version, SubscriberOptions options = {}) {
-    Worker joiner(*this, stranger(), std::move(options));
+  void expect_joiner_reaches(std::uint64_t version, SubscriberOptions options = {},
+                             Model start = stranger()) {
+    Worker joiner(*this, std::move(start), std::move(options));
     joiner.sync(version);
     EXPECT_EQ(joiner.subscriber.version(), version);
     EXPECT_EQ(joiner.model, versions.at(version));

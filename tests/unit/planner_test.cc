@@ -59,10 +59,10 @@ TEST_F(Planning, TheBaseStandsInForTheFirstAnchorAndForFrozenTensors) {
   base = digests_of(0);
   const Plan early = plan(30, {1, 2});
   EXPECT_EQ(early.anchor, std::nullopt);
-  EXPECT_EQ(early.starts[0].origin, Origin::kLocalCopy);
+  EXPECT_EQ(early.starts[0].origin, Origin::kBase);
   const Plan late = plan(55, {1, 2});
   EXPECT_EQ(late.starts[0].origin, Origin::kAnchor);
-  EXPECT_EQ(late.starts[1].origin, Origin::kLocalCopy);
+  EXPECT_EQ(late.starts[1].origin, Origin::kBase);
   EXPECT_EQ(late.starts[1].first_delta, 5);
 }
 

@@ -47,19 +47,18 @@ class EngineProvider(BlockProvider):
         self._plan: Plan | None = None
         self._is_confirmed = False
         self._kinds: dict[str, tuple[str, list[int]]] = {}
-        self._to_reload: list[str] = []
+        self.read_by_reload: list[str] = []
         self._layouts: dict[Slot, object] = {}
         self._modules: dict[str, Any] = {}
         self._extras: dict[str, set[str]] = {}  # Of the patched layers, and those around them.
         self._lazy_layers: set[str] = set()
         self._wholes: dict[Slot, Block] = {}
-        self._blocks: list[Block] = []
 
-    def trace(self, copy: _core.Copy, names: list[str], is_subset: bool) -> None:
-        self._tracer.rehearse(copy, names, is_subset)
+    def trace(self, tensors: _core.TensorReader, names: list[str], is_subset: bool) -> None:
+        self._tracer.rehearse(tensors, names, is_subset)
         self._plan, self._is_confirmed = None, False
-        self._kinds = {name: copy.describe(name) for name in names}
-        self._adopt(self._tracer.trace(copy, names, self._lazy_layers))
+        self._kinds = {name: tensors.describe(name) for name in names}
+        self._adopt(self._tracer.trace(tensors, names, self._lazy_layers))
 
     def confirm_all_but(self, names: list[str]) -> None:
         assert self._plan is not None
@@ -73,28 +72,33 @@ class EngineProvider(BlockProvider):
     def reloaded(self) -> list[str] | None:
         return list(self._plan.doubts) if self._plan and self._is_confirmed else None
 
-    def reload(self, copy: _core.Copy) -> None:
-        self._tracer.load(copy, self._to_reload)
+    def reload(self, tensors: _core.TensorReader) -> None:
+        self._tracer.load(tensors, self.read_by_reload)
 
     def blocks(self) -> list[Block]:
         if self._plan is None or not self._is_as_traced():
             self._plan = None
             return []
-        wholes = {slot: blocks_of(str(slot), slot.weight())[0] for slot in self._layouts}
-        # A commit looks again, and listing thousands of experts anew would lengthen the pause.
-        if [one[:-1] for one in wholes.values()] != [one[:-1] for one in self._wholes.values()]:
-            self._wholes = wholes
-            self._blocks = [
-                block for name in self._plan.patched() for block in self._cut(self._plan, name)
-            ]
-        return self._blocks
+        self._wholes = self._look_up()
+        return [block for name in self._plan.patched() for block in self._cut(self._plan, name)]
+
+    def is_unchanged(self) -> bool:
+        if self._plan is None or not self._wholes or not self._is_as_traced():
+            return False
+        now, then = self._look_up().values(), self._wholes.values()
+        return [one._replace(owner=None) for one in now] == [
+            one._replace(owner=None) for one in then
+        ]
 
     def release(self) -> None:
-        self._wholes, self._blocks = {}, []
+        self._wholes = {}
+
+    def _look_up(self) -> dict[Slot, Block]:
+        return {slot: blocks_of(str(slot), slot.weight())[0] for slot in self._layouts}
 
     def _adopt(self, plan: Plan) -> None:
         self.release()
-        self._plan, self._to_reload = plan, plan.to_reload()
+        self._plan, self.read_by_reload = plan, plan.to_reload()
         slots = {slot: None for name in plan.patched() for slot, _ in plan.pieces[name]}
         self._layouts = {slot: layout_of(slot.weight()) for slot in slots}
         self._modules = dict(self._model.named_modules())

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import itertools
+import struct
 import time
 from collections import deque
 from collections.abc import Generator
@@ -14,8 +16,9 @@ import torch.distributed as dist
 from sparsesync._errors import StoreError, TimeoutError
 
 # Most messages fit in this with their length, and then take one collective instead of two.
-_FIRST_BYTES = 1024
-_LENGTH_BYTES = 8
+_FIRST_BYTES = 128
+# The length of a message, and that of its sender's longest.
+_HEADER = struct.Struct("<QQ")
 _CONNECTING_TIME = timedelta(seconds=60)
 _SLICE = timedelta(milliseconds=20)
 # The caller has the deadline. If gloo gave up too, the group would be of no more use.
@@ -23,7 +26,7 @@ _PATIENCE = timedelta(days=20)
 
 
 class Exchange:
-    """An all-gather of bytes on a private gloo group, so that it cannot deadlock with training."""
+    """An all-to-all of bytes on a private gloo group, so that it cannot deadlock with training."""
 
     def __init__(self, group: Any, timeout: float | None) -> None:
         # Oldest first. All but the last are left over from calls that timed out.
@@ -38,8 +41,9 @@ class Exchange:
         self.size: int = group.size()
         self._gloo = private_gloo_group(group, timeout)
 
-    def send(self, message: bytes) -> None:
-        self._under_way.append(self._all_gather(message))
+    def send_each(self, messages: list[bytes]) -> None:
+        """A message for each rank, or a single one for all."""
+        self._under_way.append(self._all_to_all(messages * (self.size // len(messages))))
 
     def receive(self) -> list[Any]:
         """Each rank's answer to the last message, or an empty list if that is still to come."""
@@ -58,21 +62,30 @@ class Exchange:
                 raise
         raise StoreError(f"a rank of the group is gone ({self._failure}). Start every rank again.")
 
-    def _all_gather(self, message: bytes) -> Generator[None, None, list[Any]]:
-        framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
-        starts = yield from self._gather_padded(framed[:_FIRST_BYTES], _FIRST_BYTES)
-        ends = [_LENGTH_BYTES + int.from_bytes(one[:_LENGTH_BYTES], "little") for one in starts]
-        if max(ends) > _FIRST_BYTES:
-            starts = yield from self._gather_padded(framed, max(ends))
-        return [one[_LENGTH_BYTES:end] for one, end in zip(starts, ends, strict=True)]
+    def _all_to_all(self, messages: list[bytes]) -> Generator[None, None, list[Any]]:
+        room, longest = _FIRST_BYTES - _HEADER.size, max(map(len, messages))
+        firsts = [_HEADER.pack(len(one), longest) + one[:room].ljust(room) for one in messages]
+        firsts = yield from self._swap(firsts, [_FIRST_BYTES] * self.size)
+        headers = [_HEADER.unpack_from(first) for first in firsts]
+        starts = [
+            one[_HEADER.size :][:size] for one, (size, _) in zip(firsts, headers, strict=True)
+        ]
+        if all(theirs <= room for _, theirs in headers):
+            return starts
+        # Each has one byte more, because a tensor cannot be made of an empty buffer.
+        rests = [one[room - 1 :] or b" " for one in messages]
+        rests = yield from self._swap(rests, [max(size - room, 0) + 1 for size, _ in headers])
+        return [start + rest[1:] for start, rest in zip(starts, rests, strict=True)]
 
-    def _gather_padded(self, mine: bytes, size: int) -> Generator[None, None, list[memoryview]]:
-        everyones = bytearray(size * self.size)
-        options = dist.distributed_c10d.AllgatherOptions()
+    def _swap(self, mine: list[bytes], sizes: list[int]) -> Generator[None, None, list[bytes]]:
+        theirs = bytearray(sum(sizes))
+        options = dist.distributed_c10d.AllToAllOptions()
         options.timeout = _PATIENCE
-        work = self._gloo.allgather(
-            [list(torch.frombuffer(everyones, dtype=torch.uint8).split(size))],
-            [torch.frombuffer(bytearray(mine.ljust(size, b"\0")), dtype=torch.uint8)],
+        work = self._gloo.alltoall_base(
+            torch.frombuffer(theirs, dtype=torch.uint8),
+            torch.frombuffer(bytearray().join(mine), dtype=torch.uint8),
+            sizes,
+            [len(one) for one in mine],
             options,
         )
         # Destroying the group would wait for the ranks that this is waiting for, even at exit.
@@ -85,7 +98,8 @@ class Exchange:
             yield
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._gloo))
         work.wait()
-        return [memoryview(everyones)[at : at + size] for at in range(0, len(everyones), size)]
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [bytes(theirs[start:end]) for start, end in ends]
 
 
 def private_gloo_group(group: Any, timeout: float | None) -> Any:

@@ -9,6 +9,7 @@ import torch
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
+from sparsesync._marks import Marks
 from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._checkpoint_names import CheckpointNames
 
@@ -28,8 +29,7 @@ class ModuleProvider(BlockProvider):
         self._names = CheckpointNames(model, keeps_ties=is_live) if is_renamed else None
         self._is_live = is_live
         self._tensors: list[tuple[str, Any]] | None = None
-        self._unconverted: list[Block] = []
-        self._converted: list[Block] = []
+        self._marks: Marks | None = None
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         peft = sys.modules.get("peft.tuners.tuners_utils")
@@ -47,28 +47,38 @@ class ModuleProvider(BlockProvider):
 
     def blocks(self) -> list[Block]:
         if self._tensors is None or self._is_live:
-            reshard(self._root)
-            self._tensors = list(self.tensors())
-            if self._names:
-                self._tensors = [(_core.checkpoint_name(name), t) for name, t in self._tensors]
-                self._names.learn(self._tensors)
-        blocks = [block for pair in self.stand_ins(self._tensors) for block in blocks_of(*pair)]
+            self._look_up()
+        pairs = list(self.stand_ins(self._tensors or []))
+        self._marks = None
+        blocks = [block for pair in pairs for block in blocks_of(*pair)]
+        if self._is_live:
+            self._marks = Marks(*_columns(pairs))
         if self._names is None:
             return blocks
-        # A commit looks again, and cutting thousands of experts anew would lengthen the pause.
-        if [block[:-1] for block in blocks] != [block[:-1] for block in self._unconverted]:
-            self._converted = [cut for block in blocks for cut in self._names.convert(block)]
-            self._unconverted = blocks
-        return self._converted
+        return [cut for block in blocks for cut in self._names.convert(block)]
+
+    def is_unchanged(self) -> bool:
+        if self._marks is None:
+            return False
+        self._look_up()
+        return self._marks.hold_for(*_columns(list(self.stand_ins(self._tensors or []))))
+
+    def _look_up(self) -> None:
+        reshard(self._root)
+        self._tensors = list(self.tensors())
+        if self._names:
+            self._tensors = [(_core.checkpoint_name(name), t) for name, t in self._tensors]
+            self._names.learn(self._tensors)
 
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:
-        if self._names is None or not self._names.choose(is_known):
-            return False
-        self._unconverted, self._converted = [], []
-        return True
+        return self._names is not None and self._names.choose(is_known)
 
     def release(self) -> None:
-        self._tensors, self._unconverted, self._converted = None, [], []
+        self._tensors, self._marks = None, None
+
+
+def _columns(pairs: list[tuple[str, Any]]) -> tuple[list[str], list[Any]]:
+    return [name for name, _ in pairs], [tensor for _, tensor in pairs]
 
 
 class SubsetView(WeightsView):

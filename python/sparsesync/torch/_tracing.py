@@ -1,6 +1,7 @@
-"""Runs an engine's loader on a mirror's tensors: to try it, to learn from it, and to reload."""
+"""Runs an engine's loader on a version's tensors: to try it, to learn from it, and to reload."""
 
 import contextlib
+import ctypes
 import importlib
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -31,15 +32,21 @@ class Tracer:
         self._last_given: str | None = None
 
     def load(
-        self, copy: _core.Copy, names: list[str], observer: LoadObserver | None = None
+        self,
+        tensors: _core.TensorReader,
+        names: list[str],
+        observer: LoadObserver | None = None,
+        *,
+        is_blank: bool = False,
     ) -> None:
+        def take(name: str) -> Any:
+            tensor = _read(tensors, name, is_blank)
+            return observer.admit(name, tensor) if observer else tensor
+
         def pairs() -> Iterator[tuple[str, Any]]:
             for name in names:
                 self._last_given = name
-                yield (
-                    name,
-                    observer.admit(name, _read(copy, name)) if observer else _read(copy, name),
-                )
+                yield name, take(name)
             self._last_given = None
 
         weights = list(self._model.parameters())
@@ -55,11 +62,25 @@ class Tracer:
         if self._last_given is not None:
             raise UnsupportedError("load_weights returned before it had taken all the pairs.")
 
-    def rehearse(self, copy: _core.Copy, names: list[str], is_subset: bool) -> None:
+    def rehearse(self, tensors: _core.TensorReader, names: list[str], is_subset: bool) -> None:
         """Finds out whether the tensors fit the engine, before any weight is written."""
+        if not tensors.is_remote():
+            return self._rehearse(tensors, names, is_subset, is_blank=False)
+        # Zeros save a download of the model, unless the loader looks at the values.
+        try:
+            self._rehearse(tensors, names, is_subset, is_blank=True)
+        except MismatchError as first:
+            try:
+                self._rehearse(tensors, names, is_subset, is_blank=False)
+            except Refused as second:
+                raise type(first)(str(second)) from second.__cause__
+
+    def _rehearse(
+        self, tensors: _core.TensorReader, names: list[str], is_subset: bool, *, is_blank: bool
+    ) -> None:
         restore, observer = remember(self._model), self._observer(rehearses=True)
         try:
-            self.load(copy, names, observer)
+            self.load(tensors, names, observer, is_blank=is_blank)
             if not is_subset and not observer.saw_other_threads:
                 self._require_all_loaded(names, observer)
             self._require_copies_refreshed(observer)
@@ -80,24 +101,24 @@ class Tracer:
             )
             raise (MismatchError if observer.has_left_anything() else Refused)(message) from error
 
-    def trace(self, copy: _core.Copy, names: list[str], lazy_layers: set[str]) -> Plan:
+    def trace(self, tensors: _core.TensorReader, names: list[str], lazy_layers: set[str]) -> Plan:
         observer = self._observer()
-        self.load(copy, names, observer)
+        self.load(tensors, names, observer)
         # Again, for a copy that only the loader's first run makes.
         self._require_copies_refreshed(observer)
         plan = Plan(names, observer.provenance, slots_of(self._model))
         for name in plan.patched():
             if any(lazy_layers.intersection(lineage(path)) for path in plan.layers(name)):
                 plan.doubts[name] = "its layer, or one around it, makes a value while it serves"
-        if objection := self._try_reload(copy, plan):
+        if objection := self._try_reload(tensors, plan):
             plan.doubt_all(objection)
-            self.load(copy, names)
+            self.load(tensors, names)
         return plan
 
     def _observer(self, *, rehearses: bool = False) -> LoadObserver:
         return LoadObserver([tensor for _, tensor in slots_of(self._model)], rehearses=rehearses)
 
-    def _try_reload(self, copy: _core.Copy, plan: Plan) -> str | None:
+    def _try_reload(self, tensors: _core.TensorReader, plan: Plan) -> str | None:
         """Why the loader cannot be given only the tensors that need it."""
         some = plan.to_reload()
         if len(some) in (0, len(plan.names)):
@@ -106,7 +127,7 @@ class Tracer:
         layouts = {slot: layout_of(slot.weight()) for slot in others}
         observer = self._observer()
         try:
-            self.load(copy, some, observer)
+            self.load(tensors, some, observer)
         except Exception as error:
             return f"given only some tensors, the loader raises {type(error).__name__}"
         for slot, layout in layouts.items():
@@ -167,14 +188,17 @@ class Tracer:
         return any(fnmatchcase(f"{slot}.", f"{name.rstrip('.')}.*") for name in self._frozen)
 
 
-def _read(copy: _core.Copy, name: str) -> Any:
+def _read(tensors: _core.TensorReader, name: str, is_blank: bool) -> Any:
     """Not a mapping of the mirror, since a loader may keep what it is given."""
-    dtype, cells = copy.describe(name)
+    dtype, cells = tensors.describe(name)
     if (known := getattr(torch, library_dtype_name(dtype), None)) is None:
         raise UnsupportedError(f"tensor {name!r} is {dtype}, which PyTorch lacks.")
     with torch._C.DisableTorchFunction():
         tensor = torch.empty(cells, dtype=known, device="cpu")
-        copy.read(name, tensor.data_ptr())
+        if is_blank:
+            ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+        else:
+            tensors.read(name, tensor.data_ptr())
     return tensor
 
 

@@ -6,6 +6,14 @@
 namespace sparsesync {
 namespace {
 
+// Each is compared with all the others.
+constexpr std::size_t kMostSparsePayloads = 64;
+
+struct SparsePayload {
+  Bytes bytes;
+  Box box;
+};
+
 struct TileScratch {
   Buffer live;
   Buffer replayed;
@@ -15,15 +23,28 @@ struct TileScratch {
   ChangeScan scan;
 };
 
-// The payload, if one sparse chunk is all that the chain has for the tile.
-const Payload* single_sparse_payload(const Chain& chain, const Chunk& tile) {
-  const Start start = chain.starts[tile.tensor];
-  if (start.origin != Origin::kLive || start.first_delta + 1 != chain.deltas.size()) return nullptr;
-  const std::span<const Payload> payloads = chain.deltas.back()->at(tile.tensor, tile.tile);
-  const bool is_single = payloads.size() == 1 && box_of(payloads[0], *chain.schema) == tile.box &&
-                         !payloads[0].bytes.empty() &&
-                         route_of(payloads[0].bytes) == Route::kSparse;
-  return is_single ? payloads.data() : nullptr;
+// What the chain has for a chunk, if that is sparse payloads of one delta which lie within it.
+std::optional<std::vector<SparsePayload>> sparse_payloads(const Chain& chain, const Chunk& chunk) {
+  const Start start = chain.starts[chunk.tensor];
+  if (start.origin != Origin::kLive || start.first_delta + 1 != chain.deltas.size())
+    return std::nullopt;
+  std::vector<SparsePayload> found;
+  for (const Payload& payload : chain.deltas.back()->at(chunk.tensor, chunk.tile)) {
+    Box box = box_of(payload, *chain.schema);
+    if (!contains(chunk.box, box)) {
+      if (intersect(chunk.box, box)) return std::nullopt;
+      continue;
+    }
+    const auto overlaps = [&](const SparsePayload& other) {
+      return intersect(other.box, box).has_value();
+    };
+    if (payload.bytes.empty() || route_of(payload.bytes) != Route::kSparse ||
+        found.size() == kMostSparsePayloads || std::ranges::any_of(found, overlaps)) {
+      return std::nullopt;
+    }
+    found.push_back({payload.bytes, std::move(box)});
+  }
+  return found;
 }
 
 void add_patch(TilePatch& result, BlockPatch patch, std::size_t shard, Box box) {
@@ -66,8 +87,8 @@ bool decodes(Decode decode) {
 }
 
 // The common case, in which the result's cells are never laid out.
-TilePatch patch_from_payload(Bytes payload, const TensorMap& live, const Chunk& tile, Bytes cells,
-                             DecodedChunk& decoded) {
+TilePatch patch_from_payload(Bytes payload, const TensorMap& live, const Chunk& tile,
+                             std::size_t shard, Bytes cells, DecodedChunk& decoded) {
   const TensorSpec& tensor = live.schema()[tile.tensor];
   const BoxSums sums(tensor, tile.box);
   // Whichever goes through all the cells comes first. If both do, the sum is last, because what it
@@ -81,9 +102,44 @@ TilePatch patch_from_payload(Bytes payload, const TensorMap& live, const Chunk& 
   if (!result.decodes) return result;
   result.new_sum = result.live_sum + sums.of_changes(decoded.changes);
   if (decoded.changes.count == 0) return result;
-  add_patch(result, make_sparse_patch(decoded.changes, cell_bytes(tensor.dtype)),
-            live.shards(tile.tensor)[0], tile.box);
+  add_patch(result, make_sparse_patch(decoded.changes, cell_bytes(tensor.dtype)), shard, tile.box);
   return result;
+}
+
+// The same for a tile that cuts or writers have divided.
+TilePatch patch_from_pieces(std::span<const SparsePayload> payloads, const TensorMap& live,
+                            const Chunk& tile, std::size_t shard, Bytes cells,
+                            TileScratch& scratch) {
+  const TensorSpec& tensor = live.schema()[tile.tensor];
+  const std::size_t width = cell_bytes(tensor.dtype);
+  const Sum sum = BoxSums(tensor, tile.box).of_cells(cells);
+  TilePatch result{sum, sum};
+  for (const SparsePayload& payload : payloads) {
+    const StridedBox where(payload.box, tile.box, width);
+    Bytes piece = cells.subspan(static_cast<std::size_t>(where.start()), where.bytes());
+    if (!where.is_contiguous()) {
+      where.gather(cells.data(), room_for(scratch.piece, piece.size()));
+      piece = {scratch.piece.data(), piece.size()};
+    }
+    CachePrefetch none({});
+    result.decodes =
+        decodes([&] { decode_chunk(tensor.dtype, payload.bytes, piece, none, scratch.decoded); });
+    if (!result.decodes) return {.live_sum = sum, .decodes = false};
+    const Changes& changes = scratch.decoded.changes;
+    result.new_sum += BoxSums(tensor, payload.box).of_changes(changes);
+    if (changes.count != 0)
+      add_patch(result, make_sparse_patch(changes, width), shard, payload.box);
+  }
+  return result;
+}
+
+// The shard that has the whole chunk, unless it has a replica that must be compared too.
+std::optional<std::size_t> only_shard_with(const TensorMap& live, const Chunk& chunk) {
+  const std::vector<std::size_t>& shards = live.shards(chunk.tensor);
+  if (shards.size() == 1) return shards[0];
+  const auto is_replica = [&](std::size_t shard) { return live.is_replica(shard); };
+  return std::ranges::any_of(shards, is_replica) ? std::nullopt
+                                                 : live.shard_with(chunk.tensor, chunk.box);
 }
 
 }  // namespace
@@ -91,10 +147,15 @@ TilePatch patch_from_payload(Bytes payload, const TensorMap& live, const Chunk& 
 TilePatch make_tile_patch(const Chain& chain, const TensorMap& live, const Chunk& tile) {
   thread_local TileScratch scratch;
   const Bytes cells = live.read(tile.tensor, tile.box, scratch.live);
-  const bool is_one_shard = live.shards(tile.tensor).size() == 1;
-  if (const Payload* payload = is_one_shard ? single_sparse_payload(chain, tile) : nullptr) {
-    return patch_from_payload(payload->bytes, live, tile, cells, scratch.decoded);
+  const std::optional<std::size_t> shard = only_shard_with(live, tile);
+  if (const auto payloads = shard ? sparse_payloads(chain, tile) : std::nullopt) {
+    if (payloads->size() == 1 && payloads->front().box == tile.box) {
+      return patch_from_payload(payloads->front().bytes, live, tile, *shard, cells,
+                                scratch.decoded);
+    }
+    return patch_from_pieces(*payloads, live, tile, *shard, cells, scratch);
   }
+
   const BoxSums sums(live.schema()[tile.tensor], tile.box);
   TilePatch result{sums.of_cells(cells)};
   Bytes wanted;
