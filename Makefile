@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
 	test-install test-engines test-aarch64 bench bench-pause \
-	bench-requests bench-sharding bench-link lint format sanitize simulate soak fuzz clean packages \
+	bench-requests bench-sharding bench-split bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
 
@@ -91,17 +91,22 @@ $(CHAIN)/.done: | .venv/.demo
 	$(BIN)/python benchmarks/grpo_chain.py $(CHAIN)
 	@touch $@
 
-bench-requests: setup .venv/.bench
+bench-requests: setup .venv/.demo .venv/.bench
 	$(BIN)/python benchmarks/many_tensors.py
 	$(BIN)/python benchmarks/bucketing.py
 
 bench-sharding: setup .venv/.test
 	$(BIN)/python benchmarks/tracking.py
 	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/writers.py
+
+bench-split: setup .venv/.demo .venv/.bench $(CHAIN)/.done
+	$(BIN)/python benchmarks/split.py $(CHAIN) $(CHAINS)
 
 bench-pause: setup .venv/.demo .venv/.bench
 	$(BIN)/python benchmarks/pause.py
-	TMPDIR=/dev/shm $(BIN)/python benchmarks/pause.py --ranks 2
+	$(BIN)/python benchmarks/pause.py --ranks 2
+	$(BIN)/python benchmarks/catch_up.py
 
 bench-link: setup .venv/.bench
 	@tools/install_packages iproute2

@@ -31,10 +31,14 @@ LAYER = {
 }
 
 
+def split_for(ranks: int) -> dict | None:
+    return None if ranks == 1 else {"*.o": (1, ranks), "*.down": (1, ranks), "*": ranks}
+
+
 class Engine(nn.Module):
-    def __init__(self, layers: int, ranks: int, device: str) -> None:
+    def __init__(self, layers: int, ranks: int, device: str, rank: int = 0) -> None:
         super().__init__()
-        self.ranks, self.rows, shapes = ranks, {}, {}
+        self.rank, self.ranks, self.rows, shapes = rank, ranks, {}, {}
         for name, (shape, split, parameter) in LAYER.items():
             rows, columns = (size // ranks if d == split else size for d, size in enumerate(shape))
             first = shapes.get(parameter, (0,))[0]
@@ -53,7 +57,7 @@ class Engine(nn.Module):
             number, name = path.split(".")
             _, split, parameter = LAYER[name]
             fused = getattr(self.layers[int(number)], parameter)
-            copy(fused[self.rows[name]], tensor.chunk(self.ranks, split)[0])
+            copy(fused[self.rows[name]], tensor.chunk(self.ranks, split)[self.rank])
 
 
 @functools.cache
@@ -100,7 +104,9 @@ def main(folder: str) -> None:
     for engine in engines.values():
         engine.load_weights(weights.items())
     ours = traced(engines["sparsesync"], engines["sparsesync"].load_weights)
-    publisher = sparsesync.Publisher(folder, threads=options.threads)
+    publisher = sparsesync.Publisher(
+        folder, split=split_for(options.ranks), threads=options.threads
+    )
     subscriber = sparsesync.Subscriber(folder, ours, threads=options.threads)
     publisher.publish(weights)
     timings = Timings(wait=wait_for_gpu)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <system_error>
 
 #include "base/bounds.h"
 #include "base/fail.h"
@@ -33,10 +34,14 @@ void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& 
   }
   std::unique_lock lock(mutex_);
   while (helpers_.size() + 1 < std::min(size_, count)) {
-    helpers_.emplace_back([this, rounds_seen = round_, meter = BusMeter::current()] {
-      BusMeter::current() = meter;
-      serve(rounds_seen);
-    });
+    try {
+      helpers_.emplace_back([this, rounds_seen = round_, meter = BusMeter::current()] {
+        BusMeter::current() = meter;
+        serve(rounds_seen);
+      });
+    } catch (const std::system_error&) {
+      break;  // The process is at a limit, and fewer threads give the same result.
+    }
   }
   task_ = &task;
   count_ = count;

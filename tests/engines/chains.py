@@ -40,6 +40,16 @@ CONFIGS = {
         scoring_func="sigmoid",
     ),
 }
+# GPT-2 keeps its matrices transposed, and its query, key and value in one.
+SPLITS = {
+    "gpt2": {
+        "*.c_attn.weight": (1, 6),
+        "*.c_attn.bias": (6,),
+        "*.c_fc.weight": (1, 2),
+        "*.c_proj.weight": (2,),
+        "*": 2,
+    }
+}
 VERSIONS = 4
 
 
@@ -65,7 +75,8 @@ def make_chain(kind, folder):
         served.load_state_dict(model.state_dict())
         served.save_pretrained(checkpoint)
         make_tokenizer().save_pretrained(checkpoint)
-    store = folder / "store"
-    with sparsesync.Publisher(store, base=checkpoints[0], upload_base=False) as publisher:
-        for checkpoint in checkpoints[1:]:
-            publisher.publish(checkpoint)
+    for store, split in (("store", None), ("cut-store", SPLITS.get(kind, 2))):
+        options = {"base": checkpoints[0], "upload_base": False, "split": split}
+        with sparsesync.Publisher(folder / store, **options) as publisher:
+            for checkpoint in checkpoints[1:]:
+                publisher.publish(checkpoint)

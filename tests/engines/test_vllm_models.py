@@ -36,7 +36,7 @@ def having(kind, found):
     return {name for name, route in found["routes"].items() if route[0] == kind}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *(f"{case}, cut" for case in CASES)])
 def test_after_each_delta_every_tensor_equals_a_cold_load(ranks, case):
     for rank in ranks:
         versions = rank[case]["versions"]
@@ -49,6 +49,20 @@ def test_plain_layers_need_the_loader_only_once(ranks, case):
     for rank in ranks:
         assert having("reloaded", rank[case]) == set()
         assert [version["loads"] for version in rank[case]["versions"][1:]] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("case", [*PLAIN, "mla"])
+def test_a_stream_that_is_cut_needs_no_mirror(ranks, case):
+    for rank in ranks:
+        versions = rank[f"{case}, cut"]["versions"]
+        assert [(one["has_mirror"], one["warnings"]) for one in versions] == [(False, [])] * 4
+        assert rank[case]["versions"][0]["has_mirror"]
+
+
+def test_a_rank_that_needs_a_mirror_says_once_which_split_would_spare_it(ranks):
+    for rank in ranks:
+        said = [text for version in rank["dense"]["versions"] for text in version["warnings"]]
+        assert ["split=2 would" in text for text in said] == [True] * (len(ranks) - 1)
 
 
 def test_a_rank_skips_the_experts_of_the_others(ranks):

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import tempfile
+import warnings
 from pathlib import Path
 
 import no_kernels  # noqa: F401
@@ -42,12 +44,12 @@ def bits_of(model):
     }
 
 
-def load_for_following(chain, size, options):
+def load_for_following(chain, size, options, store="store", **settings):
     config = configure(
         chain / "step-0",
         size,
         weight_transfer_config={"backend": "sparsesync"},
-        additional_config={"sparsesync": {"store": str(chain / "store")}},
+        additional_config={"sparsesync": {"store": str(chain / store), **settings}},
         **options,
     )
     model = load(config)
@@ -65,24 +67,28 @@ def refusal_of_a_repack_that_no_reload_repeats(chain, size):
         return str(error)
 
 
-def follow(chain, size, options):
-    checkpoints = sorted(chain.glob("step-*"))
-    model, make_engine = load_for_following(chain, size, options)
+def follow(chain, size, options, store="store"):
+    checkpoints, cache = sorted(chain.glob("step-*")), tempfile.mkdtemp(dir=chain)
+    model, make_engine = load_for_following(chain, size, options, store, cache_dir=cache)
     calls, load_weights = [], model.load_weights
     model.load_weights = lambda pairs: calls.append(1) or load_weights(pairs)
     engine = make_engine()
     versions, before = [], bits_of(model)
     for version, checkpoint in enumerate(checkpoints):
         calls.clear()
-        engine.start_weight_update()
-        engine.update_weights({"version": version})
-        engine.finish_weight_update()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            engine.start_weight_update()
+            engine.update_weights({"version": version})
+            engine.finish_weight_update()
         held, cold = bits_of(model), bits_of(load(configure(checkpoint, size, **options)))
         versions.append(
             {
                 "changed": sum(not torch.equal(before[name], cold[name]) for name in cold),
                 "wrong": [name for name in cold if not torch.equal(held[name], cold[name])],
                 "loads": len(calls),
+                "has_mirror": any(Path(cache).iterdir()),
+                "warnings": [str(w.message) for w in caught if "sparsesync" in str(w.message)],
             }
         )
         before = cold
@@ -101,6 +107,8 @@ def main():
         init_distributed_environment(size, rank, meeting, rank, backend="gloo")
         initialize_model_parallel(size)
     found = {case: follow(folder / kind, size, options) for case, (kind, options) in cases.items()}
+    for case, (kind, options) in cases.items():
+        found[f"{case}, cut"] = follow(folder / kind, size, options, "cut-store")
     found["refusal"] = refusal_of_a_repack_that_no_reload_repeats(folder / "dense", size)
     (folder / f"found-{size}-{rank}.json").write_text(json.dumps(found))
 

@@ -105,7 +105,9 @@ def test_copies_and_launches_are_paid_per_bucket_and_a_commit_moves_only_the_pat
         return {f"w{i}": row.clone() for i, row in enumerate(rows)}
 
     trainer, worker = make(), make()
-    publisher, subscriber = sparsesync.Publisher(store), sparsesync.Subscriber(store, worker)
+    # Launches sees only its own thread.
+    publisher = sparsesync.Publisher(store, threads=1)
+    subscriber = sparsesync.Subscriber(store, worker, threads=1)
     publisher.publish(trainer)
     subscriber.sync()
     flip_some(trainer)
