@@ -135,6 +135,8 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
     return with_gil([&] {
       // The generator may need the memory of its last tensor for the next.
       if (use_ == Use::kInBatches) replace({}, {}, nb::object());
+      // If this fails, the old arrays must not pass for unchanged.
+      if (use_ == Use::kLive) held_.reset();
       nb::object blocks = bridge_.attr("collect")();
       if (blocks.is_none()) return false;
       nb::list held;

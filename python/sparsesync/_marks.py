@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsesync._arrays import Shard
 
-_NUMPY_MARKS = (operator.attrgetter("nbytes"), operator.attrgetter("flags.writeable"))
+_NUMPY_MARKS = tuple(map(operator.attrgetter, ("shape", "strides", "dtype", "flags.writeable")))
 _TORCH_MARKS = (
     operator.methodcaller("data_ptr"),
     operator.methodcaller("stride"),

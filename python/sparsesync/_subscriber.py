@@ -117,5 +117,13 @@ class Subscriber:
         if update is None:
             return None
         if warning := update.info().warning:
-            warnings.warn(f"sparsesync: {warning}", RuntimeWarning, stacklevel=3)
+            _advise(f"sparsesync: {warning}")
         return Update(update, self._target)
+
+
+def _advise(text: str) -> None:
+    """It never raises, since the other ranks go on, and the update may be committed already."""
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=4)
+    except RuntimeWarning as advice:
+        warnings.showwarning(advice, RuntimeWarning, __file__, 0)

@@ -14,7 +14,7 @@ constexpr std::string_view kChecking = "checking the trace";
 
 // The sums that the tensor's shards should have, from the version's cuts or else from its cells.
 std::vector<Sum> wanted_sums(std::span<const Part> shards, const EngineLoad& load,
-                             CallContext& context) {
+                             TensorReader& tensors, CallContext& context) {
   const std::size_t tensor = shards[0].tensor;
   std::vector<Sum> sums;
   for (const Part& shard : shards) {
@@ -23,10 +23,10 @@ std::vector<Sum> wanted_sums(std::span<const Part> shards, const EngineLoad& loa
   }
   if (sums.size() == shards.size()) return sums;
 
-  const Schema& schema = load.tensors->schema();
+  const Schema& schema = tensors.schema();
   const TensorSpec& spec = schema[tensor];
   Buffer cells(tensor_bytes(spec.dtype, spec.shape));
-  load.tensors->read(tensor, cells.data());
+  tensors.read(tensor, cells.data());
   const Arrays whole({{spec.name, {cells.data(), spec.dtype, schema.cells(tensor)}, spec.shape}});
   std::vector<Part> boxes;
   for (const Part& shard : shards) boxes.push_back({tensor, shard.box});
@@ -35,7 +35,8 @@ std::vector<Sum> wanted_sums(std::span<const Part> shards, const EngineLoad& loa
 
 // Shard by shard, so that replicas and tied names are each looked at.
 std::vector<std::string> find_unlike(const TensorMap& live, const EngineLoad& load,
-                                     const TensorDigests& digests, CallContext& context) {
+                                     TensorReader& tensors, const TensorDigests& digests,
+                                     CallContext& context) {
   std::vector<std::size_t> unlike;
   for (const std::size_t tensor : live.held()) {
     std::vector<Part> shards;
@@ -45,7 +46,7 @@ std::vector<std::string> find_unlike(const TensorMap& live, const EngineLoad& lo
         read_parts({live.source(), live.schema(), kChecking}, shards, context);
     const bool is_whole = shards.size() == 1 && !live.is_split(tensor);
     if (is_whole ? tensor_digest(found[0]) != digests[tensor]
-                 : found != wanted_sums(shards, load, context)) {
+                 : found != wanted_sums(shards, load, tensors, context)) {
       unlike.push_back(tensor);
     }
   }
@@ -67,14 +68,16 @@ std::vector<std::size_t> Engine::read_by_reload(const Schema& schema) {
   return tensors;
 }
 
-void Engine::load(const EngineLoad& load, Position& position, int threads) {
-  if (!load.traced) return loader_.reload(load.tensors);
-  loader_.trace(load.tensors, *load.traced, load.is_subset);
+void Engine::load(const EngineLoad& load, const std::shared_ptr<TensorReader>& tensors,
+                  Position& position, int threads) {
+  if (!load.traced) return loader_.reload(tensors);
+  loader_.trace(tensors, *load.traced, load.is_subset);
   traced_ = position.schema;
   weights_.refresh();
   CallContext context(threads, Deadline());
   const TensorMap live(weights_, *position.schema, Coverage::kPart);
-  const std::vector<std::string> unlike = find_unlike(live, load, position.digests, context);
+  const std::vector<std::string> unlike =
+      find_unlike(live, load, *tensors, position.digests, context);
   position.partial_digests =
       add_up_partially(position.digests, sum_tensors(live, live.split_tensors(), context));
   loader_.confirm_all_but(unlike);

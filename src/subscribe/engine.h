@@ -11,8 +11,6 @@ struct EngineLoad {
   // The tensors to load while it is watched. Absent if it only loads those that it always must.
   std::optional<std::vector<std::string>> traced;
   bool is_subset = false;
-  std::shared_ptr<TensorReader>
-      tensors;  // Null for the mirror, which can be opened only while it is held.
   std::shared_ptr<const CutSums>
       sums;  // Those of the version, if they spare a trace some downloads.
 };
@@ -33,7 +31,8 @@ class Engine {
   // The tensors that it then reads, ascending.
   std::vector<std::size_t> read_by_reload(const Schema& schema);
   // A trace adds its partial digests to the position.
-  void load(const EngineLoad& load, Position& position, int threads);
+  void load(const EngineLoad& load, const std::shared_ptr<TensorReader>& tensors,
+            Position& position, int threads);
 
  private:
   Target& weights_;

@@ -12,7 +12,6 @@ namespace sparsesync {
 namespace {
 
 using LivePtr = std::shared_ptr<const LiveWeights>;
-using Copy = Preparation::Copy;
 
 // A mirror, which the ranks of a host can share, is better than private copies of more than one
 // part in so many of the model.
@@ -27,6 +26,14 @@ struct Task : PrepareRequest {
   [[nodiscard]] StreamReader& reader() const { return state.client->reader(); }
   [[nodiscard]] std::shared_ptr<const Table> table() const {
     return reader().table(*target, target->data, call.deadline);
+  }
+  // Null without a split. Cuts that stay lost count as none, if a mirror can do without them.
+  [[nodiscard]] std::shared_ptr<const CutSums> cut_sums() const {
+    std::shared_ptr<const CutSums> sums;
+    const std::exception_ptr damage =
+        catch_damage([&] { sums = reader().cut_sums(*target, call.deadline); });
+    if (damage && !(is_retry && state.mirror)) std::rethrow_exception(damage);
+    return sums;
   }
   [[nodiscard]] Position wanted() const { return {target, schema, table()->digests}; }
   [[nodiscard]] LivePtr open_live(const LiveOptions& options) const {
@@ -71,7 +78,7 @@ Preparation from_stream(const LivePtr& live, const std::shared_ptr<const LocalCo
   StreamTiles tiles(*task.state.client, task.target, {task.is_retry, task.early, copy});
   Preparation prepared = build(live, tiles, build_options(task), task);
   prepared.found = tiles.found();
-  if (copy && !prepared.write.patch().has_every_change()) prepared.commit_reads = Copy::kPrivate;
+  if (copy && !prepared.write.patch().has_every_change()) prepared.private_copy = copy;
   return prepared;
 }
 
@@ -90,8 +97,7 @@ Preparation from_mirror(const LivePtr& live, const Task& task) {
     options.first_pass = BuildPass::kReplay;
   }
   Preparation prepared = build(live, tiles, std::move(options), task);
-  if (tiles.has_pulled() && !prepared.write.patch().has_every_change())
-    prepared.commit_reads = Copy::kMirror;
+  prepared.reads_mirror = tiles.has_pulled() && !prepared.write.patch().has_every_change();
   task.reader().count_download(tiles.downloaded_bytes());
   return prepared;
 }
@@ -122,8 +128,7 @@ CopyPlan plan_copy(const LiveWeights& live, const std::vector<std::size_t>& whol
   CopyPlan plan{.uses_mirror = needs_cuts};
   std::optional<std::size_t> misfit = split.empty() ? std::nullopt : std::optional(split[0]);
   std::uint64_t copy_bytes = 0;
-  if (const auto sums =
-          needs_cuts ? task.reader().cut_sums(*task.target, task.call.deadline) : nullptr) {
+  if (const auto sums = needs_cuts ? task.cut_sums() : nullptr) {
     plan.blocks = blocks_to_copy(live.map(), *sums, whole);
     misfit.reset();
     for (const Part& block : plan.blocks) {
@@ -188,19 +193,17 @@ Preparation prepare_trace(const Task& task) {
   const LivePtr nothing = task.open_live({.only = std::vector<std::string>()});
   EngineLoad load{.traced = task.schema->names(tensors),
                   .is_subset = only.has_value(),
-                  .sums = task.reader().cut_sums(*task.target, task.call.deadline)};
+                  .sums = task.cut_sums()};
   if (load.sums) {
     // This downloads no bucket, but shows before the pause whether there is a way to the version.
     state.client->fetch({.target = task.target, .tensors = tensors, .is_pipelined = true},
                         task.call);
-    load.tensors = read_from_stream(state.client, task.target, task.schema, state.options.threads,
-                                    Deadline({}, state.options.runtime));
   } else {
     task.reader().count_download(
         state.mirror->pull(task.target->version, task.call.deadline).bytes);
   }
-  const Copy reads = load.sums ? Copy::kNone : Copy::kMirror;
-  return {PendingWrite(nothing), std::move(position), *load.traced, std::nullopt, load, reads};
+
+  return {PendingWrite(nothing), std::move(position), *load.traced, std::nullopt, load, !load.sums};
 }
 
 Preparation prepare_engine(const Task& task) {
@@ -229,8 +232,9 @@ Preparation prepare_engine(const Task& task) {
            state.position()->digests[tensor] == prepared.position.digests[tensor];
   });
   if (reloaded->empty()) return prepared;
-  prepared.load = {.tensors = copy ? read_from_copy(copy) : nullptr};
-  prepared.commit_reads = copy ? Copy::kPrivate : Copy::kMirror;
+  prepared.load.emplace();
+  prepared.reads_mirror = plan.uses_mirror;
+  prepared.private_copy = copy;
   std::ranges::move(*reloaded, std::back_inserter(prepared.changed_tensors));
   std::ranges::sort(prepared.changed_tensors);
   return prepared;

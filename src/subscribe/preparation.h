@@ -15,8 +15,9 @@ struct Preparation {
   std::vector<std::string> changed_tensors;  // Sorted.
   std::optional<Position> found;             // A version that the weights were found to hold now.
   std::optional<EngineLoad> load;
-  // The copy that the commit reads, which must still be at the version then.
-  enum class Copy : std::uint8_t { kNone, kMirror, kPrivate } commit_reads = Copy::kNone;
+  // The copy that the commit reads, if it reads one. It must still be at the version then.
+  bool reads_mirror = false;
+  std::shared_ptr<const LocalCopy> private_copy;
 };
 
 struct PrepareRequest {

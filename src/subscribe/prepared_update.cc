@@ -52,9 +52,8 @@ void PreparedUpdate::commit_locked(const CallOptions& options, GroupCall& call) 
 
 MirrorLock PreparedUpdate::hold_copy() const {
   const Manifest& version = *prepared_.position.manifest;
-  if (prepared_.commit_reads == Preparation::Copy::kMirror) return state_->mirror->hold_at(version);
-  if (prepared_.commit_reads == Preparation::Copy::kPrivate &&
-      !state_->private_copy.is_at(version)) {
+  if (prepared_.reads_mirror) return state_->mirror->hold_at(version);
+  if (prepared_.private_copy && !state_->private_copy.is_at(*prepared_.private_copy, version)) {
     fail<ConflictError>(
         "cannot commit version {}: another has been prepared since, and the private copy has moved "
         "on. Prepare again.",
@@ -63,16 +62,21 @@ MirrorLock PreparedUpdate::hold_copy() const {
   return {};
 }
 
-void PreparedUpdate::load_engine() {
-  EngineLoad load = prepared_.load.value();
-  if (!load.tensors) load.tensors = read_from_copy(state_->mirror->open(prepared_.position.schema));
+std::shared_ptr<TensorReader> PreparedUpdate::open_tensors(const CallOptions& options) const {
+  const Position& position = prepared_.position;
+  if (prepared_.reads_mirror) return read_from_copy(state_->mirror->open(position.schema));
+  if (prepared_.private_copy) return read_from_copy(prepared_.private_copy);
+  return read_from_stream(state_->client, position, state_->options,
+                          {options.timeout, options.stop});
+}
+
+void PreparedUpdate::load_engine(const CallOptions& options) {
   StreamClient& client = *state_->client;
+  const ScopeExit frees_downloads([&] { client.forget_all_but(info_.version); });
   const std::uint64_t bytes_before = client.reader().downloaded_bytes();
-  state_->engine->load(load, prepared_.position, state_->options.threads);
+  state_->engine->load(prepared_.load.value(), open_tensors(options), prepared_.position,
+                       state_->options.threads);
   info_.bytes += client.reader().downloaded_bytes() - bytes_before;
-  client.forget_all_but(info_.version);
-  // No second commit can follow, since it cannot be undone.
-  prepared_.load->tensors.reset();
 }
 
 void PreparedUpdate::require_newest(std::string_view verb) const {
@@ -95,7 +99,7 @@ void PreparedUpdate::write(Direction direction, const CallOptions& options, Grou
       const ScopeExit restarts(
           [&] { call.deadline = Deadline({options.timeout}, state_->options.runtime); });
       prepared_.write.write(direction, threads);
-      if (prepared_.load) load_engine();
+      if (prepared_.load) load_engine(options);
       has_written = true;
     });
   } catch (...) {

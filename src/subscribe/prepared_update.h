@@ -22,7 +22,8 @@ class PreparedUpdate final : public Update {
  private:
   // Throws ConflictError if the copy that the commit reads has moved on.
   [[nodiscard]] MirrorLock hold_copy() const;
-  void load_engine();
+  [[nodiscard]] std::shared_ptr<TensorReader> open_tensors(const CallOptions& options) const;
+  void load_engine(const CallOptions& options);
   void require_newest(std::string_view verb) const;
   void write(Direction direction, const CallOptions& options, GroupCall& call);
 

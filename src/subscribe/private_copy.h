@@ -21,8 +21,9 @@ class PrivateCopy {
   std::shared_ptr<const LocalCopy> pull(const std::vector<Part>& blocks, StreamClient& client,
                                         const ManifestPtr& version, bool is_retry,
                                         CallContext& context);
-  [[nodiscard]] bool is_at(const Manifest& version) const {
-    return position_ && position_->is_at(version);
+  // Whether what an earlier pull() returned holds the version now.
+  [[nodiscard]] bool is_at(const LocalCopy& pulled, const Manifest& version) const {
+    return position_ && position_->is_at(version) && pulled.source.get() == &cells_->arrays();
   }
   void clear();
 

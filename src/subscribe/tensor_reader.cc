@@ -50,19 +50,20 @@ class CopyReader final : public TensorReader {
 
 class RemoteReader final : public TensorReader {
  public:
-  RemoteReader(std::shared_ptr<StreamClient> client, ManifestPtr version,
-               std::shared_ptr<const Schema> schema, int threads, Deadline deadline)
+  RemoteReader(std::shared_ptr<StreamClient> client, const Position& version,
+               const SubscriberOptions& options, CallOptions each_read)
       : client_(std::move(client)),
-        version_(std::move(version)),
-        schema_(std::move(schema)),
-        threads_(threads),
-        deadline_(std::move(deadline)) {}
+        version_(version.manifest),
+        schema_(version.schema),
+        threads_(options.threads),
+        runtime_(options.runtime),
+        each_read_(std::move(each_read)) {}
 
   [[nodiscard]] const Schema& schema() const override { return *schema_; }
   [[nodiscard]] bool is_remote() const override { return true; }
   void read(std::size_t tensor, std::uint8_t* out) override {
-    CallContext context(threads_, deadline_);
-    with_retries(deadline_, [&](bool is_retry) {
+    CallContext context(threads_, Deadline(each_read_, runtime_));
+    with_retries(context.deadline, [&](bool is_retry) {
       if (is_retry || tensor < first_ || tensor >= end_) fetch_from(tensor, is_retry, context);
       const auto replay = [&](const Chunk& chunk, Buffer& scratch) {
         return chain_.replay(chunk, {}, scratch);
@@ -101,7 +102,8 @@ class RemoteReader final : public TensorReader {
   ManifestPtr version_;
   std::shared_ptr<const Schema> schema_;
   int threads_;
-  Deadline deadline_;
+  std::shared_ptr<Runtime> runtime_;
+  CallOptions each_read_;
   Chain chain_;  // For the tensors from first_ to before end_.
   std::size_t first_ = 0;
   std::size_t end_ = 0;
@@ -114,11 +116,10 @@ std::shared_ptr<TensorReader> read_from_copy(std::shared_ptr<const LocalCopy> co
 }
 
 std::shared_ptr<TensorReader> read_from_stream(std::shared_ptr<StreamClient> client,
-                                               ManifestPtr version,
-                                               std::shared_ptr<const Schema> schema, int threads,
-                                               Deadline deadline) {
-  return std::make_shared<RemoteReader>(std::move(client), std::move(version), std::move(schema),
-                                        threads, std::move(deadline));
+                                               const Position& version,
+                                               const SubscriberOptions& options,
+                                               CallOptions each_read) {
+  return std::make_shared<RemoteReader>(std::move(client), version, options, std::move(each_read));
 }
 
 }  // namespace sparsesync

@@ -3,6 +3,8 @@
 #include <memory>
 #include <span>
 
+#include "delta/position.h"
+#include "sparsesync/subscriber.h"
 #include "stream/client.h"
 
 namespace sparsesync {
@@ -22,8 +24,8 @@ class TensorReader {
 std::shared_ptr<TensorReader> read_from_copy(std::shared_ptr<const LocalCopy> copy);
 // It holds only the few tensors that come next.
 std::shared_ptr<TensorReader> read_from_stream(std::shared_ptr<StreamClient> client,
-                                               ManifestPtr version,
-                                               std::shared_ptr<const Schema> schema, int threads,
-                                               Deadline deadline);
+                                               const Position& version,
+                                               const SubscriberOptions& options,
+                                               CallOptions each_read);
 
 }  // namespace sparsesync

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -200,7 +201,7 @@ def test_sharding_trainers(examples, reader):
 def test_sharding_workers(examples, reader):
     [example] = examples
     matrix, live = torch.randn(4096, 1024).bfloat16(), torch.zeros(4096, 1024).bfloat16()
-    sparsesync.Publisher("run").publish({"w": matrix})
+    sparsesync.Publisher("run", split=2).publish({"w": matrix})
 
     def follow(rank, group):
         given = {"rank": rank, "rows": live.chunk(2)[rank], "engine_group": group}
@@ -209,6 +210,19 @@ def test_sharding_workers(examples, reader):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(follow, range(2), gloo_groups(2)))
     assert torch.equal(live, matrix)
+
+
+@runs("sharding", 2, 3, 4)
+def test_sharding_with_a_split(examples, reader):
+    weights = {"w": torch.ones(8, 8), "a.experts.down_proj": torch.ones(2, 8, 8)}
+    reader.python(examples[0], sparsesync=sparsesync, store="plain")["publisher"].publish(weights)
+    reader.python(examples[1], sparsesync=sparsesync, store="mapped")
+    safetensors.torch.save_file(weights, "CHECKPOINT")
+    reader.shell(examples[2])
+    live = torch.zeros(2, 8, 1)
+    shards = {"a.experts.down_proj": sparsesync.Shard(live, (2, 8, 8), (0, 0, 3))}
+    sparsesync.Subscriber("STORE", shards, only=list(shards)).sync()
+    assert live.sum() == 16
 
 
 @runs("stores", 0)

@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,13 @@ from odd_engines import Computes
 from sparsesync.torch import traced
 from toy_engine import Engine, cold, make_checkpoint, stepped
 
-pytestmark = pytest.mark.filterwarnings("error:sparsesync")
 SPLIT = {"mlp.down.weight": (1, 4), "*": 4}
+
+
+@pytest.fixture(autouse=True)
+def no_advice(recwarn):
+    yield
+    assert [str(one.message) for one in recwarn if "sparsesync" in str(one.message)] == []
 
 
 @pytest.fixture
@@ -91,6 +97,55 @@ def test_a_reload_is_refused_once_the_private_copy_has_moved_on(store):
     with pytest.raises(sparsesync.ConflictError, match="private copy has moved on"):
         stale.commit()
     rank.sync()
+
+
+def test_a_reload_never_reads_a_private_copy_that_was_replaced(store):
+    rank = Run(store, Computes, (1, 2))
+    rank.sync()
+    rank.step()
+    stale = rank.subscriber.prepare()
+    rank.step()
+    rank.subscriber.prepare()
+    rank.publisher = sparsesync.Publisher(store, resume=True, split=2)
+    rank.step()
+    with pytest.warns(RuntimeWarning):
+        rank.subscriber.prepare()
+    rank.subscriber.prepare(version=1)
+    with pytest.raises(sparsesync.ConflictError, match="private copy has moved on"):
+        stale.commit()
+
+
+def test_a_store_that_fails_during_the_trace_is_not_taken_for_the_loaders_fault(store):
+    class Interrupted(Computes):
+        def load_weights(self, pairs):
+            if len(self.calls) == 2:
+                store.rename(store.with_name("away"))
+            super().load_weights(pairs)
+
+    rank = Run(store, Interrupted, (1, 2))
+    with pytest.raises(sparsesync.NotFoundError):
+        rank.subscriber.sync()
+    assert rank.subscriber.version is None
+    store.with_name("away").rename(store)
+    rank.sync()
+    rank.step()
+    rank.sync()
+    assert rank.engine.calls[-1] == ["last.scale", "last.weight"]
+
+
+def test_an_engine_gets_past_lost_cuts_with_a_mirror(store):
+    rank = Run(store, Engine, (0, 1))
+    next(store.glob("data/*-4294967295.0")).unlink()
+    rank.sync()
+
+
+def test_advice_never_loses_an_update(store, recwarn):
+    rank = Run(store, Engine, (1, 2), None)
+    rank.sync()
+    rank.step()
+    warnings.simplefilter("error")
+    assert rank.sync().version == 1
+    assert "would spare it" in str(recwarn.pop(RuntimeWarning).message)
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,8 @@ class Tracer:
         try:
             self.load(tensors, some, observer)
         except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, UnsupportedError):
+                raise  # The download failed, and not the loader.
             return f"given only some tensors, the loader raises {type(error).__name__}"
         for slot, layout in layouts.items():
             if layout_of(slot.weight()) != layout or not observer.is_untouched(slot.weight()):
