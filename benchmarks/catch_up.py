@@ -26,6 +26,8 @@ def main(store: str) -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     master = {f"w{i}": draw_master(SHAPE) for i in range(options.tensors)}
+    # Steps in one direction add up to more changes than random ones, which often cancel out.
+    step = draw_update(master["w0"])
     publisher, kept = sparsesync.Publisher(store), {}
     for version in range(max(BEHIND) + 1):
         weights = {name: tensor.bfloat16() for name, tensor in master.items()}
@@ -33,7 +35,7 @@ def main(store: str) -> None:
         if version in (0, *BEHIND):
             kept[version] = weights
         for tensor in master.values():
-            tensor += draw_update(tensor)
+            tensor += step
 
     live, timings = {name: tensor.clone() for name, tensor in kept[0].items()}, Timings()
     print(f"{report.dense_bytes / 1e9:.2f} GB of BF16, on one thread")

@@ -2,8 +2,10 @@
 
 #include <map>
 
+#include "backend/choice.h"
 #include "backend/device_arrays.h"
 #include "bindings.h"
+#include "fingerprint.h"
 #include "gil.h"
 #include "sparsesync/error.h"
 
@@ -85,14 +87,7 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
 
   // An engine may have moved or replaced a parameter at any time.
   void refresh() override {
-    if (use_ != Use::kLive) return;
-    // Listing many tensors anew would be most of a commit's pause.
-    if (with_gil(
-            [&] { return held_.is_valid() && nb::cast<bool>(bridge_.attr("is_unchanged")()); })) {
-      arrays_->forget_what_was_read();
-    } else {
-      load();
-    }
+    if (use_ == Use::kLive && !with_gil([&] { return reuse(); })) load();
   }
   void note_no_update() override { release(); }
   void finish() override { release(); }
@@ -131,12 +126,26 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
   }
 
  private:
+  // Listing many tensors anew would be most of a small update, and of its pause. It returns whether
+  // the arrays are as they were, and ready again.
+  bool reuse() {
+    const bool is_held = held_.is_valid();
+    if (!fingerprint_ || choice_ != backend_choice() || (!is_held && arrays_->has_moved_shards()))
+      return false;
+    nb::list owners;
+    if (fingerprint_of(bridge_.attr("arrays")(), is_held ? nullptr : &owners) != fingerprint_)
+      return false;
+    if (!is_held) held_ = std::move(owners);
+    bridge_.attr("follow_caller")();
+    arrays_->forget_what_was_read();
+    return true;
+  }
+
   bool load() {
     return with_gil([&] {
       // The generator may need the memory of its last tensor for the next.
       if (use_ == Use::kInBatches) replace({}, {}, nb::object());
-      // If this fails, the old arrays must not pass for unchanged.
-      if (use_ == Use::kLive) held_.reset();
+      fingerprint_.reset();
       nb::object blocks = bridge_.attr("collect")();
       if (blocks.is_none()) return false;
       nb::list held;
@@ -154,6 +163,8 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
                         : field_of(block, kOwner));
       }
       replace(std::move(shards), std::move(placements), std::move(held));
+      if (use_ == Use::kLive) fingerprint_ = fingerprint_of(bridge_.attr("arrays")(), nullptr);
+      choice_ = backend_choice();
       return true;
     });
   }
@@ -209,6 +220,9 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
   // only the Block's owner, which is much quicker to let go of.
   nb::object held_;
   std::unique_ptr<DeviceArrays> arrays_;
+  // What those were made from.
+  std::optional<Hash128> fingerprint_;
+  BackendChoice choice_{};
 };
 
 }  // namespace sparsesync::python

@@ -97,7 +97,7 @@ def blocks_of(name: object, value: object) -> list[Block]:
         name.encode()
     except UnicodeEncodeError:
         raise UnsupportedError(f"the name {name!r} is not valid Unicode. Rename it.") from None
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         if not value:
             raise MismatchError(f"tensor {name!r} has no shards. Pass at least one.")
         return [_block_of(name, part) for part in value]
@@ -142,7 +142,7 @@ def _whole_block(name: str, array: Any) -> Block:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(array, torch.Tensor):
         return _torch_block(name, array, torch)
-    if numpy and isinstance(array, numpy.ndarray | numpy.generic):
+    if numpy and isinstance(array, (numpy.ndarray, numpy.generic)):
         return _numpy_block(name, numpy.asarray(array), isinstance(array, numpy.ndarray))
     if hasattr(array, "__dlpack__"):
         return _dlpack_block(name, array)

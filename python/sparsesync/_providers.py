@@ -1,6 +1,6 @@
 """What weights implement if they are more than a mapping of names to arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sparsesync._arrays import Block
@@ -12,9 +12,9 @@ class BlockProvider:
     def blocks(self) -> list[Block] | None:
         raise NotImplementedError
 
-    def is_unchanged(self) -> bool:
-        """Whether blocks() would surely give what it last did. It comes before release()."""
-        return False
+    def arrays(self) -> Iterable[tuple[str, Any]] | None:
+        """Named arrays, such that blocks() gives the same for as long as they lie as they do."""
+        return None
 
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:
         """As in sparsesync/weights.h. Returns whether the blocks are now others."""

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeAlias
 from sparsesync import _core
 from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._marks import Marks
 from sparsesync._options import Path, path
 from sparsesync._providers import BlockProvider, Engine, WeightsView
 
@@ -31,6 +30,7 @@ class WeightsBridge:
     def __init__(self, provider: BlockProvider) -> None:
         self.provider = provider  # The bindings find an engine's provider by this name.
         self.choose_names = provider.choose_names
+        self.arrays = provider.arrays
         self.release = provider.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.copier: Any = None
@@ -39,17 +39,10 @@ class WeightsBridge:
     def collect(self) -> list[Block] | None:
         blocks = self.provider.blocks()
         self._devices = {block.owner.device for block in blocks or () if block.device != HOST}
-        self._follow_caller()
+        self.follow_caller()
         return blocks
 
-    def is_unchanged(self) -> bool:
-        """If it is, the blocks that collect() last gave are ready to be used again."""
-        if not self.provider.is_unchanged():
-            return False
-        self._follow_caller()
-        return True
-
-    def _follow_caller(self) -> None:
+    def follow_caller(self) -> None:
         if self._devices:
             from sparsesync.torch._device import DeviceCopier
 
@@ -74,6 +67,9 @@ class _Pairs(BlockProvider):
     def __init__(self, pairs: Callable[[], Iterable[Any] | None]) -> None:
         self._pairs = pairs
 
+    def arrays(self) -> Iterable[tuple[str, Any]] | None:
+        return self._pairs()
+
     def blocks(self) -> list[Block] | None:
         if (pairs := self._pairs()) is None:
             return None
@@ -85,26 +81,6 @@ class _Pairs(BlockProvider):
                 )
             blocks += blocks_of(*pair)
         return blocks
-
-
-class _LiveMapping(_Pairs):
-    def __init__(self, weights: Mapping[str, Any]) -> None:
-        super().__init__(weights.items)
-        self._weights = weights
-        self._marks: Marks | None = None
-
-    def blocks(self) -> list[Block] | None:
-        self._marks = None
-        blocks = super().blocks()
-        self._marks = Marks(self._weights.keys(), self._weights.values())
-        return blocks
-
-    def is_unchanged(self) -> bool:
-        marks = self._marks
-        return marks is not None and marks.hold_for(self._weights.keys(), self._weights.values())
-
-    def release(self) -> None:
-        self._marks = None
 
 
 def checkpoint_folder(weights: Weights) -> str | None:
@@ -181,6 +157,4 @@ def _provider_of(weights: object, *, is_live: bool) -> BlockProvider | None:
         from sparsesync.torch._module import ModuleProvider
 
         return ModuleProvider(weights, is_live=is_live)
-    if not isinstance(weights, Mapping):
-        return None
-    return _LiveMapping(weights) if is_live else _Pairs(weights.items)
+    return _Pairs(weights.items) if isinstance(weights, Mapping) else None

@@ -47,6 +47,7 @@ class DeviceArrays : public Target, public Resident, public Overwritable {
   [[nodiscard]] std::optional<Residence> residence(std::size_t shard) const override;
   [[nodiscard]] std::uint64_t window_cells() const override;
 
+  [[nodiscard]] bool has_moved_shards() const { return moved_ != nullptr; }
   // For when something else may have written to the devices.
   void forget_what_was_read();
   // From now on, kernels only copy and write for the host back end.

@@ -22,10 +22,22 @@ def prepared(store, live, **options):
 @pytest.mark.parametrize("library", [np, torch])
 def test_arrays_that_have_not_moved_are_not_listed_again(store, library, monkeypatch):
     live = {"w": library.zeros((4, 4), dtype=library.float32)}
-    _, update = prepared(store, live)
+    subscriber, update = prepared(store, live)
     monkeypatch.setattr(_weights, "blocks_of", None)
     update.commit()
     assert live["w"][3, 2] == 14
+    subscriber.sync(version=0)
+    assert not live["w"].any()
+
+
+def test_a_shard_that_takes_another_place_between_syncs_is_noticed(store):
+    sparsesync.Publisher(store, split=2).publish({"w": np.arange(4.0).reshape(2, 2)})
+    row, offset = np.zeros((1, 2)), [0, 0]
+    subscriber = sparsesync.Subscriber(store, {"w": sparsesync.Shard(row, (2, 2), offset)})
+    subscriber.sync()
+    offset[0] = 1
+    subscriber.sync()
+    assert row.tolist() == [[2, 3]]
 
 
 def transpose(live):

@@ -52,7 +52,7 @@ class EngineProvider(BlockProvider):
         self._modules: dict[str, Any] = {}
         self._extras: dict[str, set[str]] = {}  # Of the patched layers, and those around them.
         self._lazy_layers: set[str] = set()
-        self._wholes: dict[Slot, Block] = {}
+        self._plan_name = "0"  # Another plan cuts the same parameters into other blocks.
 
     def trace(self, tensors: _core.TensorReader, names: list[str], is_subset: bool) -> None:
         self._tracer.rehearse(tensors, names, is_subset)
@@ -79,25 +79,16 @@ class EngineProvider(BlockProvider):
         if self._plan is None or not self._is_as_traced():
             self._plan = None
             return []
-        self._wholes = self._look_up()
-        return [block for name in self._plan.patched() for block in self._cut(self._plan, name)]
+        plan, wholes = self._plan, {s: blocks_of(str(s), s.weight())[0] for s in self._layouts}
+        return [block for name in plan.patched() for block in self._cut(plan, name, wholes)]
 
-    def is_unchanged(self) -> bool:
-        if self._plan is None or not self._wholes or not self._is_as_traced():
-            return False
-        now, then = self._look_up().values(), self._wholes.values()
-        return [one._replace(owner=None) for one in now] == [
-            one._replace(owner=None) for one in then
-        ]
-
-    def release(self) -> None:
-        self._wholes = {}
-
-    def _look_up(self) -> dict[Slot, Block]:
-        return {slot: blocks_of(str(slot), slot.weight())[0] for slot in self._layouts}
+    def arrays(self) -> Iterable[tuple[str, Any]] | None:
+        if self._plan is None or not self._layouts or not self._is_as_traced():
+            return None
+        return [(self._plan_name, slot.weight()) for slot in self._layouts]
 
     def _adopt(self, plan: Plan) -> None:
-        self.release()
+        self._plan_name = str(int(self._plan_name) + 1)
         self._plan, self.read_by_reload = plan, plan.to_reload()
         slots = {slot: None for name in plan.patched() for slot, _ in plan.pieces[name]}
         self._layouts = {slot: layout_of(slot.weight()) for slot in slots}
@@ -119,10 +110,10 @@ class EngineProvider(BlockProvider):
         numbers = {name for name, value in tuple(vars(module).items()) if type(value) is float}
         return numbers | {name for name, one in extras_of(module) if one.is_floating_point()}
 
-    def _cut(self, plan: Plan, name: str) -> Iterable[Block]:
+    def _cut(self, plan: Plan, name: str, wholes: dict[Slot, Block]) -> Iterable[Block]:
         dtype, cells = self._kinds[name]
         for slot, piece in plan.pieces[name]:
-            whole = self._wholes[slot]
+            whole = wholes[slot]
             yield whole._replace(
                 name=name,
                 address=whole.address + piece.start * piece.width,

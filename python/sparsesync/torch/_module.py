@@ -9,7 +9,6 @@ import torch
 from sparsesync import _core
 from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
-from sparsesync._marks import Marks
 from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._checkpoint_names import CheckpointNames
 
@@ -29,7 +28,6 @@ class ModuleProvider(BlockProvider):
         self._names = CheckpointNames(model, keeps_ties=is_live) if is_renamed else None
         self._is_live = is_live
         self._tensors: list[tuple[str, Any]] | None = None
-        self._marks: Marks | None = None
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         peft = sys.modules.get("peft.tuners.tuners_utils")
@@ -45,40 +43,26 @@ class ModuleProvider(BlockProvider):
         """What to list in place of the module's tensors, under the names that those have."""
         return tensors
 
-    def blocks(self) -> list[Block]:
+    def arrays(self) -> Iterable[tuple[str, Any]]:
         if self._tensors is None or self._is_live:
-            self._look_up()
-        pairs = list(self.stand_ins(self._tensors or []))
-        self._marks = None
-        blocks = [block for pair in pairs for block in blocks_of(*pair)]
-        if self._is_live:
-            self._marks = Marks(*_columns(pairs))
+            reshard(self._root)
+            self._tensors = list(self.tensors())
+            if self._names:
+                self._tensors = [(_core.checkpoint_name(name), t) for name, t in self._tensors]
+                self._names.learn(self._tensors)
+        return self.stand_ins(self._tensors)
+
+    def blocks(self) -> list[Block]:
+        blocks = [block for pair in self.arrays() for block in blocks_of(*pair)]
         if self._names is None:
             return blocks
         return [cut for block in blocks for cut in self._names.convert(block)]
-
-    def is_unchanged(self) -> bool:
-        if self._marks is None:
-            return False
-        self._look_up()
-        return self._marks.hold_for(*_columns(list(self.stand_ins(self._tensors or []))))
-
-    def _look_up(self) -> None:
-        reshard(self._root)
-        self._tensors = list(self.tensors())
-        if self._names:
-            self._tensors = [(_core.checkpoint_name(name), t) for name, t in self._tensors]
-            self._names.learn(self._tensors)
 
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:
         return self._names is not None and self._names.choose(is_known)
 
     def release(self) -> None:
-        self._tensors, self._marks = None, None
-
-
-def _columns(pairs: list[tuple[str, Any]]) -> tuple[list[str], list[Any]]:
-    return [name for name, _ in pairs], [tensor for _, tensor in pairs]
+        self._tensors = None
 
 
 class SubsetView(WeightsView):
