@@ -130,7 +130,7 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
   // the arrays are as they were, and ready again.
   bool reuse() {
     const bool is_held = held_.is_valid();
-    if (!fingerprint_ || choice_ != backend_choice() || (!is_held && arrays_->has_moved_shards()))
+    if (!fingerprint_ || choice_ != backend_setting() || (!is_held && arrays_->has_moved_shards()))
       return false;
     nb::list owners;
     if (fingerprint_of(bridge_.attr("arrays")(), is_held ? nullptr : &owners) != fingerprint_)
@@ -164,7 +164,7 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
       }
       replace(std::move(shards), std::move(placements), std::move(held));
       if (use_ == Use::kLive) fingerprint_ = fingerprint_of(bridge_.attr("arrays")(), nullptr);
-      choice_ = backend_choice();
+      choice_ = backend_setting();
       return true;
     });
   }
@@ -222,7 +222,7 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
   std::unique_ptr<DeviceArrays> arrays_;
   // What those were made from.
   std::optional<Hash128> fingerprint_;
-  BackendChoice choice_{};
+  std::string choice_;
 };
 
 }  // namespace sparsesync::python

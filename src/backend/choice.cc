@@ -6,9 +6,13 @@
 
 namespace sparsesync {
 
+std::string backend_setting() {
+  const char* value = ::secure_getenv("SPARSESYNC_BACKEND");
+  return value != nullptr ? value : "";
+}
+
 BackendChoice backend_choice() {
-  const char* given = ::secure_getenv("SPARSESYNC_BACKEND");
-  const std::string_view name = given != nullptr ? given : "";
+  const std::string name = backend_setting();
   if (name.empty() || name == "auto") return BackendChoice::kAuto;
   if (name == "host") return BackendChoice::kHost;
   if (name == "cuda") return BackendChoice::kCuda;

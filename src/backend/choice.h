@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace sparsesync {
 
@@ -8,5 +9,7 @@ enum class BackendChoice : std::uint8_t { kAuto, kHost, kCuda, kEmulated };
 
 // What SPARSESYNC_BACKEND says now. Throws std::invalid_argument if it is none of these.
 BackendChoice backend_choice();
+// Its very text.
+std::string backend_setting();
 
 }  // namespace sparsesync
