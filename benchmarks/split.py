@@ -85,13 +85,15 @@ class Worker:
             tempfile.mkdtemp(dir=cache),
         )
         target = traced(self.engine, self.engine.load_weights)
+        os.environ["TMPDIR"] = self.cache
         footprint = Footprint()
-        self.subscriber = sparsesync.Subscriber(store, target, cache_dir=self.cache, threads=1)
+        self.subscriber = sparsesync.Subscriber(store, target, threads=1)
         self.subscriber.sync()
         self.first_peak = footprint.peak() + held_on_disk(self.cache)
         self.held, self.peak, self.bytes = footprint.now(), 0, 0
 
     def follow(self, timings: Timings, label: str) -> None:
+        os.environ["TMPDIR"] = self.cache
         footprint = Footprint()
         update = timings.run((label, "prepare"), self.subscriber.prepare)
         timings.run((label, "commit"), update.commit)

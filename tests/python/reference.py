@@ -1,5 +1,6 @@
 """A decoder written from docs/format.md alone. It is for reading, not for speed."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from math import prod
@@ -153,7 +154,7 @@ def mix(n):
     return z ^ (z >> np.uint64(31))
 
 
-def tensor_digest(cells):
+def tensor_sums(cells):
     words = np.frombuffer(cells.tobytes(), np.uint8 if cells.itemsize == 1 else "<i2")
     i = np.arange(words.size)
     sums = []
@@ -162,7 +163,11 @@ def tensor_digest(cells):
         block_key = mix(1024 + 2 * (i // 1024) + lane // 2) >> np.uint64(32 * (lane % 2))
         keys = word_key.astype(np.uint32) * (block_key.astype(np.uint32) | np.uint32(1))
         sums.append(np.sum(words.astype(np.uint32) * keys, dtype=np.uint32))
-    return xxhash.xxh3_64_intdigest(np.array(sums, "<u4").tobytes())
+    return np.array(sums, "<u4").tobytes()
+
+
+def tensor_digest(cells):
+    return xxhash.xxh3_64_intdigest(tensor_sums(cells))
 
 
 def decode_planes(dtype, payload, count):
@@ -327,6 +332,27 @@ class Decoder:
             name: zstandard.decompress(body(f"meta/{ref['hash']}", "F"))
             for name, ref in files.items()
         }
+
+    def check_cuts(self, stored):
+        """Of the version that it holds. Returns each cut tensor's number of blocks."""
+        frames = Reader(stored)
+        cuts, sums = Reader(frames.frame("C")), Reader(frames.frame("B"))
+
+        def pieces():
+            edges = np.cumsum([0] + [cuts.varint() for _ in range(cuts.varint())])
+            return [slice(*ends) for ends in itertools.pairwise(edges)]
+
+        grids = [[pieces() for _ in range(cuts.varint())] for _ in range(cuts.varint())]
+        counts = {}
+        for name, _, _ in self.schema:
+            number = cuts.varint()
+            for block in itertools.product(*grids[number - 1]) if number else ():
+                alone = np.zeros_like(self.tensors[name])
+                alone[block] = self.tensors[name][block]
+                assert sums.take(16) == tensor_sums(alone)
+                counts[name] = counts.get(name, 0) + 1
+        assert not (frames.more() or cuts.more() or sums.more())
+        return counts
 
     def as_bytes(self):
         return {name: cells.tobytes() for name, cells in self.tensors.items()}

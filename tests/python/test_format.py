@@ -81,6 +81,24 @@ def test_the_reference_decodes_what_the_library_writes_now(profile, dtype, share
     assert decoder.digest().hex() == sparsesync.digest(new)
 
 
+def test_the_reference_reads_a_cut_stream_and_its_sums(store):
+    steps = [
+        {
+            "a.o_proj.weight": one["layers.0.weight"],
+            "b": one["layers.0.weight"][:7],
+            "c": np.ones(3),
+        }
+        for one in training_step(1, shape=(300, 500))
+    ]
+    publisher, decoder = sparsesync.Publisher(store, split={"b": (2, 3), "*": 4}), Decoder()
+    for version, weights in enumerate(steps):
+        publisher.publish(weights)
+        manifest, _ = decoder.apply_version(store, version)
+        assert decoder.as_bytes() == bits_of(weights)
+        cuts = store / f"data/{version:012}-v{manifest['payload']['attempt']}-4294967295.0"
+        assert decoder.check_cuts(cuts.read_bytes()) == {"a.o_proj.weight": 4, "b": 6}
+
+
 @pytest.mark.parametrize(("profile", "most_bits"), [("smallest", 6.4), ("sliceable", 10.3)])
 def test_a_step_of_one_percent_stays_small(profile, most_bits):
     old, new = training_step(1, shape=(2048, 2048))
