@@ -111,6 +111,7 @@ bench-pause: setup .venv/.demo .venv/.bench
 bench-link: setup .venv/.bench
 	@tools/install_packages iproute2
 	$(BIN)/python benchmarks/thin_link.py
+	$(BIN)/python benchmarks/distance.py
 
 lint: setup .venv/.lint clang-packages
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -4,6 +4,7 @@ import os
 import statistics
 import sys
 import tempfile
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,7 @@ def measure(folder: str, layout: str, tracks: bool, sent: list[int]) -> list[flo
     ]
 
 
-def follow(folder: str, profile: str) -> list[float]:
+def follow(folder: str, name: str, **options: object) -> list[float]:
     """The trainer splits the rows, and the worker the columns."""
     mesh, (rows, columns) = init_device_mesh("cpu", (RANKS,)), TENSOR_SHAPE
     local = [draw_master((rows // RANKS, columns)) for _ in range(TENSORS)]
@@ -69,10 +70,8 @@ def follow(folder: str, profile: str) -> list[float]:
         {f"w{i}": DTensor.from_local(tensor, mesh, [Shard(dim)]) for i, tensor in enumerate(side)}
         for dim, side in enumerate((local, blocks))
     )
-    store, world, timings, sizes = f"{folder}/{profile}", dist.group.WORLD, Timings(), []
-    publisher = sparsesync.Publisher(
-        store, dtype=torch.bfloat16, profile=profile, group=world, threads=1
-    )
+    store, world, timings, sizes = f"{folder}/{name}", dist.group.WORLD, Timings(), []
+    publisher = sparsesync.Publisher(store, dtype=torch.bfloat16, group=world, threads=1, **options)
     with publisher, tempfile.TemporaryDirectory(dir="/dev/shm") as mine:
         caches = [mine]
         dist.broadcast_object_list(caches)
@@ -117,8 +116,10 @@ def run(rank: int, folder: str) -> None:
             name = f"{layout}, {'tracker' if tracks else 'snapshot'}"
             show(name, measure(folder, layout, tracks, sent))
     show("The worker's ranks together", ("delta MB", "fetched MB", "prepare ms", "commit ms"))
-    for profile in ("sliceable", "smallest"):
-        show(profile, follow(folder, profile))
+    warnings.filterwarnings("ignore", "sparsesync: this rank holds")
+    streams = {"cut": {"split": (1, RANKS)}, "sliceable": {"profile": "sliceable"}, "mirrored": {}}
+    for name, options in streams.items():
+        show(name, follow(folder, name, **options))
     dist.destroy_process_group()
 
 

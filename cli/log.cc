@@ -29,6 +29,11 @@ void run_log(const StoreArguments& arguments, Console& console) {
                                format_bytes(manifest->data.bytes), manifest->digest,
                                printable(manifest->metadata));
   }
+  if (const std::uint64_t lost = records.back().manifest->version + 1 - records.size(); lost > 0) {
+    console.warn(fmt::format(
+        "manifests that are lost or damaged, and left out: {}. 'sparsesync verify' names them.",
+        lost));
+  }
   console.print({{"newest", records.back().manifest->version}, {"versions", std::move(versions)}},
                 text);
 }

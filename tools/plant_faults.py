@@ -70,9 +70,9 @@ FAULTS = [
     ),
     Fault(
         "a reader believes a store that lags",
-        "src/stream/reader.cc",
-        "lags ? head_ : newest",
-        "newest",
+        "src/stream/head_finder.cc",
+        "  return lags;",
+        "return false;",
     ),
     Fault(
         "a publisher overwrites a manifest",

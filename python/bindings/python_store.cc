@@ -53,7 +53,7 @@ class PythonStore final : public Store {
   }
 
   void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override {
-    if (!can_wait_) return poll_for(*this, key, longest, kPollInterval, deadline);
+    if (!can_wait_) return poll_for(*this, key, longest, pace_, deadline);
     request(key, deadline, [longest](nb::handle backend, const std::string& name) {
       backend.attr("wait_for")(name, longest.count());
     });
@@ -122,6 +122,7 @@ class PythonStore final : public Store {
   std::string name_;
   std::string doing_;
   bool can_wait_;
+  PollPace pace_{kPollInterval};
   Held backend_;
   UnfinishedDownloads<Get> abandoned_{kMostAbandoned};
 };

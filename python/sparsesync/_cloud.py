@@ -12,13 +12,22 @@ import obstore
 from obstore import exceptions
 
 from sparsesync import _core
+from sparsesync._cloud_retries import is_passing, persist
 from sparsesync._errors import StoreError, UnsupportedError
 from sparsesync._store import Backend
 
 # obstore's own 30 s cover a whole request, which a bucket on a thin link never meets.
 _CLIENT = {"timeout": "10 minutes", "connect_timeout": "10 seconds"}
+_SILENCE_SECONDS = 30
+# The answer to an upload comes only after its last byte, so its first try allows for this speed.
+_SLOW_BYTES_A_SECOND = 128 << 10
 _CLIENT_OPTIONS = {"allow_http", "connect_timeout", "proxy_url", "read_timeout", "timeout"}
-_RETRIES = {"max_retries": 4, "backoff": {"max_backoff": timedelta(seconds=2)}}
+# Only for faults that pass at once. persist() waits for the others.
+_RETRIES = {
+    "max_retries": 3,
+    "backoff": {"max_backoff": timedelta(seconds=1)},
+    "retry_timeout": timedelta(seconds=10),
+}
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _SECRET_NAME = re.compile("key|secret|token|password|sas", re.IGNORECASE)
 _ENDPOINT_NAME = re.compile("(aws_|azure_|azure_storage_)?endpoint(_url|_url_s3)?")
@@ -50,7 +59,9 @@ class _CloudBackend:
             if _SECRET_NAME.search(name) and len(value) >= 4
         ]
         try:
-            self._store = obstore.store.from_url(url, **_settings(scheme, options, variables))
+            self._url, self._settings = url, _settings(scheme, options, variables)
+            self._stores: dict[int, Any] = {}
+            self._store(0)
         except (ModuleNotFoundError, UnsupportedError):
             raise
         except Exception as error:
@@ -60,34 +71,60 @@ class _CloudBackend:
         with self._reporting("get", key), self._allowing_absence():
             try:
                 span = (offset, offset + max(length, 1))
-                answer = obstore.get(self._store, key, options={"range": span})
-                return memoryview(answer.bytes())[:length]
+                answer = persist(
+                    lambda _: obstore.get(self._store(0), key, options={"range": span}).bytes()
+                )
+                return memoryview(answer)[:length]
             except exceptions.GenericError as error:
                 # A range that starts at or past the end is refused.
                 is_about_range = "range" in _first_line(error).lower()
-                if is_about_range and obstore.head(self._store, key)["size"] <= offset:
+                if is_about_range and obstore.head(self._store(0), key)["size"] <= offset:
                     return b""
                 raise
         return None
 
     def put(self, key: str, content: bytes) -> None:
         with self._reporting("put", key):
-            obstore.put(self._store, key, content, use_multipart=False)
+            self._upload(key, content, "overwrite")
 
     def create(self, key: str, content: bytes) -> bool:
-        with self._reporting("create", key), contextlib.suppress(exceptions.AlreadyExistsError):
-            obstore.put(self._store, key, content, mode="create", use_multipart=False)
-            return True
-        return False
+        with self._reporting("create", key):
+            try:
+                self._upload(key, content, "create")
+            except exceptions.AlreadyExistsError as error:
+                if is_passing(error):
+                    raise
+                return False
+        return True
 
     def list(self, folder: str) -> list[tuple[str, int]]:
         with self._reporting("list", folder):
-            objects = obstore.list_with_delimiter(self._store, folder)["objects"]
+            objects = persist(lambda _: obstore.list_with_delimiter(self._store(0), folder))[
+                "objects"
+            ]
         return [(entry["path"], entry["size"]) for entry in objects if entry["path"] != folder]
 
     def remove(self, key: str) -> None:
         with self._reporting("remove", key), self._allowing_absence():
-            obstore.delete(self._store, key)
+            persist(lambda _: obstore.delete(self._store(0), key))
+
+    def _upload(self, key: str, content: bytes, mode: Any) -> None:
+        doublings = (len(content) // (_SILENCE_SECONDS * _SLOW_BYTES_A_SECOND // 2)).bit_length()
+        persist(
+            lambda silences: obstore.put(
+                self._store(doublings + silences), key, content, mode=mode, use_multipart=False
+            )
+        )
+
+    def _store(self, doublings: int) -> Any:
+        """One that bears silence for longer, the more often its time is doubled."""
+        if doublings not in self._stores:
+            silence = {"read_timeout": f"{_SILENCE_SECONDS << doublings}s"}
+            settings = self._settings | {
+                "client_options": silence | self._settings["client_options"]
+            }
+            self._stores[doublings] = obstore.store.from_url(self._url, **settings)
+        return self._stores[doublings]
 
     @staticmethod
     @contextlib.contextmanager
@@ -116,7 +153,12 @@ class _CloudBackend:
             if isinstance(
                 error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
             ):
-                raise StoreError(f"{message} Check the credentials.") from None
+                also = ", and that they allow s3:ListBucket" if self.name.startswith("s3:") else ""
+                raise StoreError(f"{message} Check the credentials{also}.") from None
+            if region := re.search(
+                r"<Region>([\w-]+)<|<Endpoint>[\w.-]*s3[.-](\w+-[\w-]+)\.", str(error)
+            ):
+                raise StoreError(f"{message} Set AWS_REGION={region[1] or region[2]}.") from None
             raise StoreError(message) from None
 
     def _explain(self, error: Exception) -> str:

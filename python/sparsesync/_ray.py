@@ -1,6 +1,7 @@
 """ray://NAME: objects in Ray's object store, under the keys that one named actor keeps."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import re
 from typing import Any
@@ -12,6 +13,7 @@ from sparsesync._store import Backend
 
 _NAMESPACE = "sparsesync"
 _LONGEST_CALL_SECONDS = 600
+_HEAD_NODE = "node:__internal_head__"
 
 
 def open_backend(url: str, options: dict[str, str]) -> Backend:
@@ -104,19 +106,31 @@ class _RayBackend:
     def _call(self, method: str, *arguments: object) -> Any:
         if not ray.is_initialized():
             raise StoreError(f"{self.name!r} cannot be reached: Ray has been shut down.")
-        actor = (
-            self._actor
-            or _CatalogueActor.options(
-                name=self._actor_name, namespace=_NAMESPACE, lifetime="detached", get_if_exists=True
-            ).remote()
-        )
+        actor = self._actor or self._find_actor()
         self._actor = actor
         return self._fetch(getattr(actor, method).remote(*arguments))
+
+    def _find_actor(self) -> Any:
+        """The stream is lost with its node, and a cluster is lost with its head node anyway."""
+        has_head = _HEAD_NODE in ray.cluster_resources()
+        return _CatalogueActor.options(
+            name=self._actor_name,
+            namespace=_NAMESPACE,
+            lifetime="detached",
+            get_if_exists=True,
+            resources={_HEAD_NODE: 0.0001} if has_head else {},
+            scheduling_strategy="DEFAULT",  # And not its creator's placement group.
+        ).remote()
 
     def _fetch(self, reference: Any) -> Any:
         try:
             # A call may outlast its caller, and Ray ends the process if it shuts down in ray.get.
             return reference.future().result(_LONGEST_CALL_SECONDS)
+        except concurrent.futures.TimeoutError:
+            raise StoreError(
+                f"{self.name!r} did not answer within {_LONGEST_CALL_SECONDS} s. Check that the "
+                "cluster's head node is up."
+            ) from None
         except ray.exceptions.RayError as error:
             self._actor = None
             raise StoreError(

@@ -16,6 +16,17 @@ void Transfers::add(Task task) {
   if (stop_.stop_requested()) return;
   waiting_.push_back(std::move(task));
   has_work_.notify_one();
+  add_lane_if_useful();
+}
+
+void Transfers::widen(std::size_t most) {
+  const std::lock_guard lock(mutex_);
+  if (stop_.stop_requested() || most_lanes_ == 0 || most_lanes_ >= most || waiting_.empty()) return;
+  ++most_lanes_;
+  add_lane_if_useful();
+}
+
+void Transfers::add_lane_if_useful() {
   const std::size_t unfinished = is_done_.size() - done_in_a_row_ + waiting_.size();
   try {
     if (lanes_.size() < std::min(most_lanes_, unfinished)) lanes_.emplace_back([this] { serve(); });

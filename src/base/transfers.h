@@ -27,6 +27,8 @@ class Transfers {
 
   // Any thread may call this one, a task too.
   void add(Task task);
+  // Allows one more lane, up to `most` in all. Any thread may call this one too.
+  void widen(std::size_t most);
   [[nodiscard]] bool has_lanes() const { return !lanes_.empty(); }
   // Returns once the first `count` tasks are done, and otherwise throws the first failure.
   void wait(std::size_t count, const Deadline& deadline, std::string_view doing);
@@ -35,6 +37,7 @@ class Transfers {
   std::size_t cancel();
 
  private:
+  void add_lane_if_useful();
   void serve();
   void run_next(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
 

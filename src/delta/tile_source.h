@@ -20,8 +20,9 @@ struct TileRequest {
   BuildPass pass = BuildPass::kReplay;
   const TensorMap& live;
   std::vector<std::size_t> tensors;
-  const TensorDigests* live_digests = nullptr;  // Null if they are unknown, or not to be used.
-  bool has_partial_digests = false;             // As in LiveOptions.
+  const TensorDigests* live_digests = nullptr;    // Null if they are unknown, or not to be used.
+  bool has_partial_digests = false;               // As in LiveOptions.
+  std::optional<std::uint64_t> expected_version;  // That the live weights held.
 };
 
 // Where the tiles of one version come from: a stream, a mirror or a delta file. Nothing that it

@@ -113,7 +113,8 @@ Chain UpdateBuilder::begin_pass(std::vector<std::size_t> tensors, CallContext& c
   try {
     return source_.begin_pass(
         {pass_, live_->map(), std::move(tensors), has_digests ? &live_digests_ : nullptr,
-         live_->has_partial_digests()},
+         live_->has_partial_digests(),
+         options_.expected ? std::optional(options_.expected->manifest->version) : std::nullopt},
         context);
   } catch (const MismatchError&) {
     // That there is no anchor to start from is not what went wrong first.

@@ -44,6 +44,8 @@ Json ServerApi::send(const std::string& route, std::optional<std::string> body,
   };
   HttpRequest request{
       url_ + route, {"Content-Type: application/json"}, take, Seconds::max(), std::move(body)};
+  // A proxy is for leaving the site, and must not see the servers' key.
+  request.may_use_proxy = false;
   if (!token_.empty()) request.headers.push_back("Authorization: Bearer " + token_);
   const HttpAnswer answer = client_.send(request, deadline.for_waiting());
 

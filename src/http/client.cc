@@ -152,6 +152,7 @@ class HttpClient::Connection {
 #else
     set(CURLOPT_REDIR_PROTOCOLS, long{CURLPROTO_HTTPS | (is_secure ? 0 : CURLPROTO_HTTP)});
 #endif
+    if (!request.may_use_proxy) set(CURLOPT_PROXY, "");
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_TCP_KEEPALIVE, 1L);
     set(CURLOPT_BUFFERSIZE, kReceiveBytes);

@@ -33,6 +33,7 @@ struct HttpRequest {
   std::function<bool(const HttpAnswer&, Bytes piece)> take;
   Seconds longest_silence{0};
   std::optional<std::string> body;  // Makes it a POST, which follows no redirect.
+  bool may_use_proxy = true;
 };
 
 // Makes single requests with libcurl, over connections that it keeps. Any thread may call.

@@ -55,8 +55,9 @@ bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index
   if (tip.replay_bytes <= anchor_bytes) return false;
   for (auto version = index.anchors.rbegin(); version != index.anchors.rend(); ++version) {
     if (*version <= tip.root || *version > tip.version) continue;
-    const ManifestPtr anchored = reader.manifest(*version, deadline);
-    if (!recorded_anchor(reader, *anchored, deadline)) continue;
+    ManifestPtr anchored;
+    catch_damage([&] { anchored = reader.manifest(*version, deadline); });
+    if (!anchored || !recorded_anchor(reader, *anchored, deadline)) continue;
     return tip.replay_bytes - anchored->replay_bytes > anchor_bytes;
   }
   return true;

@@ -1,23 +1,48 @@
 #include "maintain/maintenance.h"
 
+#include "base/fail.h"
+#include "maintain/history_check.h"
+
 namespace sparsesync {
 
 void Maintenance::follow_commit(const Manifest& tip, const DigestedWeights* weights,
-                                const UploadOptions& options, std::uint64_t& anchor_bytes,
-                                GroupCall& call) {
+                                const UploadOptions& options, Outcome& outcome, GroupCall& call) {
   StreamReader& reader = client_.reader();
   const bool leads = call.ranks.leads();
-  const auto update_index = [&] { return write_index(reader.store(), tip.version, call.deadline); };
-  wants_anchor_ =
-      call.ranks.any(leads && is_anchor_due(reader, tip, update_index(), call.deadline));
+  Index index;
+  if (leads) index = write_index(reader.store(), tip.version, call.deadline);
+  wants_anchor_ = call.ranks.any(leads && needs_anchor(tip, index, call.deadline));
   if (wants_anchor_ && weights != nullptr) {
-    anchor_bytes = call.ranks.broadcast(write_anchor(reader, tip, *weights, {options}, call));
+    // A record that another history left must not keep this anchor out.
+    const AnchorOptions how{.upload = options, .replaces_damaged = gap_.has_value()};
+    outcome.anchor_bytes = call.ranks.broadcast(write_anchor(reader, tip, *weights, how, call));
     wants_anchor_ = false;
-    if (leads) update_index();
+    if (const std::optional<std::string> gap = std::exchange(gap_, std::nullopt)) {
+      outcome.warning =
+          fmt::format("the resumed stream could not be rebuilt, so version {} got an anchor: {}",
+                      tip.version, *gap);
+    }
+    if (leads) index = write_index(reader.store(), tip.version, call.deadline);
   }
   if (!keep_ || !leads) return;
-  if (tip.kind == VersionKind::kAnchor || anchor_bytes != 0) known_anchors_[tip.version] = true;
-  collect(client_, tip, *keep_, known_anchors_, call.deadline);
+  if (tip.kind == VersionKind::kAnchor || outcome.anchor_bytes != 0)
+    known_anchors_[tip.version] = true;
+  retain(tip, index, call.deadline);
+}
+
+bool Maintenance::needs_anchor(const Manifest& tip, const Index& index, const Deadline& deadline) {
+  if (must_check_history_) gap_ = find_gap(client_.reader(), tip, index, deadline);
+  must_check_history_ = false;
+  if (tip.kind == VersionKind::kAnchor) gap_.reset();
+  return gap_ || is_anchor_due(client_.reader(), tip, index, deadline);
+}
+
+// Collecting lists all the data, so it waits until there is something to remove.
+void Maintenance::retain(const Manifest& tip, const Index& index, const Deadline& deadline) {
+  if (collected_up_to_ >=
+      newest_start_to_keep(client_.reader(), tip, index, keep_.value(), deadline))
+    return;
+  collected_up_to_ = collect(client_, tip, *keep_, known_anchors_, deadline).oldest;
 }
 
 }  // namespace sparsesync

@@ -1,5 +1,6 @@
 #include "maintain/retention.h"
 
+#include <algorithm>
 #include "base/fail.h"
 #include "maintain/anchors.h"
 #include "stream/objects.h"
@@ -11,6 +12,15 @@ namespace {
 
 std::uint64_t oldest_to_keep(const Manifest& head, std::uint64_t keep) {
   return head.version - std::min(head.version, keep - 1);
+}
+
+// A manifest that is damaged says nothing, and then nothing older is known to be spare.
+std::uint64_t root_of(StreamReader& reader, const Manifest& head, std::uint64_t version,
+                      const Deadline& deadline) {
+  if (head.root <= version) return head.root;
+  std::uint64_t root = 0;
+  catch_damage([&] { root = reader.manifest(version, deadline)->root; });
+  return root;
 }
 
 class Collector {
@@ -38,7 +48,7 @@ class Collector {
 
  private:
   std::uint64_t newest_anchor_up_to(std::uint64_t limit) {
-    const std::uint64_t root = reader_.manifest(limit, deadline_)->root;
+    const std::uint64_t root = root_of(reader_, head_, limit, deadline_);
     for (auto version = anchors_.rbegin(); version != anchors_.rend(); ++version) {
       if (*version >= root && *version <= limit && has_whole_anchor(*version, true))
         return *version;
@@ -47,12 +57,16 @@ class Collector {
   }
 
   bool has_whole_anchor(std::uint64_t version, bool is_side) {
-    const ManifestPtr manifest = reader_.manifest(version, deadline_);
-    if (!is_side && manifest->kind != VersionKind::kAnchor) return false;
-    std::optional<DataRef> anchor = manifest->data;
+    ManifestPtr manifest;
+    std::optional<DataRef> anchor;
     bool is_whole = false;
     catch_damage([&] {
-      if (is_side) anchor = reader_.side_anchor(*manifest, deadline_);
+      manifest = reader_.manifest(version, deadline_);
+      if (is_side) {
+        anchor = reader_.side_anchor(*manifest, deadline_);
+      } else if (manifest->kind == VersionKind::kAnchor) {
+        anchor = manifest->data;
+      }
       is_whole = anchor && is_listed(*manifest, *anchor);
     });
     // With nothing older left, nothing is lost by trusting it.
@@ -105,8 +119,10 @@ class Collector {
     for (const auto& [attempt, objects] : objects_) {
       if (attempt.version > head_.version) break;
       if (attempt.is_side_anchor || rivals[attempt.version] == 1) continue;
-      if (reader_.manifest(attempt.version, deadline_)->data.attempt != attempt)
-        remove_all(objects);
+      ManifestPtr manifest;
+      catch_damage(
+          [&, version = attempt.version] { manifest = reader_.manifest(version, deadline_); });
+      if (manifest && manifest->data.attempt != attempt) remove_all(objects);
     }
   }
 
@@ -140,21 +156,37 @@ Collected collect(StreamClient& client, const Manifest& head, std::uint64_t keep
   return collected;
 }
 
+std::uint64_t newest_start_to_keep(StreamReader& reader, const Manifest& head, const Index& index,
+                                   std::uint64_t keep, const Deadline& deadline) {
+  const std::uint64_t limit = oldest_to_keep(head, keep);
+  const auto after = std::ranges::upper_bound(index.anchors, limit);
+  return std::max(root_of(reader, head, limit, deadline),
+                  after == index.anchors.begin() ? 0 : after[-1]);
+}
+
 Collected collect_exactly(StreamClient& client, std::uint64_t keep, GroupCall& call) {
   require_valid_keep(keep);
   StreamReader& reader = client.reader();
   const Deadline& deadline = call.deadline;
   const ManifestPtr head =
       with_retries(deadline, [&](bool) { return reader.require_head(deadline); });
-  const ManifestPtr oldest = reader.manifest(oldest_to_keep(*head, keep), deadline);
-  const bool has_older =
-      oldest->version > 0 &&
-      reader.is_retained(*reader.manifest(oldest->version - 1, deadline), deadline);
-  const std::uint64_t anchor_bytes = has_older ? ensure_anchor(client, oldest, call) : 0;
+  // On a full disk, only this makes room for the anchor.
   KnownAnchors known;
-  if (has_older) known[oldest->version] = true;
   Collected collected = collect(client, *head, keep, known, deadline);
-  collected.anchor_bytes = anchor_bytes;
+  const ManifestPtr oldest = reader.manifest(oldest_to_keep(*head, keep), deadline);
+  bool has_older = oldest->version > collected.oldest;
+  catch_damage([&] {
+    has_older =
+        has_older && reader.is_retained(*reader.manifest(oldest->version - 1, deadline), deadline);
+  });
+  if (has_older) {
+    collected.anchor_bytes = ensure_anchor(client, oldest, call);
+    known[oldest->version] = true;
+    const Collected more = collect(client, *head, keep, known, deadline);
+    collected.oldest = more.oldest;
+    collected.objects += more.objects;
+    collected.bytes += more.bytes;
+  }
   write_index(reader.store(), head->version, deadline);
   return collected;
 }

@@ -21,7 +21,11 @@ using KnownAnchors = std::map<std::uint64_t, bool>;
 Collected collect(StreamClient& client, const Manifest& head, std::uint64_t keep,
                   KnownAnchors& known, const Deadline& deadline);
 
-// First makes sure of a sound anchor at the oldest version to keep, so that exactly `keep` remain.
+// What collect() would give as the oldest version, if every anchor is sound. It lists nothing.
+std::uint64_t newest_start_to_keep(StreamReader& reader, const Manifest& head, const Index& index,
+                                   std::uint64_t keep, const Deadline& deadline);
+
+// Also makes sure of a sound anchor at the oldest version to keep, so that exactly `keep` remain.
 Collected collect_exactly(StreamClient& client, std::uint64_t keep, GroupCall& call);
 
 }  // namespace sparsesync

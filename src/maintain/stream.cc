@@ -24,9 +24,15 @@ std::shared_ptr<const Schema> Stream::schema(const Manifest& version, const Call
 }
 
 std::vector<ManifestPtr> Stream::read_manifests(const Deadline& deadline) {
+  constexpr std::uint64_t kReadAtOnce = 64;
   const std::uint64_t newest = reader_.require_head(deadline)->version;
   std::vector<ManifestPtr> all;
-  while (all.size() <= newest) all.push_back(reader_.manifest(all.size(), deadline));
+  for (std::uint64_t version = 0; version <= newest; ++version) {
+    if (version % kReadAtOnce == 0)
+      reader_.read_ahead(version, std::min(version + kReadAtOnce - 1, newest), {.tables = false},
+                         deadline);
+    catch_damage([&] { all.push_back(reader_.manifest(version, deadline)); });
+  }
   reader_.keep_only(newest);
   return all;
 }
@@ -40,8 +46,9 @@ std::vector<VersionRecord> Stream::versions(const CallOptions& call) {
   std::vector<VersionRecord> records;
   for (const ManifestPtr& manifest : read_manifests(deadline)) {
     const bool is_retained = reader_.is_retained(*manifest, deadline);
-    records.push_back(
-        {manifest, is_retained, is_retained && reader_.side_anchor(*manifest, deadline)});
+    bool has_anchor = false;
+    catch_damage([&] { has_anchor = is_retained && reader_.side_anchor(*manifest, deadline); });
+    records.push_back({manifest, is_retained, has_anchor});
   }
   return records;
 }

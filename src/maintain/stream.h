@@ -32,7 +32,8 @@ class Stream {
   // Null while there is no stream.
   ManifestPtr newest(const CallOptions& call = {});
   std::shared_ptr<const Schema> schema(const Manifest& version, const CallOptions& call = {});
-  // Both are oldest first. The second asks the store more.
+  // Both are oldest first, and leave out a manifest that is lost or damaged. The second asks the
+  // store more.
   std::vector<ManifestPtr> manifests(const CallOptions& call = {});
   std::vector<VersionRecord> versions(const CallOptions& call = {});
 

@@ -92,9 +92,10 @@ MirrorLock MirrorSync::hold_at(const Manifest& manifest) {
 
 bool MirrorSync::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
   const ManifestPtr head = client_.reader().require_head(deadline);
-  if (!handled || head->stream != handled->stream || head->version > handled->version) return true;
+  if (!handled || head->checksum != handled->checksum) return true;
   if (!prefetcher_) {
-    prefetcher_.emplace(client_.reader().store(), *head, client_.fetcher(), deadline);
+    prefetcher_.emplace(client_.reader().store(), *head, client_.fetcher(),
+                        client_.reader().round_trip(), deadline);
   }
   await_version(client_.reader().store(), head->version + 1, Seconds(1), deadline);
   return false;
@@ -110,7 +111,10 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
     const std::optional<Claim>& claim = mirror_->state().claim;
     if (takes_newer && claim && claim->stream == pulled.manifest->stream &&
         claim->version > pulled.manifest->version) {
-      pulled.manifest = client_.reader().manifest(claim->version, context.deadline);
+      // If the store goes on lacking that version, it has been restored from a backup.
+      const std::exception_ptr lack = catch_damage(
+          [&] { pulled.manifest = client_.reader().manifest(claim->version, context.deadline); });
+      if (lack && !is_retry) std::rethrow_exception(lack);
     }
     return true;
   };
@@ -218,8 +222,9 @@ void MirrorSync::adopt(CallContext& context) {
   });
   const std::uint64_t newest = reader.require_head(context.deadline)->version;
   for (std::uint64_t version = 0; version <= newest && !digest.empty(); ++version) {
-    const ManifestPtr manifest = reader.manifest(version, context.deadline);
-    if (manifest->digest == digest && reader.is_retained(*manifest, context.deadline)) {
+    ManifestPtr manifest;
+    catch_damage([&] { manifest = reader.manifest(version, context.deadline); });
+    if (manifest && manifest->digest == digest && reader.is_retained(*manifest, context.deadline)) {
       return mirror_->adopt(side_files(*manifest, context.deadline));
     }
   }

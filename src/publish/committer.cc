@@ -37,7 +37,7 @@ Committer::Committer(std::shared_ptr<Store> store, std::shared_ptr<const Source>
                      const PublisherOptions& options, GroupCall& call)
     : options_(options),
       client_(std::move(store), std::move(base), options.snapshot_dir),
-      maintenance_(client_, options.keep) {
+      maintenance_(client_, options.keep, options.resume) {
   if (call.ranks.leads()) writer_.emplace(reader_, options.resume, call.deadline);
   share_tip(call);
   const std::uint64_t epoch = call.ranks.broadcast(writer_ ? writer_->epoch() : 0);
@@ -82,6 +82,7 @@ std::shared_ptr<const Schema> Committer::schema(const Manifest& manifest,
 void Committer::start_upload(bool is_delta, const Deadline& deadline, GroupCall& call) {
   const std::uint64_t id =
       call.ranks.broadcast(writer_ ? writer_->start_attempt(is_delta, deadline.runtime()).id : 0);
+  if (std::exchange(has_uncommitted_upload_, true)) maintenance_.note_failed_upload();
   upload_.emplace(reader_.store(), Attempt{next_version(), false, id}, deadline, call.ranks.rank());
 }
 
@@ -132,6 +133,7 @@ std::optional<Report> Committer::try_to_commit(const PendingVersion& version, Gr
   upload_->set_kept(has_won);
   share_tip(call);
   if (!has_won) return std::nullopt;
+  has_uncommitted_upload_ = false;
   return Report{
       .version = tip_->version,
       .digest = tip_->digest,
@@ -233,14 +235,15 @@ void Committer::maintain(const PendingVersion& version, Report& report, GroupCal
   const UploadOptions options{.bucket_bytes = options_.bucket_bytes,
                               .assignment = version.assignment.get(),
                               .cuts = version.cuts};
-  report.warning = version.warning;
+  Maintenance::Outcome outcome{.warning = version.warning};
   try {
-    call.ranks.all_or_none([&] {
-      maintenance_.follow_commit(*tip_, version.weights.get(), options, report.anchor_bytes, call);
-    });
+    call.ranks.all_or_none(
+        [&] { maintenance_.follow_commit(*tip_, version.weights.get(), options, outcome, call); });
   } catch (const Error& error) {
-    report.warning = error.what();
+    outcome.warning = error.what();
   }
+  report.anchor_bytes = outcome.anchor_bytes;
+  report.warning = std::move(outcome.warning);
   client_.forget_all_but(report.version);
 }
 

@@ -58,6 +58,7 @@ class Committer {
   std::optional<StreamWriter> writer_;  // Only on the leader.
   ManifestPtr tip_;
   std::optional<Upload> upload_;
+  bool has_uncommitted_upload_ = false;  // The last one that was started.
   // These outlast a version that fails, so that the next one brings them.
   SideFiles owed_side_files_;
   bool owes_full_version_ = false;

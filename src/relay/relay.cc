@@ -76,7 +76,7 @@ bool Relay::take_next(const Deadline& deadline) {
   const std::uint64_t version = head ? head->version + 1 : 0;
   const std::string key = keys::numbered(keys::kManifests, version);
   if (head && (!prefetcher_ || prefetcher_->attempt() != expected_attempt(*head))) {
-    prefetcher_.emplace(cache_.upstream(), *head, *view_, deadline);
+    prefetcher_.emplace(cache_.upstream(), *head, *view_, upstream_.round_trip(), deadline);
   }
   cache_.upstream().wait_for(key, kQuietTime, deadline.for_waiting());
   const std::optional<HeldObject> frame = cache_.fetch_now(key, deadline);

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "sparsesync/store.h"
+#include "store/poll_pace.h"
 
 namespace sparsesync {
 
@@ -20,7 +21,7 @@ std::optional<File> open_object(const fs::path& root, const std::string& key, Fi
 std::optional<std::filesystem::path> folder_of_store(const std::string& url);
 
 // Asks for the key at intervals, as Store::wait_for.
-void poll_for(Store& store, const std::string& key, Seconds longest, Seconds interval,
+void poll_for(Store& store, const std::string& key, Seconds longest, PollPace& pace,
               const Deadline& deadline);
 
 // Whether the key is one or two plain, visible names. The second throws std::invalid_argument.

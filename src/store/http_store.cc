@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
+#include <regex>
 
 #include "base/back_off.h"
 #include "base/fail.h"
@@ -17,7 +18,7 @@ constexpr int kParallelTransfers = 4;
 constexpr int kParallelSmallReads = 64;
 constexpr int kTries = 5;  // In a row, without a new byte.
 constexpr Seconds kLongestPause{2};
-constexpr Seconds kLongestRetryAfter{120};
+constexpr Seconds kLongestRetryAfter{300};
 constexpr Seconds kStaticPollInterval{0.1};
 constexpr Seconds kPendingPause{0.01};
 constexpr std::size_t kMostUnfinished = kParallelSmallReads;
@@ -69,6 +70,22 @@ bool may_get_better(const HttpAnswer& answer) {
   return !answer.is_hopeless && (answer.status == 0 || has_object(answer) || answer.status >= 500);
 }
 
+// RateLimit has the requests that remain as `r`, and the seconds until there are more as `t`.
+std::optional<Seconds> pause_asked_by(const HttpAnswer& answer) {
+  const bool is_refused = answer.status == 429 || answer.status == 503;
+  const std::optional<std::string> retry = answer.header("Retry-After");
+  if (retry && is_refused) return parse_retry_after(*retry);
+  const std::string limit = answer.header("RateLimit").value_or("").substr(0, 256);
+  if (limit.empty()) return std::nullopt;
+  static const std::regex kUsedUp(R"(; *r=0 *; *t=(\d{1,9}))");
+  static const std::regex kAny(R"(; *t=(\d{1,9}))");
+  std::smatch found;
+  if (!std::regex_search(limit, found, kUsedUp) &&
+      !(is_refused && std::regex_search(limit, found, kAny)))
+    return std::nullopt;
+  return Seconds(std::stod(found[1]));
+}
+
 class HttpStore final : public Store {
  public:
   HttpStore(const std::string& url, Settings settings)
@@ -106,10 +123,11 @@ class HttpStore final : public Store {
                {.headers = {fmt::format("{}: {:.0f}", http_protocol::kWaitHeader, wait_ms)},
                 .longest_silence = settings_.longest_silence + Seconds(wait_ms / 1000)},
                deadline);
-      if (has_object(answer)) return;
+      if (has_object(answer)) return pace_.note_arrival();
       // Whatever is wrong here, the caller's next get reports it.
       if (!lacks_object(answer) || !answer.header(http_protocol::kWaitHeader)) {
-        deadline.sleep(std::min(left, kStaticPollInterval), "waiting for a new version");
+        deadline.sleep(std::min(left, pace_.next_pause(deadline.runtime().now())),
+                       "waiting for a new version");
         if (!lacks_object(answer)) return;
       }
     }
@@ -159,14 +177,16 @@ class HttpStore final : public Store {
     Runtime& runtime = deadline.runtime();
     deadline.sleep(Seconds(resume_at_) - runtime.now(), "waiting as long as the server asked");
     request.url = url_.first + escaped(key) + url_.second;
+    // Objects in data/ and meta/ never change. The others are asked for before they exist, or may
+    // be replaced.
+    if (!key.starts_with("data/") && !key.starts_with("meta/"))
+      request.headers.emplace_back("Cache-Control: no-cache");
     if (!settings_.token.empty()) {
       request.headers.push_back("Authorization: Bearer " + settings_.token);
     }
     HttpAnswer answer = client_.send(request, deadline);
-    const std::optional<std::string> pause = answer.header("Retry-After");
-    if (pause && (answer.status == 429 || answer.status == 503)) {
-      resume_at_ =
-          (runtime.now() + std::min(parse_retry_after(*pause), kLongestRetryAfter)).count();
+    if (const std::optional<Seconds> pause = pause_asked_by(answer)) {
+      resume_at_ = (runtime.now() + std::min(*pause, kLongestRetryAfter)).count();
     }
     return answer;
   }
@@ -180,14 +200,21 @@ class HttpStore final : public Store {
     }
     if (answer.status == 0 || answer.is_hopeless) return answer.failure;
     if (answer.status == 401 || answer.status == 403) {
-      return fmt::format("access was refused with status {}. {}", answer.status,
+      return fmt::format("access was refused with status {}. {}{}", answer.status,
                          settings_.token.empty()
                              ? "If it needs a token, set SPARSESYNC_TOKEN or the option token_file"
-                             : "Check the token");
+                             : "Check the token",
+                         answer.status == 403 ? ". If it is an S3 bucket, allow s3:ListBucket, "
+                                                "without which a missing object is refused too"
+                                              : "");
     }
-    return fmt::format(
-        "it answered with status {}{}", answer.status,
-        answer.status == 502 ? ", so it cannot reach what lies behind it. See its log" : "");
+    return fmt::format("it answered with status {}{}", answer.status,
+                       answer.status == 502
+                           ? ", so it cannot reach what lies behind it. See its log"
+                       : answer.status == 400 && !settings_.token.empty()
+                           ? ". It was sent a token, which a cloud's own server refuses: if it "
+                             "needs none, unset SPARSESYNC_TOKEN"
+                           : "");
   }
 
   static std::string escaped(const std::string& key) {
@@ -204,6 +231,7 @@ class HttpStore final : public Store {
   const std::string name_;
   const Settings settings_;
   HttpClient client_;
+  PollPace pace_{kStaticPollInterval};
   std::atomic<double> resume_at_ = 0;
   UnfinishedDownloads<HttpRange> unfinished_{kMostUnfinished};
 };

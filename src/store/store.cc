@@ -21,17 +21,19 @@ bool is_key_part(std::string_view part) {
 
 }  // namespace
 
-void poll_for(Store& store, const std::string& key, Seconds longest, Seconds interval,
+void poll_for(Store& store, const std::string& key, Seconds longest, PollPace& pace,
               const Deadline& deadline) {
   const Seconds end = deadline.runtime().now() + longest;
   for (Seconds left = longest; left > Seconds(0); left = end - deadline.runtime().now()) {
-    deadline.sleep(std::min(left, interval), "waiting for a new version");
-    if (store.get(key, {0, 1}, deadline)) return;
+    deadline.sleep(std::min(left, pace.next_pause(deadline.runtime().now())),
+                   "waiting for a new version");
+    if (store.get(key, {0, 1}, deadline)) return pace.note_arrival();
   }
 }
 
 void Store::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
-  poll_for(*this, key, longest, kPollInterval, deadline);
+  PollPace pace(kPollInterval);
+  poll_for(*this, key, longest, pace, deadline);
 }
 
 void Store::put(const std::string& /*key*/, Bytes /*content*/, const Deadline& /*deadline*/) {

@@ -8,11 +8,13 @@
 
 namespace sparsesync {
 
+inline constexpr Seconds kLongestAwait{1};
+
 // Returns once the version may exist, and within a second, so that the caller can notice a location
 // that was reused.
 inline void await_version(Store& store, std::uint64_t version, Seconds longest,
                           const Deadline& deadline) {
-  const Seconds slice = std::min(longest, Seconds(1));
+  const Seconds slice = std::min(longest, kLongestAwait);
   try {
     store.wait_for(keys::numbered(keys::kManifests, version), slice, deadline.for_waiting());
   } catch (const StoreError&) {

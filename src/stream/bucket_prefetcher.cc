@@ -2,6 +2,7 @@
 
 #include "base/scope_exit.h"
 #include "base/waiting.h"
+#include "format/bucket.h"
 #include "format/keys.h"
 #include "stream/await.h"
 
@@ -11,15 +12,25 @@ namespace {
 constexpr Seconds kWaitSlice{5};
 constexpr Seconds kPauseAfterMiss{0.1};
 constexpr Seconds kPauseAfterFailure{1};
+// From further away, buckets appear faster than one wait can follow another.
+constexpr Seconds kNearRoundTrip{0.01};
+
+// The next delta is likely to be about as large as the last.
+int likely_buckets(const Store& store, const Manifest& tip, Seconds round_trip) {
+  if (round_trip <= kNearRoundTrip || store.parallel_transfers() == 0) return 0;
+  return static_cast<int>(
+      std::min<std::uint64_t>(tip.data.bytes / kFirstBucketBytes, store.parallel_small_reads()));
+}
 
 }  // namespace
 
 BucketPrefetcher::BucketPrefetcher(Store& store, const Manifest& tip, EarlyBuckets& kept,
-                                   const Deadline& deadline)
+                                   Seconds round_trip, const Deadline& deadline)
     : store_(store),
       attempt_(expected_attempt(tip)),
       kept_(kept),
-      lanes_(store.parallel_transfers()),
+      lanes_(std::max(store.parallel_transfers(), likely_buckets(store, tip, round_trip))),
+      likely_last_(static_cast<std::size_t>(likely_buckets(store, tip, round_trip))),
       transfers_(lanes_ > 0 ? lanes_ + 1 : 0, deadline) {
   if (lanes_ > 0) want(0);
 }
@@ -45,7 +56,7 @@ void BucketPrefetcher::obtain(std::size_t number, const Deadline& lane) {
       store_.wait_for(key, kWaitSlice, waiting.for_waiting());
       // A wait that ends early has mostly found its bucket, so the next one's wait can begin.
       const bool is_likely = lane.runtime().now() - start < kWaitSlice;
-      if (is_likely) want(number + 1);
+      if (is_likely) want(std::max(number + 1, likely_last_));
       if (is_likely && take(number, key, lane)) return want(number + 1);
       if (is_likely) waiting.sleep(kPauseAfterMiss, "looking ahead");
     } catch (const StoreError&) {

@@ -25,7 +25,8 @@ class EarlyBuckets {
 class BucketPrefetcher {
  public:
   // It does nothing on a store without parallel transfers. It keeps the timeout of `deadline`.
-  BucketPrefetcher(Store& store, const Manifest& tip, EarlyBuckets& kept, const Deadline& deadline);
+  BucketPrefetcher(Store& store, const Manifest& tip, EarlyBuckets& kept, Seconds round_trip,
+                   const Deadline& deadline);
   ~BucketPrefetcher() { stop_waiting_.request_stop(); }
 
   [[nodiscard]] const Attempt& attempt() const { return attempt_; }
@@ -48,6 +49,8 @@ class BucketPrefetcher {
   const Attempt attempt_;
   EarlyBuckets& kept_;
   const int lanes_;
+  const std::size_t
+      likely_last_;  // Once the first bucket has come, it waits for all up to this one.
   std::stop_source stop_waiting_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -34,30 +34,45 @@ std::shared_ptr<const Payloads> Download::add(const Manifest& manifest, const Da
   return delta.payloads;
 }
 
-// A tile needs a bucket of each writer, so those go side by side. So do the few runs that a rank
-// takes from each bucket.
-int Download::lanes() const {
+// Each holds a bucket in memory.
+std::size_t Download::most_lanes() const {
+  constexpr std::uint64_t kMostBytesUnderWay = 128 * limits::kMiB;
   const Store& store = fetcher_.reader().store();
-  std::set<std::uint64_t> writers;
+  std::uint64_t largest = 1;
+  for (const BucketDownload& one : downloads_) largest = std::max(largest, one.bucket.ref.bytes);
+  const auto allowed = static_cast<std::uint64_t>(store.parallel_small_reads());
+  return std::max<std::uint64_t>(store.parallel_transfers(),
+                                 std::min(allowed, kMostBytesUnderWay / largest));
+}
+
+// A tile needs a bucket of each delta and writer, so those go side by side. So do the few runs that
+// a rank takes from each bucket.
+std::size_t Download::first_lanes() const {
+  std::set<std::pair<const DeltaDownload*, std::uint64_t>> writers;
   for (const BucketDownload& one : downloads_) {
-    if (!one.delta->filter.boxes.empty()) return store.parallel_small_reads();
-    writers.insert(one.bucket.ref.writer);
+    if (!one.delta->filter.boxes.empty()) return most_lanes();
+    writers.emplace(one.delta, one.bucket.ref.writer);
   }
-  return std::max(store.parallel_transfers(),
-                  std::min(static_cast<int>(writers.size()), store.parallel_small_reads()));
+  const auto least = static_cast<std::size_t>(fetcher_.reader().store().parallel_transfers());
+  return std::clamp(writers.size(), least, most_lanes());
 }
 
 void Download::start() {
   if (transfers_) return;
-  transfers_.emplace(lanes(), deadline_);
+  transfers_.emplace(static_cast<int>(first_lanes()), deadline_);
   std::stable_sort(downloads_.begin(), downloads_.end(),
                    [](const BucketDownload& a, const BucketDownload& b) {
                      return starts_earlier(a.bucket.ref, b.bucket.ref);
                    });
+  // A bucket that takes little more than a round trip shows that the link has room for more.
+  const Seconds quick = 2 * fetcher_.reader().round_trip();
+  const std::size_t most = most_lanes();
   for (BucketDownload& one : downloads_) {
-    transfers_->add([this, &one](const Deadline& deadline) {
+    transfers_->add([this, &one, &lanes = *transfers_, quick, most](const Deadline& deadline) {
+      const Seconds start = deadline.runtime().now();
       one.runs =
           fetcher_.fetch(one.bucket, *one.delta->payloads->schema(), one.delta->filter, deadline);
+      if (!one.runs.empty() && deadline.runtime().now() - start < quick) lanes.widen(most);
     });
   }
 }

@@ -35,7 +35,8 @@ class Download {
     Fetcher::Runs runs;
   };
 
-  [[nodiscard]] int lanes() const;
+  [[nodiscard]] std::size_t most_lanes() const;
+  [[nodiscard]] std::size_t first_lanes() const;
   void start();
   void unpack_next();
   [[nodiscard]] TilePlace first_incomplete() const;

@@ -18,7 +18,8 @@ EarlyDecoder::EarlyDecoder(Fetcher& fetcher, const Position& position, const Dea
     : fetcher_(fetcher),
       payloads_(std::make_shared<Payloads>(position.schema, std::make_shared<const Table>())),
       chain_(chain_of({payloads_}, nullptr)),
-      prefetcher_(fetcher.reader().store(), *position.manifest, fetcher, deadline) {}
+      prefetcher_(fetcher.reader().store(), *position.manifest, fetcher,
+                  fetcher.reader().round_trip(), deadline) {}
 
 bool EarlyDecoder::await_work(Seconds longest, const Deadline& deadline) {
   do {

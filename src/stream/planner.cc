@@ -17,6 +17,7 @@ class Planner {
         ages_(schema.size()) {}
 
   Plan run(const TensorDigests* live) {
+    needs_anchor_ = live == nullptr && !history_.has_base();
     do {
       const std::size_t age = visited_.size();
       const VersionInfo& info = visited_.emplace_back(history_.at(target_ - age));
@@ -52,12 +53,13 @@ class Planner {
   bool is_worth_going_on() {
     const bool can_go_on = visited_.back().delta_bytes && visited_.size() <= target_;
     // A worker in step takes its one delta, and never hears of anchors.
-    if (can_go_on && visited_.size() == 1) return true;
+    if (can_go_on && visited_.size() == 1 && !needs_anchor_) return true;
     for (; !anchor_ && searched_ < visited_.size(); ++searched_) {
       const std::optional<std::uint64_t> bytes = history_.anchor_bytes(target_ - searched_);
       if (bytes) anchor_ = {searched_, *bytes};
     }
     if (!can_go_on || !anchor_) return can_go_on;
+    if (needs_anchor_) return false;
     const double share = open_share();
     double cost = 0;
     for (std::size_t age = anchor_->age; age < visited_.size(); ++age) {
@@ -111,6 +113,7 @@ class Planner {
   std::vector<const TensorDigests*> as_live_;  // For each of those.
   std::size_t searched_ = 0;
   std::optional<Anchor> anchor_;
+  bool needs_anchor_ = false;  // There is nothing else to start from.
 };
 
 }  // namespace

@@ -29,6 +29,7 @@ class History {
     return info.digests;
   }
   virtual std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) = 0;
+  [[nodiscard]] virtual bool has_base() const { return true; }
   // The base's digests of these tensors, in the order of the schema. Empty without a base.
   virtual TensorDigests base_digests(const std::vector<std::size_t>& tensors) = 0;
 };

@@ -10,25 +10,40 @@
 #include "format/records.h"
 #include "format/table.h"
 #include "sparsesync/store.h"
+#include "stream/head_finder.h"
 
 namespace sparsesync {
 
 // Reads and checks a stream's records, and remembers them. It needs only Store::get.
 class StreamReader {
  public:
-  explicit StreamReader(std::shared_ptr<Store> store);
+  explicit StreamReader(std::shared_ptr<Store> store) : objects_(std::move(store)) {}
 
-  [[nodiscard]] Store& store() const { return *store_; }
-  [[nodiscard]] std::uint64_t downloaded_bytes() const { return downloaded_bytes_; }
-  void count_download(std::uint64_t bytes) { downloaded_bytes_ += bytes; }
+  [[nodiscard]] Store& store() const { return objects_.store(); }
+  [[nodiscard]] std::uint64_t downloaded_bytes() const { return objects_.downloaded_bytes(); }
+  void count_download(std::uint64_t bytes) { objects_.count_download(bytes); }
+  [[nodiscard]] Seconds round_trip() const { return objects_.round_trip(); }
 
-  // The newest version, or null if there is no stream. Within one stream it never goes back. If
-  // the location has been reused, the other calls answer for the new stream from here on.
+  // The newest version, or null if there is no stream. If the location has been reused or restored,
+  // the other calls answer for the new history from here on.
   ManifestPtr head(const Deadline& deadline);
+  // Tells that a wait for the next version has ended early, so that head() asks for more at once.
+  void expect_next() { expects_next_ = true; }
   // Throws NotFoundError instead.
   ManifestPtr require_head(const Deadline& deadline);
   // Tells of a version that the caller committed.
   void set_head(ManifestPtr manifest);
+
+  // Asks side by side for what the calls below would need of some versions.
+  struct Records {
+    bool tables = true;
+    bool cut_sums = false;
+  };
+  void read_ahead(std::uint64_t first, std::uint64_t last, Records records,
+                  const Deadline& deadline);
+  [[nodiscard]] bool knows_manifest(std::uint64_t version) const {
+    return manifests_.contains(version);
+  }
 
   // These come after head(), and throw NotFoundError or CorruptError.
   ManifestPtr manifest(std::uint64_t version, const Deadline& deadline);
@@ -59,22 +74,12 @@ class StreamReader {
   Buffer get(const std::string& key, ByteRange range, const Deadline& deadline);
 
  private:
-  struct Found {
-    std::uint64_t version = 0;
-    Buffer frame;
-  };
-
-  std::optional<Buffer> get_if_present(const std::string& key, ByteRange range,
-                                       const Deadline& deadline);
-  std::optional<Found> probe(std::uint64_t version, const Deadline& deadline);
-  Found last_after(Found found, const Deadline& deadline);
   Buffer get_hashed(const std::string& key, const MetaRef& ref, const Deadline& deadline);
   Buffer get_meta(const MetaRef& ref, const Deadline& deadline);
-  [[nodiscard]] ManifestPtr parse(const Found& found) const;
 
-  std::shared_ptr<Store> store_;
-  std::atomic<std::uint64_t> downloaded_bytes_ = 0;
-  ManifestPtr head_;
+  ObjectReader objects_;
+  HeadFinder heads_{objects_};
+  bool expects_next_ = false;
   std::map<std::uint64_t, ManifestPtr> manifests_;
   std::map<Attempt, std::shared_ptr<const Table>> tables_;
   std::map<Attempt, std::shared_ptr<const CutSums>> cut_sums_;

@@ -38,7 +38,19 @@ const Table* StoredHistory::table(const Manifest& manifest, const DataRef& data)
   return sound;
 }
 
+// Plans go back from the target: to the likely start, or else twice as far each time.
+void StoredHistory::read_ahead_from(std::uint64_t version) {
+  constexpr std::uint64_t kMostVersions = 64;
+  if (version >= oldest_read_) return;
+  const std::optional<std::uint64_t>& start = request_.likely_start;
+  const std::uint64_t more =
+      start && *start <= version ? version - *start : request_.target->version - version;
+  oldest_read_ = version - std::min({more, version, kMostVersions - 1});
+  reader_.read_ahead(oldest_read_, version, {.cut_sums = !split_.empty()}, context_.deadline);
+}
+
 VersionInfo StoredHistory::at(std::uint64_t version) {
+  read_ahead_from(version);
   const ManifestPtr found = manifest(version);
   if (!found) return {};
   VersionInfo info{.lookup_bytes = found->frame_bytes + found->data.table_bytes};

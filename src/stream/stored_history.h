@@ -22,6 +22,8 @@ struct FetchRequest {
   bool whole_buckets = false;  // Slower, but it pins damage on an object.
   // Returns before the buckets are there. A bucket that is lost is then not worked around.
   bool is_pipelined = false;
+  std::optional<std::uint64_t>
+      likely_start;  // The version that the live weights are thought to hold.
 };
 
 // A stream as the planner sees it: whatever turns out to be missing or damaged is left out.
@@ -34,6 +36,7 @@ class StoredHistory final : public History {
   VersionInfo at(std::uint64_t version) override;
   const TensorDigests* live_digests_at(std::uint64_t version, const VersionInfo& info) override;
   std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) override;
+  [[nodiscard]] bool has_base() const override { return base_ != nullptr; }
   TensorDigests base_digests(const std::vector<std::size_t>& tensors) override;
 
   // Whether the version's delta decodes against no more than the request's share.
@@ -57,6 +60,7 @@ class StoredHistory final : public History {
   void rethrow_any_fault() const;
 
  private:
+  void read_ahead_from(std::uint64_t version);
   ManifestPtr manifest(std::uint64_t version);
   const Table* table(const Manifest& manifest, const DataRef& data);
   bool is_listed(std::uint64_t version);
@@ -67,6 +71,7 @@ class StoredHistory final : public History {
   std::vector<std::size_t> split_;  // The requested tensors that the share has only a part of.
   std::map<std::uint64_t, std::optional<TensorDigests>> partial_digests_;
   std::uint64_t oldest_live_start_ = 0;
+  std::uint64_t oldest_read_ = UINT64_MAX;
   const LocalCopy* base_;
   CallContext& context_;
   std::optional<std::set<std::uint64_t>> listed_anchors_;

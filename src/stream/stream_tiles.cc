@@ -20,7 +20,8 @@ Chain StreamTiles::begin_pass(const TileRequest& request, CallContext& context) 
                                        .has_partial_digests = request.has_partial_digests,
                                        .may_use_base = may_use_base,
                                        .whole_buckets = options_.is_retry,
-                                       .is_pipelined = is_first && !options_.is_retry},
+                                       .is_pipelined = is_first && !options_.is_retry,
+                                       .likely_start = request.expected_version},
                                       context);
   fetched.chain.result = options_.copy;
   fetched.chain.is_result_near = true;

@@ -87,9 +87,14 @@ std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bo
           start_early_decoding(search, call.deadline);
           lock.reset();
         }
-        wait(search, insists ? patience.remaining() : end - options_.runtime->now(), call,
-             patience);
+        const Seconds start = options_.runtime->now();
+        const Seconds longest = insists ? patience.remaining() : end - start;
+        wait(search, longest, call, patience);
+        const bool has_ended_early =
+            options_.runtime->now() - start <
+            std::min(longest, kLongestAwait) + client_.reader().round_trip();
         if (!lock) lock.emplace(state_->mutex, call.deadline);
+        if (has_ended_early) client_.reader().expect_next();
       }
     });
   } catch (...) {

@@ -34,7 +34,7 @@ def http_server(handle):
             pass
 
     class Server(http.server.ThreadingHTTPServer):
-        request_queue_size = 64
+        request_queue_size = 256
 
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

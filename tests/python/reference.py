@@ -351,7 +351,7 @@ class Decoder:
                 alone[block] = self.tensors[name][block]
                 assert sums.take(16) == tensor_sums(alone)
                 counts[name] = counts.get(name, 0) + 1
-        assert not (frames.more() or cuts.more() or sums.more())
+        assert not any(reader.more() for reader in (frames, cuts, sums))
         return counts
 
     def as_bytes(self):

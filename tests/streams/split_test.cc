@@ -322,6 +322,19 @@ TEST(Cuts, FollowTheWayThatEnginesSplitEachTensor) {
             (Edges{{0, 8}, {0, 2, 4, 6}}));
 }
 
+TEST(Cuts, ASuggestionHasOneRuleForTensorsThatAreSplitAlike) {
+  Random random(1);
+  Model model;
+  for (const char* name : {"h.0.fc1", "h.0.fc2", "h.1.fc1", "h.1.fc2", "w0", "w1"})
+    model.add(name, DType::kBF16, {8, 8}, random);
+  std::vector<Shard> shards = slice_of(model, 1, 4, 1);
+  for (const std::size_t by_rows : {0, 2}) shards[by_rows] = slice_of(model, 1, 4, 0)[by_rows];
+  const std::shared_ptr<Target> share = open_arrays(shards);
+  const Schema schema = Schema::of(share->shards());
+  EXPECT_EQ(describe(suggest_split({*share, schema, Coverage::kPart})),
+            "{'h*.fc2': [1, 4], 'w*': [1, 4], '*': 4}");
+}
+
 TEST_F(SplitStream, ASplitThatCannotBeMeantIsRefusedBeforeAnythingIsStored) {
   EXPECT_FAILS(std::invalid_argument, "from 1 to 1024", make_publisher({.split = 0}));
   EXPECT_FAILS(MismatchError, "'up_proj' in split applies to no tensor",

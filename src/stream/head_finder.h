@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "format/records.h"
+#include "stream/object_reader.h"
+
+namespace sparsesync {
+
+// Finds a stream's newest version by asking for manifests. Within one history it never goes back.
+class HeadFinder {
+ public:
+  // The reader must outlive this.
+  explicit HeadFinder(ObjectReader& objects) : objects_(objects) {}
+
+  struct Result {
+    ManifestPtr head;  // Null if there is no stream.
+    // The head from before is not there as it was, so what was known of other versions may be
+    // wrong.
+    bool is_discontinuous = false;
+  };
+  // With `expects_next`, it asks at once for all that a worker in step needs of the next version.
+  Result find(bool expects_next, const Deadline& deadline);
+
+  // The last one that was found or set. Null before the first.
+  [[nodiscard]] const ManifestPtr& head() const { return head_; }
+  void set_head(ManifestPtr head) { head_ = std::move(head); }
+
+ private:
+  struct Found {
+    std::uint64_t version = 0;
+    Buffer frame;
+  };
+
+  void ask_near_head(bool expects_next, const Deadline& deadline);
+  std::optional<Found> probe(std::uint64_t version, const Deadline& deadline);
+  std::optional<Found> probe_hint(std::uint64_t least, const Deadline& deadline);
+  Found last_after(Found found, bool may_use_hint, const Deadline& deadline);
+  [[nodiscard]] ManifestPtr parse(const Found& found) const;
+  bool is_lagging(const Manifest& newest, Seconds now);
+
+  ObjectReader& objects_;
+  ManifestPtr head_;
+  int lagging_looks_ = 0;
+  Seconds lags_since_{0};
+};
+
+// Empty if it is absent or damaged, since it is only a hint.
+Index read_index(ObjectReader& objects, const Deadline& deadline);
+
+}  // namespace sparsesync
