@@ -7,6 +7,7 @@ bandwidth, and has no slow start.
 import argparse
 import asyncio
 import contextlib
+import random
 import tempfile
 import threading
 import time
@@ -63,7 +64,7 @@ def main(folder: str) -> None:
             version = publisher.publish(old).version
             worker.sync(version=version)
             waiting = pool.submit(worker.sync, version=version + 1)
-            time.sleep(2.3)  # As during a training step.
+            time.sleep(random.uniform(2, 6))  # As during a training step.
             with timings.measure(("waiting", trip)):
                 publisher.publish(new)
                 waiting.result()

@@ -33,8 +33,9 @@ int parse_and_run(std::vector<std::string> words, LoadRenderer load_renderer) {
       "'sparsesync VERB --help' lists a verb's options.");
   Verbs verbs(command);
   add_analyze(verbs, std::move(load_renderer));
-  for (const auto add : {add_diff, add_apply, add_digest, add_inspect, add_publish, add_pull,
-                         add_follow, add_log, add_verify, add_anchor, add_gc, add_serve}) {
+  for (const auto add :
+       {add_diff, add_apply, add_digest, add_inspect, add_publish, add_pull, add_follow, add_log,
+        add_verify, add_anchor, add_compact, add_gc, add_serve}) {
     add(verbs);
   }
 

@@ -10,14 +10,23 @@ void run_log(const StoreArguments& arguments, Console& console) {
   std::string text =
       fmt::format(kRow, "version", "stored as", "changed", "size", "digest", "metadata");
   Json versions = Json::array();
-  for (const auto& [manifest, is_retained, has_side_anchor] : records) {
+  for (const auto& [manifest, is_retained, has_side_anchor, spans] : records) {
     const std::uint64_t version = manifest->version;
     const bool is_anchor = manifest->kind == VersionKind::kAnchor;
+    Json span_rows = Json::array();
+    std::string span_lines;
+    for (const DataRef& span : spans) {
+      span_rows.push_back({{"from", span.from.value()}, {"bytes", span.bytes}});
+      span_lines +=
+          fmt::format("\n{:>7}  {:<24} {:>9}", "", fmt::format("span from {}", span.from.value()),
+                      format_bytes(span.bytes));
+    }
     versions.push_back({{"version", version},
                         {"digest", manifest->digest},
                         {"kind", kind_name(manifest->kind)},
                         {"retained", is_retained},
                         {"anchor", has_side_anchor || (is_retained && is_anchor)},
+                        {"spans", std::move(span_rows)},
                         {"changed", manifest->changed},
                         {"bytes", manifest->data.bytes},
                         {"epoch", manifest->epoch},
@@ -28,6 +37,7 @@ void run_log(const StoreArguments& arguments, Console& console) {
     text += "\n" + fmt::format(kRow, version, stored, manifest->changed,
                                format_bytes(manifest->data.bytes), manifest->digest,
                                printable(manifest->metadata));
+    text += span_lines;
   }
   if (const std::uint64_t lost = records.back().manifest->version + 1 - records.size(); lost > 0) {
     console.warn(fmt::format(

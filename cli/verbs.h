@@ -62,6 +62,7 @@ void add_follow(Verbs& verbs);
 void add_log(Verbs& verbs);
 void add_verify(Verbs& verbs);
 void add_anchor(Verbs& verbs);
+void add_compact(Verbs& verbs);
 void add_gc(Verbs& verbs);
 void add_serve(Verbs& verbs);
 

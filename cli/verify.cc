@@ -8,6 +8,7 @@ void run_verify(const StoreArguments& arguments, Console& console) {
   const Audit audit = open_stream(arguments).verify(console.call());
   std::string text = fmt::format("versions {} to {}: {} rebuilt and verified, anchors: {}",
                                  audit.oldest, audit.newest, audit.rebuilt, audit.anchors);
+  if (audit.spans != 0) text += fmt::format(", spans: {}", audit.spans);
   if (audit.checksummed != 0) {
     text += fmt::format("\n{} had nothing to be rebuilt from, and passed their checksums only{}",
                         audit.checksummed, arguments.base ? "" : " (see --base)");
@@ -19,6 +20,7 @@ void run_verify(const StoreArguments& arguments, Console& console) {
                  {"rebuilt", audit.rebuilt},
                  {"checksummed", audit.checksummed},
                  {"anchors", audit.anchors},
+                 {"spans", audit.spans},
                  {"problems", audit.problems}},
                 text);
   if (audit.problems.empty()) return;

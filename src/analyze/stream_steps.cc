@@ -1,7 +1,9 @@
 #include "analyze/stream_steps.h"
 
+#include "analyze/units.h"
 #include "base/fail.h"
 #include "delta/scratch_weights.h"
+#include "maintain/span_list.h"
 #include "stream/client.h"
 #include "stream/retry.h"
 
@@ -14,6 +16,8 @@ class StreamSteps final : public TrainingSteps {
       : options_(std::move(options)),
         client_(std::move(store), open_base(options_.base), options_.temporary_folder) {
     with_retries(deadline, [&](bool) { find_versions(deadline); });
+    spans_ = retained_spans(client_.reader(), *client_.reader().manifest(newest_, deadline),
+                            first_ + 1, deadline);
     if (first_ == newest_) {
       fail<NotFoundError>("{} has just one version to compare.{} Publish another first.",
                           quote(client_.reader().store().name()), note_ ? " " + *note_ : "");
@@ -23,7 +27,17 @@ class StreamSteps final : public TrainingSteps {
   [[nodiscard]] const Schema& schema() const override { return *schema_; }
   [[nodiscard]] std::size_t count() const override { return newest_ - first_; }
   [[nodiscard]] std::vector<std::string> notes() const override {
-    return note_ ? std::vector{*note_} : std::vector<std::string>();
+    std::vector<std::string> notes;
+    if (note_) notes.push_back(*note_);
+    if (!spans_.empty()) {
+      std::uint64_t bytes = 0;
+      for (const DataRef& span : spans_) bytes += span.bytes;
+      notes.push_back(
+          fmt::format("The store also has spans that end at these versions: {}, of {} in all. Only "
+                      "a worker that is behind downloads them, so the figures leave them out.",
+                      spans_.size(), format_bytes(bytes)));
+    }
+    return notes;
   }
 
   void visit(std::size_t number, CallContext& context,
@@ -69,8 +83,11 @@ class StreamSteps final : public TrainingSteps {
                                       CallContext& context) {
     return with_retries(context.deadline, [&](bool) {
       const ManifestPtr manifest = client_.reader().manifest(version, context.deadline);
-      const FetchRequest request{
-          .target = manifest, .tensors = schema_->all(), .live = live, .whole_buckets = true};
+      const FetchRequest request{.target = manifest,
+                                 .tensors = schema_->all(),
+                                 .live = live,
+                                 .whole_buckets = true,
+                                 .likely_start = version - 1};
       return std::pair(manifest, client_.fetch(request, context).chain);
     });
   }
@@ -86,6 +103,7 @@ class StreamSteps final : public TrainingSteps {
   std::uint64_t first_ = 0;
   std::uint64_t newest_ = 0;
   std::optional<std::string> note_;
+  std::vector<DataRef> spans_;
   std::optional<ScratchWeights> weights_;
 };
 

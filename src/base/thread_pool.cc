@@ -2,8 +2,8 @@
 #include "base/bus_meter.h"
 
 #include <algorithm>
-#include <utility>
 #include <system_error>
+#include <utility>
 
 #include "base/bounds.h"
 #include "base/fail.h"

@@ -26,6 +26,7 @@ enum class FrameKind : std::uint8_t {
   kJournal = 'J',
   kCuts = 'C',
   kBlockSums = 'B',
+  kSpanList = 'P',
 };
 
 struct Frame {

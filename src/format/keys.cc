@@ -17,8 +17,8 @@ bool is_made_of(std::string_view text, std::string_view letters) {
 }
 
 std::string prefix_of(const Attempt& attempt) {
-  return fmt::format("{}-{}{}-", numbered(kData, attempt.version),
-                     attempt.is_side_anchor ? 'a' : 'v', to_hex(attempt.id));
+  return fmt::format("{}-{}{}-", numbered(kData, attempt.version), attempt.is_side ? 'a' : 'v',
+                     to_hex(attempt.id));
 }
 
 }  // namespace
@@ -73,7 +73,7 @@ bool is_in_stream(std::string_view key) {
     return key == table(*attempt) || is_bucket(key);
   }
   const std::string hash(key.substr(key.find('/') + 1));
-  return key == kIndex || version_of(key) || number_in(kEpochs, key) ||
+  return key == kIndex || key == kSpanList || version_of(key) || number_in(kEpochs, key) ||
          (key == meta({hash}) && hash.size() == 32 && is_made_of(hash, "0123456789abcdef"));
 }
 

@@ -16,6 +16,8 @@ inline constexpr const char* kAnchors = "anchors";
 inline constexpr const char* kEpochs = "epochs";
 inline constexpr const char* kData = "data";
 inline constexpr const char* kMeta = "meta";
+inline constexpr const char* kSpans = "spans";
+inline constexpr const char* kSpanList = "spans/list";
 
 // A manifest, an anchor record or an epoch.
 std::string numbered(std::string_view folder, std::uint64_t number);

@@ -52,11 +52,11 @@ Json to_json(const DataRef& ref) {
           {"bytes", ref.bytes}};
 }
 
-DataRef take_data_ref(const JsonFields& record, std::uint64_t version, bool is_side_anchor,
+DataRef take_data_ref(const JsonFields& record, std::uint64_t version, bool is_side,
                       std::string_view what) {
   if (record.number("version") != version) fail_damaged(what, "it belongs to another version");
   const JsonFields fields(record.object("payload"), what);
-  const DataRef ref{{version, is_side_anchor, fields.hex("attempt")},
+  const DataRef ref{{version, is_side, fields.hex("attempt")},
                     fields.number("table_bytes"),
                     fields.hex("table_checksum"),
                     fields.number("bytes")};
@@ -124,20 +124,24 @@ Manifest parse_manifest(Bytes frame, std::uint64_t version, std::string_view wha
       (manifest.kind == VersionKind::kDelta) == (manifest.root == version)) {
     fail_damaged(what, "its kind does not go with its root");
   }
+  if (manifest.kind == VersionKind::kDelta) manifest.data.from = version - 1;
   parse_json_object(manifest.metadata, what);
   return manifest;
 }
 
 Buffer make_record(const AnchorRecord& anchor) {
-  return make_json_frame(FrameKind::kAnchor, {{"stream", to_hex(anchor.stream)},
-                                              {"version", anchor.data.attempt.version},
-                                              {"payload", to_json(anchor.data)}});
+  Json object = {{"stream", to_hex(anchor.stream)},
+                 {"version", anchor.data.attempt.version},
+                 {"payload", to_json(anchor.data)}};
+  if (anchor.was_read_back) object["read_back"] = true;
+  return make_json_frame(FrameKind::kAnchor, object);
 }
 
 AnchorRecord parse_anchor_record(Bytes frame, std::uint64_t version, std::string_view what) {
   const Json object = parse_json_frame(frame, FrameKind::kAnchor, what);
   const JsonFields fields(object, what);
-  return {fields.hex("stream"), take_data_ref(fields, version, true, what)};
+  return {fields.hex("stream"), take_data_ref(fields, version, true, what),
+          fields.has("read_back")};
 }
 
 Buffer make_record(const Index& index) {
@@ -148,6 +152,43 @@ Index parse_index(Bytes frame, std::string_view what) {
   const Json object = parse_json_frame(frame, FrameKind::kIndex, what);
   const JsonFields fields(object, what);
   return {std::min(fields.number("newest"), kLastVersion), fields.numbers("anchors")};
+}
+
+// In binary, since a worker that is a few versions behind downloads all of it.
+Buffer make_record(const SpanList& list) {
+  Buffer body;
+  put_fixed(body, list.stream);
+  put_varint(body, list.version);
+  put_fixed(body, list.checksum);
+  put_varint(body, list.spans.size());
+  for (const DataRef& span : list.spans) {
+    put_varint(body, span.from.value());
+    put_varint(body, span.attempt.version);
+    put_fixed(body, span.attempt.id);
+    put_varint(body, span.table_bytes);
+    put_fixed(body, span.table_checksum);
+    put_varint(body, span.bytes);
+  }
+  return make_frame(FrameKind::kSpanList, body);
+}
+
+SpanList parse_span_list(Bytes frame, std::string_view what) {
+  constexpr std::uint64_t kLeastEntryBytes = 20;
+  WireReader reader(only_frame(frame, FrameKind::kSpanList, what).body, what);
+  SpanList list{reader.fixed<std::uint64_t>(), reader.varint(kLastVersion),
+                reader.fixed<std::uint64_t>()};
+  list.spans.resize(reader.count(kLeastEntryBytes));
+  for (DataRef& span : list.spans) {
+    const std::uint64_t from = reader.varint(list.version);
+    span = {{reader.varint(list.version), true, reader.fixed<std::uint64_t>()},
+            reader.varint(limits::kTableBytes),
+            reader.fixed<std::uint64_t>(),
+            reader.varint(),
+            from};
+    if (span.attempt.version < from + 2) reader.reject("a span has fewer than two versions");
+  }
+  reader.expect_end();
+  return list;
 }
 
 Buffer make_record(const FileList& files) {

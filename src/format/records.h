@@ -25,21 +25,22 @@ struct MetaRef {
 // The name of an object in meta/.
 std::string content_hash(Bytes content);
 
-// One try at uploading a delta or an anchor.
+// One try at uploading a delta, an anchor or a span.
 struct Attempt {
   std::uint64_t version = 0;
-  bool is_side_anchor = false;  // Added beside the version's own data.
+  bool is_side = false;  // An anchor or a span, added beside the version's own data.
   std::uint64_t id = 0;
 
   friend auto operator<=>(const Attempt&, const Attempt&) = default;
 };
 
-// The objects in data/ of a delta or an anchor. A record stores it as "payload".
+// The objects in data/ of a delta, an anchor or a span. A record stores it as "payload".
 struct DataRef {
   Attempt attempt;
   std::uint64_t table_bytes = 0;
   std::uint64_t table_checksum = 0;
-  std::uint64_t bytes = 0;  // Of the table and the buckets.
+  std::uint64_t bytes = 0;            // Of the table and the buckets.
+  std::optional<std::uint64_t> from;  // The version that it starts from. An anchor has none.
 };
 
 enum class VersionKind : std::uint8_t { kDelta, kAnchor, kBase };
@@ -77,11 +78,20 @@ inline Attempt expected_attempt(const Manifest& tip) {
 struct AnchorRecord {
   std::uint64_t stream = 0;
   DataRef data;
+  bool was_read_back = false;  // By its writer, who found it sound.
 };
 
 struct Index {
   std::uint64_t newest = 0;
   std::vector<std::uint64_t> anchors;  // Those that have a record.
+};
+
+struct SpanList {
+  std::uint64_t stream = 0;
+  // A manifest at or after the end of every span, which ties the list to one history.
+  std::uint64_t version = 0;
+  std::uint64_t checksum = 0;
+  std::vector<DataRef> spans;
 };
 
 // A checkpoint's config and tokenizer, by name.
@@ -100,6 +110,7 @@ using FileList = std::map<std::string, SideFileRef>;
 Buffer make_record(const Manifest& manifest);
 Buffer make_record(const AnchorRecord& anchor);
 Buffer make_record(const Index& index);
+Buffer make_record(const SpanList& list);
 Buffer make_record(const FileList& files);
 Buffer make_epoch_record(std::uint64_t epoch);
 
@@ -107,6 +118,7 @@ Buffer make_epoch_record(std::uint64_t epoch);
 Manifest parse_manifest(Bytes frame, std::uint64_t version, std::string_view what);
 AnchorRecord parse_anchor_record(Bytes frame, std::uint64_t version, std::string_view what);
 Index parse_index(Bytes frame, std::string_view what);
+SpanList parse_span_list(Bytes frame, std::string_view what);
 FileList parse_file_list(Bytes frame, std::string_view what);
 
 Buffer make_side_file_frame(Bytes content);

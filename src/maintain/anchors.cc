@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "format/keys.h"
+#include "stream/objects.h"
 #include "stream/retry.h"
 #include "stream/upload.h"
 
@@ -17,13 +18,23 @@ std::optional<DataRef> recorded_anchor(StreamReader& reader, const Manifest& man
   }
 }
 
+void read_back(StreamReader& reader, const Manifest& manifest, const DataRef& anchor,
+               const Deadline& deadline) {
+  const std::shared_ptr<const Table> table = reader.table(manifest, anchor, deadline);
+  const std::vector<std::string> names = keys::buckets(anchor.attempt, *table);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    parse_bucket(reader.get(names[i], {0, table->buckets[i].bytes}, deadline), table->buckets[i],
+                 *reader.schema(manifest, deadline), describe_object(reader.store(), names[i]));
+  }
+}
+
 // False if a sound record of another attempt stands.
 bool record_anchor(StreamReader& reader, const Manifest& manifest, const DataRef& data,
-                   bool replaces_damaged, const Deadline& deadline) {
+                   const AnchorOptions& options, const Deadline& deadline) {
   const std::string key = keys::numbered(keys::kAnchors, manifest.version);
-  const Buffer record = make_record(AnchorRecord{manifest.stream, data});
+  const Buffer record = make_record(AnchorRecord{manifest.stream, data, options.reads_back});
   if (reader.store().create(key, record, deadline.for_waiting())) return true;
-  if (!replaces_damaged) {
+  if (!options.replaces_damaged) {
     const std::optional<DataRef> standing = with_retries(deadline, [&](bool) {
       if (!reader.get_record(key, deadline)) fail<StoreError>("{} cannot be read yet.", key);
       return reader.side_anchor(manifest, deadline);
@@ -50,8 +61,9 @@ std::uint64_t expected_anchor_bytes(const Schema& schema) {
 }
 
 bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,
-                   const Deadline& deadline) {
-  const std::uint64_t anchor_bytes = expected_anchor_bytes(*reader.schema(tip, deadline));
+                   const Deadline& deadline, double share) {
+  const auto anchor_bytes = static_cast<std::uint64_t>(
+      share * static_cast<double>(expected_anchor_bytes(*reader.schema(tip, deadline))));
   if (tip.replay_bytes <= anchor_bytes) return false;
   for (auto version = index.anchors.rbegin(); version != index.anchors.rend(); ++version) {
     if (*version <= tip.root || *version > tip.version) continue;
@@ -76,8 +88,9 @@ std::uint64_t write_anchor(StreamReader& reader, const Manifest& manifest,
   await_every_rank(upload, call);
   if (!call.ranks.leads()) return 0;
   const DataRef data = upload.finish(encoded.table, call.deadline);
+  if (options.reads_back) read_back(reader, manifest, data, call.deadline);
   upload.set_kept(true);
-  if (!record_anchor(reader, manifest, data, options.replaces_damaged, call.deadline)) {
+  if (!record_anchor(reader, manifest, data, options, call.deadline)) {
     upload.set_kept(false);
     return 0;
   }
@@ -97,14 +110,15 @@ std::shared_ptr<const Cuts> cuts_for_anchor(StreamReader& reader, const Manifest
   return sums ? sums->cuts : nullptr;
 }
 
-std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call) {
+std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call,
+                            bool reads_back) {
   StreamReader& reader = client.reader();
   const Deadline& deadline = call.deadline;
   if (manifest->kind == VersionKind::kAnchor &&
       is_sound(client, *manifest, manifest->data, deadline)) {
     return 0;
   }
-  AnchorOptions options;
+  AnchorOptions options{.reads_back = reads_back};
   try {
     const std::optional<DataRef> side =
         with_retries(deadline, [&](bool) { return reader.side_anchor(*manifest, deadline); });

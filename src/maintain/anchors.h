@@ -11,13 +11,14 @@ namespace sparsesync {
                             const Deadline& deadline);
 
 std::uint64_t expected_anchor_bytes(const Schema& schema);
-// Whether replaying the deltas since the newest anchor costs more than a new anchor would.
+// Whether replaying the deltas since the newest anchor costs more than `share` of a new anchor.
 [[nodiscard]] bool is_anchor_due(StreamReader& reader, const Manifest& tip, const Index& index,
-                                 const Deadline& deadline);
+                                 const Deadline& deadline, double share = 1);
 
 struct AnchorOptions {
   UploadOptions upload;
   bool replaces_damaged = false;
+  bool reads_back = false;
 };
 
 // `weights` must be the version, or else this throws CorruptError. Returns the bytes that it added,
@@ -31,6 +32,8 @@ std::shared_ptr<const Cuts> cuts_for_anchor(StreamReader& reader, const Manifest
                                             const Deadline& deadline);
 
 // Verifies the version's anchor, or builds one from the stream. Returns the bytes that it added.
-std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call);
+// With `reads_back`, its record says that it is sound, which spares a publisher the download.
+std::uint64_t ensure_anchor(StreamClient& client, const ManifestPtr& manifest, GroupCall& call,
+                            bool reads_back = false);
 
 }  // namespace sparsesync

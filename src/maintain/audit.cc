@@ -3,6 +3,7 @@
 #include "base/error_kind.h"
 #include "base/fail.h"
 #include "delta/scratch_weights.h"
+#include "maintain/span_list.h"
 
 namespace sparsesync {
 namespace {
@@ -16,7 +17,12 @@ class Auditor {
         context_(context) {}
 
   Audit run() {
-    result_.newest = reader_.require_head(context_.deadline)->version;
+    head_ = reader_.require_head(context_.deadline);
+    result_.newest = head_->version;
+    if (const std::exception_ptr damage = catch_damage(
+            [&] { spans_ = read_span_list(reader_, *head_, context_.deadline).spans; })) {
+      result_.problems.push_back(message_of(damage) + " Run 'sparsesync compact'.");
+    }
     ManifestPtr previous;
     for (std::uint64_t version = 0; version <= result_.newest; ++version) {
       ManifestPtr manifest;
@@ -27,6 +33,9 @@ class Auditor {
             fmt::format("version {} does not follow the manifest before it.", version));
       }
       if (manifest) check_version(manifest);
+      for (const DataRef& span : spans_) {
+        if (span.from == version) check_span(span);
+      }
       client_.forget_all_but(version);
       previous = manifest;
     }
@@ -91,6 +100,26 @@ class Auditor {
     }
   }
 
+  // Without the weights of its first version, only its checksums can be checked.
+  void check_span(const DataRef& span) {
+    const Deadline& deadline = context_.deadline;
+    const std::exception_ptr damage = catch_damage([&] {
+      if (!reader_.is_retained(*reader_.manifest(span.attempt.version, deadline), deadline)) return;
+      const Chain chain = chain_of({download_span(client_, span, deadline)}, nullptr);
+      if (weights_ && *chain.schema == weights_->weights().schema())
+        weights_->prepare(chain, context_);
+      ++result_.spans;
+    });
+    if (!damage) return;
+    // A compactor may have removed it meanwhile.
+    const std::vector<DataRef> now = retained_spans(reader_, *head_, 0, deadline);
+    if (std::ranges::find(now, span.attempt, &DataRef::attempt) == now.end()) return;
+    result_.problems.push_back(
+        fmt::format("the span from version {} to {} cannot be used. Workers go around it, and "
+                    "'sparsesync compact --repair' builds it again. {}",
+                    span.from.value(), span.attempt.version, message_of(damage)));
+  }
+
   void check_anchor(const Manifest& manifest, const DataRef& anchor) {
     const auto payloads = download(client_.fetcher(), manifest, anchor, {}, context_.deadline);
     const std::vector<Start> starts(payloads->schema()->size(), {Origin::kAnchor});
@@ -112,6 +141,8 @@ class Auditor {
   StreamReader& reader_;
   fs::path spool_folder_;
   CallContext& context_;
+  ManifestPtr head_;
+  std::vector<DataRef> spans_;
   std::optional<ScratchWeights> weights_;
   bool has_start_ = false;
   std::optional<MetaRef> checked_side_files_;

@@ -13,6 +13,7 @@ struct Audit {
   std::uint64_t rebuilt = 0;      // Versions that were decoded, and had the right digests.
   std::uint64_t checksummed = 0;  // Versions with nothing to start from, whose objects are sound.
   std::uint64_t anchors = 0;
+  std::uint64_t spans = 0;
   std::vector<std::string> problems;
 };
 

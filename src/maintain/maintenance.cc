@@ -39,9 +39,17 @@ bool Maintenance::needs_anchor(const Manifest& tip, const Index& index, const De
 
 // Collecting lists all the data, so it waits until there is something to remove.
 void Maintenance::retain(const Manifest& tip, const Index& index, const Deadline& deadline) {
-  if (collected_up_to_ >=
-      newest_start_to_keep(client_.reader(), tip, index, keep_.value(), deadline))
-    return;
+  StreamReader& reader = client_.reader();
+  const std::uint64_t start = newest_start_to_keep(reader, tip, index, keep_.value(), deadline);
+  if (!first_version_) first_version_ = tip.version;
+  if (collected_up_to_ >= start) return;
+  // An anchor that was checked since this publisher began is as good as one of its own.
+  if (start >= first_version_ && !known_anchors_.contains(start)) {
+    catch_damage([&] {
+      const auto record = reader.anchor_record(*reader.manifest(start, deadline), deadline);
+      if (record && record->was_read_back) known_anchors_[start] = true;
+    });
+  }
   collected_up_to_ = collect(client_, tip, *keep_, known_anchors_, deadline).oldest;
 }
 

@@ -35,6 +35,7 @@ class Maintenance {
   bool must_check_history_;
   std::optional<std::string> gap_;  // In the history, until an anchor comes after it.
   std::optional<std::uint64_t> collected_up_to_;
+  std::optional<std::uint64_t> first_version_;
   KnownAnchors known_anchors_;
   std::atomic<bool> wants_anchor_ = false;
 };

@@ -1,6 +1,7 @@
 #include "maintain/retention.h"
 
 #include <algorithm>
+#include <numeric>
 #include "base/fail.h"
 #include "maintain/anchors.h"
 #include "stream/objects.h"
@@ -114,11 +115,10 @@ class Collector {
   // damaged one.
   void remove_orphans() {
     std::map<std::uint64_t, int> rivals;
-    for (const auto& entry : objects_)
-      rivals[entry.first.version] += entry.first.is_side_anchor ? 0 : 1;
+    for (const auto& entry : objects_) rivals[entry.first.version] += entry.first.is_side ? 0 : 1;
     for (const auto& [attempt, objects] : objects_) {
       if (attempt.version > head_.version) break;
-      if (attempt.is_side_anchor || rivals[attempt.version] == 1) continue;
+      if (attempt.is_side || rivals[attempt.version] == 1) continue;
       ManifestPtr manifest;
       catch_damage(
           [&, version = attempt.version] { manifest = reader_.manifest(version, deadline_); });
@@ -162,6 +162,22 @@ std::uint64_t newest_start_to_keep(StreamReader& reader, const Manifest& head, c
   const auto after = std::ranges::upper_bound(index.anchors, limit);
   return std::max(root_of(reader, head, limit, deadline),
                   after == index.anchors.begin() ? 0 : after[-1]);
+}
+
+std::uint64_t oldest_retained(StreamReader& reader, const Manifest& head,
+                              const Deadline& deadline) {
+  std::uint64_t low = 0;
+  for (std::uint64_t high = head.version, next = 0; low < high; next = std::midpoint(low, high)) {
+    bool is_retained = true;
+    catch_damage(
+        [&] { is_retained = reader.is_retained(*reader.manifest(next, deadline), deadline); });
+    if (is_retained) {
+      high = next;
+    } else {
+      low = next + 1;
+    }
+  }
+  return low;
 }
 
 Collected collect_exactly(StreamClient& client, std::uint64_t keep, GroupCall& call) {

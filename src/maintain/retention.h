@@ -25,6 +25,9 @@ Collected collect(StreamClient& client, const Manifest& head, std::uint64_t keep
 std::uint64_t newest_start_to_keep(StreamReader& reader, const Manifest& head, const Index& index,
                                    std::uint64_t keep, const Deadline& deadline);
 
+// The versions before it have lost their data. It lists nothing.
+std::uint64_t oldest_retained(StreamReader& reader, const Manifest& head, const Deadline& deadline);
+
 // Also makes sure of a sound anchor at the oldest version to keep, so that exactly `keep` remain.
 Collected collect_exactly(StreamClient& client, std::uint64_t keep, GroupCall& call);
 

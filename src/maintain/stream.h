@@ -1,6 +1,7 @@
 #pragma once
 
 #include "maintain/audit.h"
+#include "maintain/compactor.h"
 #include "maintain/retention.h"
 
 namespace sparsesync {
@@ -16,11 +17,24 @@ struct VersionRecord {
   ManifestPtr manifest;
   bool is_retained = false;
   bool has_side_anchor = false;
+  std::vector<DataRef> spans;  // That end here.
 };
 
 struct AddedAnchor {
   std::uint64_t version = 0;
   std::uint64_t bytes = 0;  // Zero if the version had a sound anchor.
+};
+
+struct CompactOptions {
+  bool repairs = false;  // It first downloads every span, to find those that are damaged.
+  // It adds an anchor somewhat before the publisher would, which then has none to upload.
+  bool adds_anchors = false;
+};
+
+struct Compaction {
+  ManifestPtr head;
+  Compacted spans;
+  std::uint64_t anchor_bytes = 0;
 };
 
 // A stream as its operator sees it. Calls throw NotFoundError while there is none, except for the
@@ -41,14 +55,19 @@ class Stream {
   // For the newest version unless another is given.
   AddedAnchor anchor(std::optional<std::uint64_t> version, const CallOptions& call = {});
   Collected gc(std::uint64_t keep, const CallOptions& call = {});
+  Compaction compact(CompactOptions options = {}, const CallOptions& call = {});
+  // Returns once `seen` is no longer the newest version.
+  void await_newer(const Manifest& seen, const Deadline& deadline);
 
  private:
   [[nodiscard]] GroupCall start(const CallOptions& call) const;
   std::vector<ManifestPtr> read_manifests(const Deadline& deadline);
+  std::uint64_t oldest_rebuildable(const Manifest& head, const Deadline& deadline);
 
   StreamOptions options_;
   StreamClient client_;
   StreamReader& reader_ = client_.reader();
+  Compactor compactor_;
 };
 
 }  // namespace sparsesync

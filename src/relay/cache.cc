@@ -17,8 +17,8 @@ constexpr std::uint64_t kSmallBytes = 4 * limits::kKiB;
 constexpr std::size_t kMostArrivals = 4096;
 constexpr std::size_t kMostAnchorRecords = 256;
 // The manifests come last, because the newest says whose objects these are.
-constexpr std::array<const char*, 4> kFolders = {keys::kAnchors, keys::kData, keys::kMeta,
-                                                 keys::kManifests};
+constexpr std::array<const char*, 5> kFolders = {keys::kSpans, keys::kAnchors, keys::kData,
+                                                 keys::kMeta, keys::kManifests};
 
 File lock_marker(const fs::path& folder) {
   make_folders(folder);
@@ -142,7 +142,8 @@ std::optional<HeldObject> Cache::fetch_now(const std::string& key, const Deadlin
 // What is not kept is still passed on, so that the reader can say what is wrong with it.
 HeldObject Cache::admit(const std::string& key, Buffer bytes, std::uint64_t generation) {
   const std::shared_lock not_clearing(clearing_);
-  if (generation != generation_ || key == keys::kIndex || !is_intact(key, bytes)) {
+  if (generation != generation_ || key == keys::kIndex || key == keys::kSpanList ||
+      !is_intact(key, bytes)) {
     return HeldObject(std::move(bytes));
   }
   if (key.starts_with(keys::kAnchors)) {
@@ -212,7 +213,7 @@ std::vector<Metric> Cache::metrics() {
   return {
       {"sparsesync_upstream_up", "Whether upstream answered last time.", is_cut_off_ ? 0U : 1U},
       {"sparsesync_upstream_bytes_total", "Bytes of objects that were fetched.", fetched_bytes_},
-      {"sparsesync_stored_bytes", "Bytes of deltas and anchors on disk.", stored_bytes}};
+      {"sparsesync_stored_bytes", "Bytes of deltas, anchors and spans on disk.", stored_bytes}};
 }
 
 }  // namespace sparsesync

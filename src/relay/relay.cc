@@ -167,6 +167,8 @@ std::vector<Metric> Relay::metrics() {
   std::vector<Metric> all = cache_.metrics();
   all.push_back({"sparsesync_anchors_built_total", "Anchors that were built here.",
                  maintenance_.anchors_built()});
+  all.push_back(
+      {"sparsesync_spans_built_total", "Spans that were built here.", maintenance_.spans_built()});
   if (const ManifestPtr head = view_->announced()) all.push_back(version_metric(head->version));
   if (const ManifestPtr whole = view_->offline_range().whole) {
     all.push_back({"sparsesync_whole_version",

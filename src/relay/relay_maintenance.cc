@@ -2,7 +2,9 @@
 
 #include "base/fail.h"
 #include "maintain/anchors.h"
+#include "store/builtin.h"
 #include "stream/objects.h"
+#include "stream/upload.h"
 
 namespace sparsesync {
 
@@ -13,7 +15,9 @@ RelayMaintenance::RelayMaintenance(std::shared_ptr<RelayStore> view, Cache& cach
       options_(options),
       warn_(std::move(warn)),
       client_(view_, open_base(options.base), cache.folder()),
-      reader_(client_.reader()) {
+      reader_(client_.reader()),
+      folder_client_(open_directory_store(cache.folder()), open_base(options.base), cache.folder()),
+      compactor_(folder_client_, cache.folder()) {
   require_valid_keep(options.keep);
   require_thread_count(options.threads);
 }
@@ -36,7 +40,7 @@ void RelayMaintenance::look_after(const ManifestPtr& head, const Deadline& deadl
   });
   client_.forget_all_but(head->version);
   trim(*head, deadline);
-  if (!damage) return;
+  if (!damage) return build_spans(deadline);
   cache_.distrust();
   remove_uncovered(*head, deadline);
   std::rethrow_exception(damage);
@@ -85,7 +89,7 @@ void RelayMaintenance::fetch_data(const Manifest& manifest, const DataRef& data,
                                   const Deadline& deadline) {
   std::vector<std::string> objects =
       keys::buckets(data.attempt, *reader_.table(manifest, data, deadline));
-  if (manifest.cuts && !data.attempt.is_side_anchor) objects.push_back(keys::cuts(data.attempt));
+  if (manifest.cuts && !data.attempt.is_side) objects.push_back(keys::cuts(data.attempt));
   objects.push_back(keys::table(data.attempt));
   objects.push_back(keys::meta(manifest.schema));
   fetch_all(objects, deadline);
@@ -149,6 +153,27 @@ void RelayMaintenance::build_anchor(const ManifestPtr& head, const Deadline& dea
 void RelayMaintenance::cover(std::uint64_t start, ManifestPtr whole, const Deadline& deadline) {
   const std::uint64_t anchor_bytes = expected_anchor_bytes(*reader_.schema(*whole, deadline));
   view_->set_offline_range({start, std::move(whole), anchor_bytes});
+}
+
+// Workers can do without them, so a failure holds nothing else up.
+void RelayMaintenance::build_spans(const Deadline& deadline) {
+  const OfflineRange range = view_->offline_range();
+  if (!range.whole || range.whole->version < kShortestSpan) return;
+  try {
+    StreamReader& folder = folder_client_.reader();
+    folder_client_.forget_all_but(range.whole->version);
+    folder.set_head(range.whole);
+    const Index index = write_index(folder.store(), range.whole->version, deadline);
+    const std::uint64_t oldest =
+        std::min(range.start, index.anchors.empty() ? range.start : index.anchors.front());
+    GroupCall call(options_.threads, deadline);
+    spans_built_ += compactor_.update(*range.whole, oldest, call).added;
+    has_told_of_spans_ = false;
+  } catch (const Error& error) {
+    deadline.check("building spans");
+    if (!std::exchange(has_told_of_spans_, true))
+      warn_(fmt::format("{} No spans are built meanwhile.", error.what()));
+  }
 }
 
 void RelayMaintenance::trim(const Manifest& head, const Deadline& deadline) {

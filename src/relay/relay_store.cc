@@ -65,6 +65,9 @@ bool RelayStore::is_spare_locked(const std::string& key) const {
 bool RelayStore::is_worth_fetching(const std::string& key) {
   const std::lock_guard lock(mutex_);
   const std::optional<std::uint64_t> version = keys::version_of(key);
+  // Upstream's spans are left out where they would only draw workers across the link.
+  if (key == keys::kSpanList)
+    return !cache_.is_cut_off() && !(head_ && offline_range_.is_near(*head_));
   if (version && *version < floor_ && !key.starts_with(keys::kManifests)) return false;
   // The relay itself waits for these, so that each worker's look does not cross the link.
   if (head_ && keys::attempt_of(key) == expected_attempt(*head_)) return false;

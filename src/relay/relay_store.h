@@ -22,7 +22,7 @@ struct OfflineRange {
 };
 
 // The stream as a relay's workers see it: upstream's objects through the cache, with the relay's
-// own anchors, index and retention. Writes go to the folder. Any thread may call.
+// own anchors, spans, index and retention. Writes go to the folder. Any thread may call.
 class RelayStore final : public Store, public EarlyBuckets {
  public:
   explicit RelayStore(Cache& cache) : cache_(cache) {}

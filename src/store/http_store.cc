@@ -124,8 +124,14 @@ class HttpStore final : public Store {
                 .longest_silence = settings_.longest_silence + Seconds(wait_ms / 1000)},
                deadline);
       if (has_object(answer)) return pace_.note_arrival();
+      const bool has_waited = lacks_object(answer) && answer.header(http_protocol::kWaitHeader);
+      if (has_waited) has_long_polls_ = true;
+      // The version came without this bucket. A request that is cut off would cost its connection.
+      if (has_long_polls_ && !has_waited && lacks_object(answer) && key.starts_with("data/")) {
+        return deadline.sleep(end - deadline.runtime().now(), "waiting for a new version");
+      }
       // Whatever is wrong here, the caller's next get reports it.
-      if (!lacks_object(answer) || !answer.header(http_protocol::kWaitHeader)) {
+      if (!has_waited) {
         deadline.sleep(std::min(left, pace_.next_pause(deadline.runtime().now())),
                        "waiting for a new version");
         if (!lacks_object(answer)) return;
@@ -232,6 +238,7 @@ class HttpStore final : public Store {
   const Settings settings_;
   HttpClient client_;
   PollPace pace_{kStaticPollInterval};
+  std::atomic<bool> has_long_polls_ = false;
   std::atomic<double> resume_at_ = 0;
   UnfinishedDownloads<HttpRange> unfinished_{kMostUnfinished};
 };

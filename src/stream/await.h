@@ -8,13 +8,19 @@
 
 namespace sparsesync {
 
-inline constexpr Seconds kLongestAwait{1};
+// From further away, a request is worth sending on a guess.
+inline constexpr Seconds kNearRoundTrip{0.01};
 
-// Returns once the version may exist, and within a second, so that the caller can notice a location
-// that was reused.
+// After so long, a waiting reader looks whether the location was reused. It hears of a new version
+// later during that look, so the looks take only a small share of its time.
+inline Seconds longest_await(Seconds round_trip) {
+  return std::clamp(30 * round_trip, Seconds(1), Seconds(10));
+}
+
+// Returns once the version may exist, and within longest_await().
 inline void await_version(Store& store, std::uint64_t version, Seconds longest,
-                          const Deadline& deadline) {
-  const Seconds slice = std::min(longest, kLongestAwait);
+                          const Deadline& deadline, Seconds round_trip = {}) {
+  const Seconds slice = std::min(longest, longest_await(round_trip));
   try {
     store.wait_for(keys::numbered(keys::kManifests, version), slice, deadline.for_waiting());
   } catch (const StoreError&) {

@@ -14,15 +14,15 @@ constexpr Seconds kPauseWhenClosed{0.05};
 
 enum Action : std::uint8_t { kPut = 'P', kRemove = 'R' };
 
-bool is_side_anchor(const std::string& key) {
+bool is_side_data(const std::string& key) {
   const std::optional<Attempt> attempt = keys::attempt_of(key);
-  return attempt && attempt->is_side_anchor;
+  return attempt && attempt->is_side;
 }
 
 // A worker in step needs no anchor that is added later, and it would cost each a model's memory.
 bool is_for_workers(const std::string& key) {
-  return !is_side_anchor(key) && key != keys::kIndex && !key.starts_with(keys::kAnchors) &&
-         !key.starts_with(keys::kEpochs);
+  return !is_side_data(key) && key != keys::kIndex && key != keys::kSpanList &&
+         !key.starts_with(keys::kAnchors) && !key.starts_with(keys::kEpochs);
 }
 
 void forget_old_versions(Store& memory, const std::string& new_key, std::uint64_t keep) {
@@ -54,7 +54,7 @@ class Broadcaster final : public Store {
   }
 
   void put(const std::string& key, Bytes content, const Deadline& deadline) override {
-    if (!options_.fallback && is_side_anchor(key)) return;  // Nobody could ever read it.
+    if (!options_.fallback && is_side_data(key)) return;  // Nobody could ever read it.
     record_->put(key, content, deadline);
     tell(kPut, key, content, deadline);
   }

@@ -12,10 +12,9 @@ namespace {
 constexpr Seconds kWaitSlice{5};
 constexpr Seconds kPauseAfterMiss{0.1};
 constexpr Seconds kPauseAfterFailure{1};
-// From further away, buckets appear faster than one wait can follow another.
-constexpr Seconds kNearRoundTrip{0.01};
 
-// The next delta is likely to be about as large as the last.
+// From far away, buckets appear faster than one wait can follow another. The next delta is likely
+// to be about as large as the last.
 int likely_buckets(const Store& store, const Manifest& tip, Seconds round_trip) {
   if (round_trip <= kNearRoundTrip || store.parallel_transfers() == 0) return 0;
   return static_cast<int>(
@@ -29,6 +28,7 @@ BucketPrefetcher::BucketPrefetcher(Store& store, const Manifest& tip, EarlyBucke
     : store_(store),
       attempt_(expected_attempt(tip)),
       kept_(kept),
+      round_trip_(round_trip),
       lanes_(std::max(store.parallel_transfers(), likely_buckets(store, tip, round_trip))),
       likely_last_(static_cast<std::size_t>(likely_buckets(store, tip, round_trip))),
       transfers_(lanes_ > 0 ? lanes_ + 1 : 0, deadline) {
@@ -82,21 +82,25 @@ bool BucketPrefetcher::take(std::size_t number, const std::string& key, const De
   return has_arrived;
 }
 
-void BucketPrefetcher::start_version_wait(Seconds longest, const Deadline& deadline) {
+void BucketPrefetcher::start_version_wait(Seconds longest, const Transfers::Task& last_step,
+                                          const Deadline& deadline) {
   has_wait_ended_ = false;
-  version_wait_.emplace(std::min(lanes_, 1), deadline).add([this, longest](const Deadline& lane) {
-    const ScopeExit announces([&] {
-      const std::lock_guard lock(mutex_);
-      has_wait_ended_ = true;
-      changed_.notify_all();
-    });
-    await_version(store_, attempt_.version, longest, lane);
-  });
+  version_wait_.emplace(std::min(lanes_, 1), deadline)
+      .add([this, longest, last_step](const Deadline& lane) {
+        const ScopeExit announces([&] {
+          const std::lock_guard lock(mutex_);
+          has_wait_ended_ = true;
+          changed_.notify_all();
+        });
+        await_version(store_, attempt_.version, longest, lane, round_trip_);
+        last_step(lane);
+      });
 }
 
 std::optional<std::size_t> BucketPrefetcher::await_buckets(std::size_t least, Seconds longest,
+                                                           const Transfers::Task& last_step,
                                                            const Deadline& deadline) {
-  if (!version_wait_) start_version_wait(longest, deadline);
+  if (!version_wait_) start_version_wait(longest, last_step, deadline);
   const std::string doing = "waiting for version " + std::to_string(attempt_.version);
   if (version_wait_->has_lanes()) {
     std::unique_lock lock(mutex_);

@@ -33,14 +33,17 @@ class BucketPrefetcher {
 
   // Returns how many buckets have come in a row, as soon as that is `least` or more. It returns
   // nothing once await_version would return for the next version. Until then, further calls go on
-  // with the same wait, and their `longest` does not count.
+  // with the same wait, and their `longest` does not count. `last_step` ends that wait, on its
+  // thread.
   std::optional<std::size_t> await_buckets(std::size_t least, Seconds longest,
+                                           const Transfers::Task& last_step,
                                            const Deadline& deadline);
   // Starts no more downloads, and lets those under way finish, so that none is made twice.
   void stop_fetching(const Deadline& deadline);
 
  private:
-  void start_version_wait(Seconds longest, const Deadline& deadline);
+  void start_version_wait(Seconds longest, const Transfers::Task& last_step,
+                          const Deadline& deadline);
   void want(std::size_t number);
   void obtain(std::size_t number, const Deadline& lane);
   bool take(std::size_t number, const std::string& key, const Deadline& lane);
@@ -48,6 +51,7 @@ class BucketPrefetcher {
   Store& store_;
   const Attempt attempt_;
   EarlyBuckets& kept_;
+  const Seconds round_trip_;
   const int lanes_;
   const std::size_t
       likely_last_;  // Once the first bucket has come, it waits for all up to this one.

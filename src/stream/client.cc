@@ -6,19 +6,18 @@
 namespace sparsesync {
 namespace {
 
-// A delta or an anchor that a plan needs.
+// A delta, a span or an anchor that a plan needs.
 struct PlanStep {
   ManifestPtr manifest;
   DataRef data;
   std::optional<std::size_t> delta;  // Its place in the chain. Absent for the anchor.
 };
 
-std::vector<PlanStep> steps_of(const Plan& plan, std::uint64_t target, StreamReader& reader,
-                               StoredHistory& history, const Deadline& deadline) {
+std::vector<PlanStep> steps_of(const Plan& plan, StreamReader& reader, StoredHistory& history,
+                               const Deadline& deadline) {
   std::vector<PlanStep> steps;
-  for (std::uint64_t version = plan.first_version; version++ < target;) {
-    const ManifestPtr manifest = reader.manifest(version, deadline);
-    steps.push_back({manifest, manifest->data, steps.size()});
+  for (const Edge& edge : plan.path) {
+    steps.push_back({reader.manifest(edge.to, deadline), history.data_of(edge), steps.size()});
   }
   if (plan.anchor)
     steps.push_back(
@@ -29,8 +28,7 @@ std::vector<PlanStep> steps_of(const Plan& plan, std::uint64_t target, StreamRea
 // The tensors that have runs in a step which the plan does not need.
 std::vector<bool> unwanted_in(const PlanStep& step, const Table& table, const Plan& plan,
                               const std::vector<std::size_t>& tensors, History& history) {
-  const TensorDigests* before =
-      step.delta ? history.at(step.manifest->version - 1).digests : nullptr;
+  const TensorDigests* before = step.data.from ? history.at(*step.data.from).digests : nullptr;
   std::vector<bool> unwanted(table.digests.size());
   for (std::size_t tensor = 0; tensor < unwanted.size(); ++tensor) {
     unwanted[tensor] = table.original_of(tensor) == tensor &&
@@ -103,15 +101,14 @@ FetchResult StreamClient::fetch(const FetchRequest& request, CallContext& contex
 bool StreamClient::download_plan(const Plan& plan, const FetchRequest& request,
                                  StoredHistory& history, FetchResult& result,
                                  const Deadline& deadline) {
-  const std::vector<PlanStep> steps =
-      steps_of(plan, request.target->version, reader_, history, deadline);
+  const std::vector<PlanStep> steps = steps_of(plan, reader_, history, deadline);
   std::set<Attempt> attempts;
   for (const PlanStep& step : steps) attempts.insert(step.data.attempt);
   fetcher_.keep_only(attempts);
   // Otherwise whole tiles are replayed, from the base or an anchor.
   const bool needs_share_only =
       request.share != nullptr && std::ranges::all_of(steps, [&](const PlanStep& step) {
-        return !step.delta || history.suits_share(step.manifest->version);
+        return !step.delta || history.suits_live(step.manifest->version);
       });
   if (request.is_pipelined) result.under_way = std::make_unique<Download>(fetcher_, deadline);
   return std::ranges::all_of(steps, [&](const PlanStep& step) {

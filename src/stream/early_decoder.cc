@@ -5,6 +5,7 @@
 #include "backend/host/tile_patch.h"
 #include "format/keys.h"
 #include "sparsesync/error.h"
+#include "stream/await.h"
 #include "tensor/patch.h"
 
 namespace sparsesync {
@@ -16,15 +17,23 @@ constexpr std::size_t kTilesPerThread = 64;
 
 EarlyDecoder::EarlyDecoder(Fetcher& fetcher, const Position& position, const Deadline& deadline)
     : fetcher_(fetcher),
+      tip_(position.manifest),
       payloads_(std::make_shared<Payloads>(position.schema, std::make_shared<const Table>())),
       chain_(chain_of({payloads_}, nullptr)),
       prefetcher_(fetcher.reader().store(), *position.manifest, fetcher,
                   fetcher.reader().round_trip(), deadline) {}
 
 bool EarlyDecoder::await_work(Seconds longest, const Deadline& deadline) {
+  // From far away, the look for the version takes long enough to go on decoding meanwhile.
+  const auto look = [this](const Deadline& lane) {
+    StreamReader& reader = fetcher_.reader();
+    answers_ = reader.round_trip() > kNearRoundTrip ? reader.ask_for_next(*tip_, lane)
+                                                    : ObjectReader::Answers();
+  };
   do {
     const std::size_t least = has_given_up_ ? SIZE_MAX : has_work_ ? 0 : buckets_ + 1;
-    const std::optional<std::size_t> count = prefetcher_.await_buckets(least, longest, deadline);
+    const std::optional<std::size_t> count =
+        prefetcher_.await_buckets(least, longest, look, deadline);
     if (!count) return false;
     add_buckets(*count);
   } while (!has_work_);

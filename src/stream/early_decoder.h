@@ -26,6 +26,8 @@ class EarlyDecoder {
                    CallContext& context);
   // Drops the results, and decodes no more.
   void give_up();
+  // Once the wait is over, for StreamReader::expect_next.
+  ObjectReader::Answers take_answers() { return std::exchange(answers_, {}); }
   // Ends the downloading.
   void stop_fetching(const Deadline& deadline) { prefetcher_.stop_fetching(deadline); }
 
@@ -39,6 +41,8 @@ class EarlyDecoder {
   std::vector<Chunk> next_tiles(std::size_t most);
 
   Fetcher& fetcher_;
+  ManifestPtr tip_;
+  ObjectReader::Answers answers_;
   std::shared_ptr<Payloads> payloads_;
   Chain chain_;
   std::size_t buckets_ = 0;

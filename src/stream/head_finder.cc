@@ -32,10 +32,23 @@ Index read_index(ObjectReader& objects, const Deadline& deadline) {
   }
 }
 
-HeadFinder::Result HeadFinder::find(bool expects_next, const Deadline& deadline) {
-  objects_.forget_answers();
+std::vector<ObjectReader::Request> requests_for_next(const Manifest& head) {
+  return {manifest_request(head.version),
+          manifest_request(head.version + 1),
+          manifest_request(head.version + 2),
+          {keys::table(expected_attempt(head)), limits::kTableBytes}};
+}
+
+HeadFinder::Result HeadFinder::find(std::optional<ObjectReader::Answers> expected,
+                                    const Deadline& deadline) {
+  const bool expects_next = expected.has_value();
+  objects_.set_answers(std::move(expected).value_or(ObjectReader::Answers()));
   const ScopeExit forgets([&] { objects_.forget_misses(); });
-  if (head_) ask_near_head(expects_next, deadline);
+  if (head_) {
+    std::vector requests = requests_for_next(*head_);
+    if (!expects_next) requests.resize(2);
+    objects_.ask_at_once(std::move(requests), deadline);
+  }
   std::optional<Found> found = head_ ? probe(head_->version, deadline) : std::nullopt;
   const bool is_continuous = found && found->frame.size() == head_->frame_bytes &&
                              checksum_of(found->frame) == head_->checksum;
@@ -48,16 +61,6 @@ HeadFinder::Result HeadFinder::find(bool expects_next, const Deadline& deadline)
   ManifestPtr newest = parse(last_after(std::move(*found), is_continuous, deadline));
   if (!is_lagging(*newest, deadline.runtime().now())) head_ = std::move(newest);
   return {head_, !is_continuous};
-}
-
-void HeadFinder::ask_near_head(bool expects_next, const Deadline& deadline) {
-  std::vector requests = {manifest_request(head_->version), manifest_request(head_->version + 1)};
-  if (expects_next) {
-    const Attempt next = expected_attempt(*head_);
-    requests.push_back(manifest_request(head_->version + 2));
-    requests.push_back({keys::table(next), limits::kTableBytes});
-  }
-  objects_.ask_together(std::move(requests), deadline);
 }
 
 std::optional<HeadFinder::Found> HeadFinder::probe(std::uint64_t version,
@@ -74,7 +77,7 @@ std::optional<HeadFinder::Found> HeadFinder::probe_hint(std::uint64_t least,
                                                         const Deadline& deadline) {
   const std::uint64_t hint = read_index(objects_, deadline).newest;
   if (hint < least) return std::nullopt;
-  objects_.ask_together({manifest_request(hint), manifest_request(hint + 1)}, deadline);
+  objects_.ask_at_once({manifest_request(hint), manifest_request(hint + 1)}, deadline);
   return probe(hint, deadline);
 }
 

@@ -19,8 +19,8 @@ class HeadFinder {
     // wrong.
     bool is_discontinuous = false;
   };
-  // With `expects_next`, it asks at once for all that a worker in step needs of the next version.
-  Result find(bool expects_next, const Deadline& deadline);
+  // Given `expected`, even an empty one, it asks at once for the rest of requests_for_next().
+  Result find(std::optional<ObjectReader::Answers> expected, const Deadline& deadline);
 
   // The last one that was found or set. Null before the first.
   [[nodiscard]] const ManifestPtr& head() const { return head_; }
@@ -32,7 +32,6 @@ class HeadFinder {
     Buffer frame;
   };
 
-  void ask_near_head(bool expects_next, const Deadline& deadline);
   std::optional<Found> probe(std::uint64_t version, const Deadline& deadline);
   std::optional<Found> probe_hint(std::uint64_t least, const Deadline& deadline);
   Found last_after(Found found, bool may_use_hint, const Deadline& deadline);
@@ -44,6 +43,9 @@ class HeadFinder {
   int lagging_looks_ = 0;
   Seconds lags_since_{0};
 };
+
+// All that a worker in step needs to know of the next version.
+std::vector<ObjectReader::Request> requests_for_next(const Manifest& head);
 
 // Empty if it is absent or damaged, since it is only a hint.
 Index read_index(ObjectReader& objects, const Deadline& deadline);

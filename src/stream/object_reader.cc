@@ -40,9 +40,17 @@ std::optional<Buffer> ObjectReader::ask(const std::string& key, ByteRange range,
   return bytes;
 }
 
-void ObjectReader::ask_together(std::vector<Request> requests, const Deadline& deadline) {
+void ObjectReader::ask_at_once(std::vector<Request> requests, const Deadline& deadline) {
   std::erase_if(requests, [&](const Request& request) { return has_answer(request.key); });
-  if (requests.size() < 2 || store_->parallel_transfers() == 0) return;
+  Answers answers = ask_aside(requests, deadline);
+  const std::lock_guard lock(mutex_);
+  answers_.merge(answers);
+}
+
+ObjectReader::Answers ObjectReader::ask_aside(const std::vector<Request>& requests,
+                                              const Deadline& deadline) {
+  Answers answers;
+  if (requests.size() < 2 || store_->parallel_transfers() == 0) return answers;
   Transfers transfers(store_->parallel_small_reads(), deadline);
   for (const Request& request : requests) {
     transfers.add([&](const Deadline& lane) {
@@ -53,10 +61,16 @@ void ObjectReader::ask_together(std::vector<Request> requests, const Deadline& d
         answer.failure = std::current_exception();
       }
       const std::lock_guard lock(mutex_);
-      answers_[request.key] = std::move(answer);
+      answers[request.key] = std::move(answer);
     });
   }
   transfers.wait(requests.size(), deadline, "reading from the store");
+  return std::exchange(answers, {});
+}
+
+void ObjectReader::set_answers(Answers answers) {
+  const std::lock_guard lock(mutex_);
+  answers_ = std::move(answers);
 }
 
 bool ObjectReader::has_answer(const std::string& key) const {
@@ -67,11 +81,6 @@ bool ObjectReader::has_answer(const std::string& key) const {
 void ObjectReader::forget_misses() {
   const std::lock_guard lock(mutex_);
   std::erase_if(answers_, [](const auto& entry) { return !entry.second.bytes; });
-}
-
-void ObjectReader::forget_answers() {
-  const std::lock_guard lock(mutex_);
-  answers_.clear();
 }
 
 }  // namespace sparsesync

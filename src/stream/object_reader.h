@@ -23,6 +23,12 @@ class ObjectReader {
     std::uint64_t most_bytes = 0;
   };
 
+  struct Answer {
+    std::optional<Buffer> bytes;
+    std::exception_ptr failure;
+  };
+  using Answers = std::map<std::string, Answer>;
+
   explicit ObjectReader(std::shared_ptr<Store> store);
 
   [[nodiscard]] Store& store() const { return *store_; }
@@ -35,25 +41,23 @@ class ObjectReader {
 
   // Makes the requests side by side, so that they take one round trip. The next get() of each has
   // its answer, or its failure. It does nothing on a store without parallel transfers.
-  void ask_together(std::vector<Request> requests, const Deadline& deadline);
+  void ask_at_once(std::vector<Request> requests, const Deadline& deadline);
+  // The same in two steps, for answers that are to count only later. The second drops all others.
+  Answers ask_aside(const std::vector<Request>& requests, const Deadline& deadline);
+  void set_answers(Answers answers);
   [[nodiscard]] bool has_answer(const std::string& key) const;
   // An answer that an object is absent, or a failure, is soon out of date.
   void forget_misses();
-  void forget_answers();
+  void forget_answers() { set_answers({}); }
 
  private:
-  struct Answer {
-    std::optional<Buffer> bytes;
-    std::exception_ptr failure;
-  };
-
   std::optional<Buffer> ask(const std::string& key, ByteRange range, const Deadline& deadline);
 
   std::shared_ptr<Store> store_;
   std::atomic<std::uint64_t> downloaded_bytes_ = 0;
   mutable std::mutex mutex_;
   std::optional<Seconds> round_trip_;
-  std::map<std::string, Answer> answers_;
+  Answers answers_;
 };
 
 }  // namespace sparsesync

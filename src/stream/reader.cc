@@ -1,5 +1,6 @@
 #include "stream/reader.h"
 
+#include <numeric>
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/scope_exit.h"
@@ -24,7 +25,10 @@ namespace {
 }  // namespace
 
 ManifestPtr StreamReader::head(const Deadline& deadline) {
-  const HeadFinder::Result found = heads_.find(std::exchange(expects_next_, false), deadline);
+  // Only the head and the versions before it are checked to be of the store's present history.
+  if (heads_.head())
+    manifests_.erase(manifests_.upper_bound(heads_.head()->version), manifests_.end());
+  const HeadFinder::Result found = heads_.find(std::exchange(expected_, std::nullopt), deadline);
   if (found.is_discontinuous) manifests_.clear();
   if (found.head) manifests_[found.head->version] = found.head;
   return found.head;
@@ -45,17 +49,36 @@ void StreamReader::set_head(ManifestPtr manifest) {
   heads_.set_head(std::move(manifest));
 }
 
+void StreamReader::read_ahead(std::uint64_t first, std::uint64_t last, const Records& records,
+                              const Deadline& deadline) {
+  std::vector<std::uint64_t> versions(last + 1 - first);
+  std::iota(versions.begin(), versions.end(), first);
+  read_ahead(versions, records, deadline);
+}
+
+void StreamReader::read_ahead_for_plan(const Manifest& target, const Deadline& deadline) {
+  std::vector<ObjectReader::Request> requests = {{keys::kIndex, limits::kRecordBytes},
+                                                 {keys::kSpanList, limits::kRecordBytes}};
+  if (!tables_.contains(target.data.attempt))
+    requests.push_back({keys::table(target.data.attempt), target.data.table_bytes});
+  objects_.ask_at_once(std::move(requests), deadline);
+}
+
 // What is lost or damaged shows when it is needed.
-void StreamReader::read_ahead(std::uint64_t first, std::uint64_t last, Records records,
+void StreamReader::read_ahead(const std::vector<std::uint64_t>& versions, const Records& records,
                               const Deadline& deadline) {
   std::vector<ObjectReader::Request> requests;
-  for (std::uint64_t version = first; version <= last; ++version) {
+  for (const std::uint64_t version : versions) {
     if (!knows_manifest(version))
       requests.push_back({keys::numbered(keys::kManifests, version), limits::kRecordBytes});
   }
+  for (const DataRef& span : records.spans) {
+    if (!tables_.contains(span.attempt))
+      requests.push_back({keys::table(span.attempt), span.table_bytes});
+  }
   const ScopeExit forgets([&] { objects_.forget_misses(); });
-  objects_.ask_together(std::exchange(requests, {}), deadline);
-  for (std::uint64_t version = first; version <= last; ++version) {
+  objects_.ask_at_once(std::exchange(requests, {}), deadline);
+  for (const std::uint64_t version : versions) {
     if (!knows_manifest(version) && !objects_.has_answer(keys::numbered(keys::kManifests, version)))
       continue;
     catch_damage([&] {
@@ -67,7 +90,7 @@ void StreamReader::read_ahead(std::uint64_t first, std::uint64_t last, Records r
         requests.push_back({keys::cuts(attempt), found->cuts->bytes});
     });
   }
-  objects_.ask_together(std::move(requests), deadline);
+  objects_.ask_at_once(std::move(requests), deadline);
 }
 
 ManifestPtr StreamReader::manifest(std::uint64_t version, const Deadline& deadline) {
@@ -106,9 +129,9 @@ std::shared_ptr<const Table> StreamReader::table(const Manifest& manifest, const
   const std::string what = describe_object(store(), key);
   const Buffer frame = get(key, {0, data.table_bytes}, deadline);
   auto parsed = std::make_shared<const Table>(parse_table_frame(frame, *tensors, what));
-  const bool is_delta = !data.attempt.is_side_anchor && manifest.kind == VersionKind::kDelta;
+
   if (checksum_of(frame) != data.table_checksum || to_hex(parsed->to) != manifest.digest ||
-      parsed->from.has_value() != is_delta) {
+      parsed->from.has_value() != data.from.has_value()) {
     fail_damaged(what, "it belongs to another version");
   }
   return tables_[data.attempt] = std::move(parsed);
@@ -155,16 +178,29 @@ bool StreamReader::is_retained(const Manifest& manifest, const Deadline& deadlin
 
 std::optional<DataRef> StreamReader::side_anchor(const Manifest& manifest,
                                                  const Deadline& deadline) {
+  const std::optional<AnchorRecord> record = anchor_record(manifest, deadline);
+  return record ? std::optional(record->data) : std::nullopt;
+}
+
+std::optional<AnchorRecord> StreamReader::anchor_record(const Manifest& manifest,
+                                                        const Deadline& deadline) {
   const std::string key = keys::numbered(keys::kAnchors, manifest.version);
   const std::optional<Buffer> frame = get_record(key, deadline);
   if (!frame) return std::nullopt;
   const AnchorRecord record =
       parse_anchor_record(*frame, manifest.version, describe_object(store(), key));
-  return record.stream == manifest.stream ? std::optional(record.data) : std::nullopt;
+  return record.stream == manifest.stream ? std::optional(record) : std::nullopt;
 }
 
 Index StreamReader::index(const Deadline& deadline) {
   return read_index(objects_, deadline);
+}
+
+SpanList StreamReader::span_list(const Manifest& any, const Deadline& deadline) {
+  const std::optional<Buffer> frame = get_record(keys::kSpanList, deadline);
+  if (!frame) return {};
+  SpanList list = parse_span_list(*frame, describe_object(store(), keys::kSpanList));
+  return list.stream == any.stream ? std::move(list) : SpanList();
 }
 
 void StreamReader::keep_only(std::uint64_t version) {

@@ -27,8 +27,12 @@ class StreamReader {
   // The newest version, or null if there is no stream. If the location has been reused or restored,
   // the other calls answer for the new history from here on.
   ManifestPtr head(const Deadline& deadline);
-  // Tells that a wait for the next version has ended early, so that head() asks for more at once.
-  void expect_next() { expects_next_ = true; }
+  // Tells that the next version may well have come, so that head() asks for more at once.
+  void expect_next(ObjectReader::Answers known = {}) { expected_ = std::move(known); }
+  // Asks for that now, for expect_next(). Any thread may call this one.
+  ObjectReader::Answers ask_for_next(const Manifest& head, const Deadline& deadline) {
+    return objects_.ask_aside(requests_for_next(head), deadline);
+  }
   // Throws NotFoundError instead.
   ManifestPtr require_head(const Deadline& deadline);
   // Tells of a version that the caller committed.
@@ -38,8 +42,11 @@ class StreamReader {
   struct Records {
     bool tables = true;
     bool cut_sums = false;
+    std::vector<DataRef> spans;  // Whose tables are wanted too.
   };
-  void read_ahead(std::uint64_t first, std::uint64_t last, Records records,
+  void read_ahead(const std::vector<std::uint64_t>& versions, const Records& records,
+                  const Deadline& deadline);
+  void read_ahead(std::uint64_t first, std::uint64_t last, const Records& records,
                   const Deadline& deadline);
   [[nodiscard]] bool knows_manifest(std::uint64_t version) const {
     return manifests_.contains(version);
@@ -48,7 +55,7 @@ class StreamReader {
   // These come after head(), and throw NotFoundError or CorruptError.
   ManifestPtr manifest(std::uint64_t version, const Deadline& deadline);
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
-  // `payload` is the manifest's own, or an anchor of its version.
+  // `data` is the manifest's own, or an anchor or a span that ends at its version.
   std::shared_ptr<const Table> table(const Manifest& manifest, const DataRef& data,
                                      const Deadline& deadline);
   // Null if the version was published without a split.
@@ -63,8 +70,13 @@ class StreamReader {
   bool is_retained(const Manifest& manifest, const Deadline& deadline);
   // Absent also if the record is left over from another stream.
   std::optional<DataRef> side_anchor(const Manifest& manifest, const Deadline& deadline);
+  std::optional<AnchorRecord> anchor_record(const Manifest& manifest, const Deadline& deadline);
   // Empty if it is absent or damaged, since it is only a hint.
   Index index(const Deadline& deadline);
+  // Empty if it is absent, or left over from another stream. Throws CorruptError.
+  SpanList span_list(const Manifest& any, const Deadline& deadline);
+  // Asks side by side for the index, the list of spans and the version's table.
+  void read_ahead_for_plan(const Manifest& target, const Deadline& deadline);
 
   // Forgets all but what describes this version.
   void keep_only(std::uint64_t version);
@@ -79,7 +91,7 @@ class StreamReader {
 
   ObjectReader objects_;
   HeadFinder heads_{objects_};
-  bool expects_next_ = false;
+  std::optional<ObjectReader::Answers> expected_;
   std::map<std::uint64_t, ManifestPtr> manifests_;
   std::map<Attempt, std::shared_ptr<const Table>> tables_;
   std::map<Attempt, std::shared_ptr<const CutSums>> cut_sums_;

@@ -39,7 +39,7 @@ const Table* StoredHistory::table(const Manifest& manifest, const DataRef& data)
 }
 
 // Plans go back from the target: to the likely start, or else twice as far each time.
-void StoredHistory::read_ahead_from(std::uint64_t version) {
+void StoredHistory::expect_walk_from(std::uint64_t version) {
   constexpr std::uint64_t kMostVersions = 64;
   if (version >= oldest_read_) return;
   const std::optional<std::uint64_t>& start = request_.likely_start;
@@ -50,7 +50,6 @@ void StoredHistory::read_ahead_from(std::uint64_t version) {
 }
 
 VersionInfo StoredHistory::at(std::uint64_t version) {
-  read_ahead_from(version);
   const ManifestPtr found = manifest(version);
   if (!found) return {};
   VersionInfo info{.lookup_bytes = found->frame_bytes + found->data.table_bytes};
@@ -62,6 +61,8 @@ VersionInfo StoredHistory::at(std::uint64_t version) {
   } else if (request_.live != nullptr &&
              to_hex(model_digest(*schema_, *request_.live)) == found->digest) {
     info.digests = request_.live;
+  } else if (version == 0 && is_base(*found)) {
+    info.digests = &base_digests_;
   } else if (const std::optional<DataRef> side = anchor(version)) {
     info.digests = &table(*found, *side)->digests;
   }
@@ -70,16 +71,93 @@ VersionInfo StoredHistory::at(std::uint64_t version) {
 
 const TensorDigests* StoredHistory::live_digests_at(std::uint64_t version,
                                                     const VersionInfo& info) {
-  if (split_.empty()) return info.digests;
-  if (version >= oldest_live_start_ && version < request_.target->version &&
-      !suits_share(version + 1)) {
-    oldest_live_start_ = version + 1;
-  }
-  if (version < oldest_live_start_) return nullptr;
-  return request_.has_partial_digests ? partial_digests(version) : info.digests;
+  return !split_.empty() && request_.has_partial_digests ? partial_digests(version) : info.digests;
 }
 
-bool StoredHistory::suits_share(std::uint64_t version) {
+// A worker that is where it thinks, and too close for any span, does not ask for the list.
+bool StoredHistory::is_near() {
+  const std::uint64_t target = request_.target->version;
+  const std::uint64_t start = request_.likely_start.value_or(UINT64_MAX);
+  if (request_.live == nullptr || start > target || target - start >= kShortestSpan) return false;
+  expect_walk_from(target);
+  const TensorDigests* digests = live_digests_at(start, at(start));
+  return digests != nullptr && std::ranges::all_of(request_.tensors, [&](std::size_t tensor) {
+           return (*digests)[tensor] == (*request_.live)[tensor];
+         });
+}
+
+void StoredHistory::read_spans() {
+  const Manifest& target = *request_.target;
+  reader_.read_ahead_for_plan(target, context_.deadline);
+  listed_anchors();
+  catch_damage([&] {
+    for (const DataRef& span : reader_.span_list(target, context_.deadline).spans) {
+      if (span.attempt.version <= target.version)
+        spans_[{span.from.value(), span.attempt.version}] = span;
+    }
+  });
+}
+
+std::optional<Shortcuts> StoredHistory::shortcuts() {
+  const Manifest& target = *request_.target;
+  if (target.version < kShortestSpan || request_.tensors.empty() || is_near()) return std::nullopt;
+  if (!std::exchange(has_read_spans_, true)) read_spans();
+  if (spans_.empty()) return std::nullopt;
+
+  std::vector<Edge> edges;
+  for (const auto& entry : spans_) edges.push_back(edge_of(entry.second));
+  const std::uint64_t anchor_bytes = schema_->dense_bytes() / 2;
+  const std::uint64_t deltas = target.version - target.root;
+  const std::uint64_t delta_bytes = deltas == 0 ? anchor_bytes : target.replay_bytes / deltas;
+  Shortcuts found{{std::move(edges), delta_bytes, replay_cost(0, *schema_)}};
+  if (target.root > 0) found.router.rule_out({target.root - 1, target.root});
+
+  // Workers often start with the base as their weights.
+  if (request_.live != nullptr || has_base()) found.starts.push_back({0});
+  if (request_.live != nullptr && request_.likely_start.value_or(UINT64_MAX) <= target.version) {
+    found.starts.push_back({request_.likely_start.value()});
+  }
+  const auto after = listed_anchors().upper_bound(target.version);
+  const std::uint64_t listed = after == listed_anchors().begin() ? 0 : *std::prev(after);
+  found.starts.push_back({std::max(listed, target.root), anchor_bytes});
+  return found;
+}
+
+Path StoredHistory::find_lost(const Path& path) {
+  std::vector<std::uint64_t> versions = {request_.target->version};
+  StreamReader::Records records{.cut_sums = !split_.empty()};
+  for (const Edge& edge : path) {
+    versions.push_back(edge.from);
+    if (edge.is_span()) records.spans.push_back(data_of(edge));
+  }
+  reader_.read_ahead(versions, records, context_.deadline);
+  Path lost = path;
+  std::erase_if(lost, [&](const Edge& edge) {
+    return edge.is_span() ? is_usable(data_of(edge)) : at(edge.to).delta_bytes.has_value();
+  });
+  return lost;
+}
+
+// Its loss is never why a version cannot be reached, so it is not noted as a fault.
+bool StoredHistory::is_usable(const DataRef& span) {
+  if (unusable_.contains(span.attempt)) return false;
+  const ManifestPtr from = manifest(span.from.value());
+  const ManifestPtr to = manifest(span.attempt.version);
+  bool fits = false;
+  catch_damage([&] {
+    fits = from && to &&
+           to_hex(reader_.table(*to, span, context_.deadline)->from.value()) == from->digest;
+  });
+  if (!fits) unusable_.insert(span.attempt);
+  return fits;
+}
+
+DataRef StoredHistory::data_of(const Edge& edge) {
+  return edge.is_span() ? spans_.at({edge.from, edge.to})
+                        : reader_.manifest(edge.to, context_.deadline)->data;
+}
+
+bool StoredHistory::suits_live(std::uint64_t version) {
   if (split_.empty()) return true;
   const ManifestPtr found = manifest(version);
   const Table* own = found ? table(*found, found->data) : nullptr;
@@ -113,7 +191,7 @@ std::optional<DataRef> StoredHistory::anchor(std::uint64_t version) {
     return table(*found, data) != nullptr && !unusable_.contains(data.attempt);
   };
   if (found->kind == VersionKind::kAnchor && is_usable(found->data)) return found->data;
-  if (!probes_anchors_ && !is_listed(version)) return std::nullopt;
+  if (!probes_anchors_ && !listed_anchors().contains(version)) return std::nullopt;
   const auto entry = side_anchors_.try_emplace(version);
   std::optional<DataRef>& side = entry.first->second;
   if (entry.second)
@@ -126,23 +204,33 @@ std::optional<std::uint64_t> StoredHistory::anchor_bytes(std::uint64_t version) 
   return data ? std::optional(data->bytes) : std::nullopt;
 }
 
-bool StoredHistory::is_listed(std::uint64_t version) {
+const std::set<std::uint64_t>& StoredHistory::listed_anchors() {
   if (!listed_anchors_) {
     const Index index = reader_.index(context_.deadline);
     listed_anchors_.emplace(index.anchors.begin(), index.anchors.end());
   }
-  return listed_anchors_->contains(version);
+  return *listed_anchors_;
 }
 
 TensorDigests StoredHistory::base_digests(const std::vector<std::size_t>& tensors) {
   if (base_ == nullptr) return {};
-  std::vector<std::size_t> held = tensors;
-  std::erase_if(held, [&](std::size_t tensor) { return !base_->map.holds(tensor); });
-  TensorDigests digests;
-  tolerate(std::nullopt, [&] {
-    digests = add_up(*schema_, held, sum_tensors(base_->map, held, context_), OnDoubt::kGiveNone);
+  base_digests_.resize(schema_->size(), kNoDigest);
+  std::vector<std::size_t> unread = tensors;
+  std::erase_if(unread, [&](std::size_t tensor) {
+    return !base_->map.holds(tensor) || base_digests_[tensor] != kNoDigest;
   });
-  return digests;
+  tolerate(std::nullopt, [&] {
+    const TensorDigests digests =
+        add_up(*schema_, unread, sum_tensors(base_->map, unread, context_), OnDoubt::kGiveNone);
+    for (const std::size_t tensor : unread) base_digests_[tensor] = digests[tensor];
+  });
+  return base_digests_;
+}
+
+// A span from the base outlasts the base's own table.
+bool StoredHistory::is_base(const Manifest& manifest) {
+  return has_base() &&
+         to_hex(model_digest(*schema_, base_digests(schema_->all()))) == manifest.digest;
 }
 
 void StoredHistory::rethrow_any_fault() const {

@@ -39,8 +39,14 @@ class StoredHistory final : public History {
   [[nodiscard]] bool has_base() const override { return base_ != nullptr; }
   TensorDigests base_digests(const std::vector<std::size_t>& tensors) override;
 
-  // Whether the version's delta decodes against no more than the request's share.
-  bool suits_share(std::uint64_t version);
+  // The live weights may be just the request's share. A span is cut like the delta at its end.
+  bool suits_live(std::uint64_t version) override;
+  std::optional<Shortcuts> shortcuts() override;
+  Path find_lost(const Path& path) override;
+  void expect_walk_from(std::uint64_t version) override;
+
+  // Of an edge of a plan.
+  [[nodiscard]] DataRef data_of(const Edge& edge);
   // The digests of just that share. Null unless it fits the version's cuts.
   const TensorDigests* partial_digests(std::uint64_t version);
 
@@ -60,22 +66,28 @@ class StoredHistory final : public History {
   void rethrow_any_fault() const;
 
  private:
-  void read_ahead_from(std::uint64_t version);
+  bool is_near();
+  void read_spans();
+  bool is_usable(const DataRef& span);
+  const std::set<std::uint64_t>& listed_anchors();
+  bool is_base(const Manifest& manifest);
   ManifestPtr manifest(std::uint64_t version);
   const Table* table(const Manifest& manifest, const DataRef& data);
-  bool is_listed(std::uint64_t version);
 
   StreamReader& reader_;
   std::shared_ptr<const Schema> schema_;
   const FetchRequest& request_;
   std::vector<std::size_t> split_;  // The requested tensors that the share has only a part of.
   std::map<std::uint64_t, std::optional<TensorDigests>> partial_digests_;
-  std::uint64_t oldest_live_start_ = 0;
+
   std::uint64_t oldest_read_ = UINT64_MAX;
   const LocalCopy* base_;
+  TensorDigests base_digests_;  // kNoDigest where it has not been read.
   CallContext& context_;
   std::optional<std::set<std::uint64_t>> listed_anchors_;
   bool probes_anchors_ = false;
+  bool has_read_spans_ = false;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, DataRef> spans_;  // By their two versions.
   std::map<std::uint64_t, std::optional<DataRef>> side_anchors_;
   // The reader keeps the records that are sound.
   std::set<std::uint64_t> lost_manifests_;

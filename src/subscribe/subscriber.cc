@@ -90,11 +90,14 @@ std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bo
         const Seconds start = options_.runtime->now();
         const Seconds longest = insists ? patience.remaining() : end - start;
         wait(search, longest, call, patience);
-        const bool has_ended_early =
-            options_.runtime->now() - start <
-            std::min(longest, kLongestAwait) + client_.reader().round_trip();
+        const Seconds round_trip = client_.reader().round_trip();
+        const bool has_ended_early = options_.runtime->now() - start <
+                                     std::min(longest, longest_await(round_trip)) + round_trip;
         if (!lock) lock.emplace(state_->mutex, call.deadline);
-        if (has_ended_early) client_.reader().expect_next();
+        if (has_ended_early || round_trip > kNearRoundTrip) {
+          client_.reader().expect_next(search.early ? search.early->take_answers()
+                                                    : ObjectReader::Answers());
+        }
       }
     });
   } catch (...) {
@@ -215,7 +218,8 @@ void Subscriber::Impl::start_early_decoding(Search& search, const Deadline& dead
 void Subscriber::Impl::wait(Search& search, Seconds longest, GroupCall& call,
                             const Deadline& patience) {
   if (!search.early)
-    return await_version(client_.reader().store(), search.next_version, longest, patience);
+    return await_version(client_.reader().store(), search.next_version, longest, patience,
+                         client_.reader().round_trip());
   while (search.early->await_work(longest, patience)) {
     const CallLock lock(state_->mutex, call.deadline);
     if (search.early_generation == state_->generation) {

@@ -14,6 +14,7 @@
 #include "ranks/shard_assignment.h"
 #include "ranks/totals.h"
 #include "sparsesync/error.h"
+#include "stream/router.h"
 #include "support/model.h"
 #include "support/thread_group.h"
 #include "tensor/patch.h"
@@ -346,6 +347,17 @@ std::vector<Buffer> valid_folder_files() {
 }
 
 // A frame's kind, and its body. Any other first byte stands for a key.
+void route_through(const SpanList& list) {
+  std::vector<Edge> spans;
+  for (const DataRef& span : list.spans) spans.push_back(edge_of(span));
+  std::uint64_t at = 0;
+  for (const Edge& edge :
+       Router(spans, 100, 1).find({0, list.version}).value_or(Path{{0, list.version}})) {
+    if (std::exchange(at, edge.to) != edge.from) throw std::logic_error("the path has a gap");
+  }
+  if (at != list.version) throw std::logic_error("the path ends early");
+}
+
 void parse_record(Bytes input) {
   WireReader reader(input, kWhat);
   const auto kind = static_cast<FrameKind>(reader.fixed<std::uint8_t>());
@@ -356,6 +368,8 @@ void parse_record(Bytes input) {
     parse_anchor_record(frame, 1, kWhat);
   } else if (kind == FrameKind::kIndex) {
     parse_index(frame, kWhat);
+  } else if (kind == FrameKind::kSpanList) {
+    route_through(parse_span_list(frame, kWhat));
   } else if (kind == FrameKind::kFile) {
     parse_side_file_frame(frame, limits::kMiB, kWhat);
   } else if (kind == FrameKind::kFileList) {
@@ -370,11 +384,14 @@ std::vector<Buffer> valid_records() {
   const MetaRef meta{hash, 50};
   const DataRef payload{{1, false, 5}, 60, 7, 800};
   std::vector<Buffer> inputs = {buffer_of("k" + keys::table(payload.attempt))};
-  for (const Buffer& frame : {make_record(Manifest{1, 1, 2, 3, hash, R"({"step":1})", meta, meta,
-                                                   VersionKind::kDelta, payload}),
-                              make_record(AnchorRecord{1, payload}), make_record(Index{9, {2, 4}}),
-                              make_record(FileList{{"config.json", {meta, hash}}}),
-                              make_side_file_frame(bytes_of(hash))}) {
+  for (const Buffer& frame :
+       {make_record(
+            Manifest{1, 1, 2, 3, hash, R"({"step":1})", meta, meta, VersionKind::kDelta, payload}),
+        make_record(AnchorRecord{1, payload}), make_record(Index{9, {2, 4}}),
+        make_record(
+            SpanList{1, 9, 2, {{{4, true, 5}, 60, 7, 80, 0}, {{8, true, 6}, 60, 7, 80, 4}}}),
+        make_record(FileList{{"config.json", {meta, hash}}}),
+        make_side_file_frame(bytes_of(hash))}) {
     const auto kind = static_cast<FrameKind>(frame[5]);
     put_bytes(inputs.emplace_back(1, frame[5]), only_frame(frame, kind, kWhat).body);
   }

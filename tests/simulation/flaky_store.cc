@@ -31,6 +31,8 @@ class FlakyNetwork::Link final : public Store {
     std::optional<Buffer> bytes = truth_->get(key, range, deadline);
     if (bytes && network_.strikes("stale replica")) network_.veils_[key] = {network_.soon()};
     if (bytes && is_uncommitted_bucket(key)) ++network_.counts_["buckets fetched early"];
+    if (bytes && keys::is_bucket(key) && is_listed_span(key))
+      ++network_.counts_["buckets of spans fetched"];
     const Veil* veil = veil_of(key);
     if (!bytes || (veil != nullptr && !veil->is_torn)) return std::nullopt;
     if (veil != nullptr) bytes->resize(bytes->size() / 2);
@@ -73,7 +75,7 @@ class FlakyNetwork::Link final : public Store {
   void begin(const Deadline& deadline) {
     is_dead_ = is_dead_ || network_.strikes("crash");
     if (is_dead_) throw Killed();
-    network_.scheduler_.sleep(Seconds(0.0005) * (1 + network_.random_() % 4));
+    network_.scheduler_.sleep(network_.distance_ + Seconds(0.0005) * (1 + network_.random_() % 4));
     if (network_.strikes("slow")) network_.delay(Seconds(network_.random_() % 20), deadline);
     network_.land_until(network_.scheduler_.now());
     if (network_.strikes("failure")) throw StoreError("the request failed");
@@ -101,6 +103,12 @@ class FlakyNetwork::Link final : public Store {
   [[nodiscard]] bool is_uncommitted_bucket(const std::string& key) const {
     return keys::is_bucket(key) && !network_.first_writes_.contains(keys::numbered(
                                        keys::kManifests, keys::version_of(key).value()));
+  }
+
+  [[nodiscard]] bool is_listed_span(const std::string& key) const {
+    const std::optional<Buffer> list = truth_->get(keys::kSpanList, {0, UINT64_MAX}, Deadline());
+    return list && std::ranges::count(parse_span_list(*list, "it").spans,
+                                      keys::attempt_of(key).value(), &DataRef::attempt) > 0;
   }
 
   const Veil* veil_of(const std::string& key) {

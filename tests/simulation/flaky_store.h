@@ -25,6 +25,7 @@ class FlakyNetwork {
   std::vector<std::shared_ptr<Group>> make_group(int ranks);
   // Lands what is still on its way, and makes no more faults.
   void heal();
+  void land_all() { land_until(Seconds::max()); }
   [[nodiscard]] bool is_healed() const { return is_healed_; }
   [[nodiscard]] const std::map<std::string, std::uint64_t>& events() const { return counts_; }
   // The object did not exist before this time.
@@ -51,6 +52,7 @@ class FlakyNetwork {
   Scheduler& scheduler_;
   Random& random_;
   int parallel_transfers_;
+  Seconds distance_{random_() % 6 == 0 ? 0.011 : 0};  // Readers guess more at a distant store.
   bool is_healed_ = false;
   std::map<std::string, std::uint64_t> per_mille_;
   std::map<std::string, std::uint64_t> counts_;

@@ -35,6 +35,7 @@ class SimulatedRun {
   static constexpr std::size_t kFirstTool = 5;
 
   void step() {
+    if (world_.has_restores && world_.one_in(25)) back_up_or_restore();
     const std::uint64_t choice = world_.random() % 20;
     if (choice < 8) {
       // The second trainer takes over now and then, as a restart elsewhere would.
@@ -49,6 +50,11 @@ class SimulatedRun {
       if (worker.is_waiting() && world_.one_in(4)) worker.overwrite();
       act(
           processes_.at(kFirstWorker + number), [&] { worker.step(); }, [&] { worker.stop(); });
+    } else if (world_.has_spans && world_.one_in(2)) {
+      act(
+          processes_.at(kFirstTool + choice % 2),
+          [this, choice] { compact(compactors_.at(choice % 2)); },
+          [this, choice] { compactors_.at(choice % 2).reset(); });
     } else if (world_.has_busy_operator || world_.one_in(10)) {
       act(
           processes_.at(kFirstTool + choice % 2), [this] { run_tool(); }, [] {});
@@ -94,6 +100,26 @@ class SimulatedRun {
     return true;
   }
 
+  // Workers go on meanwhile, but nothing that writes does.
+  void back_up_or_restore() {
+    if (world_.backup.empty() || world_.one_in(4)) return world_.back_up();
+    for (const std::size_t writer : {std::size_t{0}, std::size_t{1}, kFirstTool, kFirstTool + 1})
+      processes_.at(writer).thread = {};
+    for (SimulatedTrainer& trainer : trainers_) trainer.stop();
+    world_.restore(world_.one_in(2));
+  }
+
+  void compact(std::optional<Stream>& stream) {
+    if (!stream || world_.one_in(4)) {
+      stream.emplace(world_.network.connect(), StreamOptions{.base = world_.publisher_options.base,
+                                                             .runtime = world_.scheduler});
+    }
+    const Compaction done = stream->compact({world_.one_in(4), world_.one_in(2)}, world_.call());
+    world_.tally["spans built"] += done.spans.added;
+    world_.tally["spans removed"] += done.spans.removed;
+    world_.tally["anchors by compactors"] += done.anchor_bytes != 0 ? 1 : 0;
+  }
+
   void run_tool() {
     const CallOptions call = world_.call();
     Stream stream(world_.network.connect(),
@@ -129,7 +155,9 @@ class SimulatedRun {
         worker.require_sync_to(newest);
       }
     }
-    for (std::uint64_t back = 0; back < world_.keep && back <= newest; ++back) {
+    // What a partial copy has lost stays lost.
+    for (std::uint64_t back = 0; back < (world_.has_gaps ? 1 : world_.keep) && back <= newest;
+         ++back) {
       SimulatedWorker joiner(world_, 1);
       joiner.stop();
       joiner.require_sync_to(newest - back, {newest - back});
@@ -158,6 +186,7 @@ class SimulatedRun {
   std::array<SimulatedWorker, 3> workers_{SimulatedWorker(world_, world_.has_groups ? 2 : 1),
                                           SimulatedWorker(world_, 1),
                                           SimulatedWorker(world_, 1, world_.is_always_cut)};
+  std::array<std::optional<Stream>, 2> compactors_;
   std::exception_ptr failure_;
   std::array<Process, 7> processes_;
 };

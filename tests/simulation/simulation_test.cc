@@ -36,7 +36,7 @@ TEST_F(Simulation, GuaranteesHoldThroughFaultsAndEveryoneConvergesAfterThem) {
   }
   if (seeds < 50) return;
   // A simulation in which nothing gets done, or nothing goes wrong, would pass too.
-  EXPECT_EQ(total.size(), 29);
+  EXPECT_EQ(total.size(), 35);
   for (const auto& [event, count] : total) EXPECT_GT(count, 0) << event;
   EXPECT_GT(total["versions"], 15 * seeds);
   EXPECT_GT(total["updates"], 15 * seeds);

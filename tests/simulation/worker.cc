@@ -35,6 +35,9 @@ void SimulatedWorker::stop() {
 
 void SimulatedWorker::step() {
   World& world = world_;
+  // Only a worker that falls behind has a use for spans.
+  if (steps_away_ > 0 && --steps_away_ > 0) return;
+  if (world.has_spans && world.one_in(8)) steps_away_ = 10;
   if (subscribers_.empty()) start();
   const std::uint64_t choice = world.random() % 16;
   if (choice == 0) return overwrite();
@@ -141,12 +144,15 @@ void SimulatedWorker::check() {
   for (int rank = 0; rank < std::ssize(subscribers_); ++rank) {
     const std::optional<std::uint64_t> version = subscribers_[rank]->version();
     if (!version) continue;
-    require(*version >= least_version_, "a worker went back to version {}", *version);
+    require(*version >= least_version_ || world_.was_restored, "a worker went back to version {}",
+            *version);
     newest = rank == 0 ? *version : std::min(newest, *version);
     if (overwritten_at_) continue;
-    Model& published = world_.weights_of(*version);
-    require(ranks_ == 1 && !is_slice_ ? model_ == published
-                                      : bits_of(model_, rank) == bits_of(published, rank),
+    const auto is_held = [&](Model* published) {
+      return ranks_ == 1 && !is_slice_ ? model_ == *published
+                                       : bits_of(model_, rank) == bits_of(*published, rank);
+    };
+    require(std::ranges::any_of(world_.histories_of(*version), is_held),
             "a worker reports version {} and holds other bits", *version);
     ++world_.tally["versions of workers checked"];
   }
@@ -155,6 +161,12 @@ void SimulatedWorker::check() {
 
 void SimulatedWorker::require_sync_to(std::uint64_t version, const SyncOptions& options) {
   if (subscribers_.empty()) start();
+  // A worker takes a store that is behind it for a lagging replica at first, which may lack its
+  // version.
+  for (int looks = 0; looks < 3 && world_.was_restored && !options.version; ++looks) {
+    catch_damage([&] { on_each_rank(ranks_, [&](int rank) { subscribers_[rank]->sync(); }); });
+    world_.scheduler->sleep(Seconds(40));
+  }
   on_each_rank(ranks_, [&](int rank) {
     subscribers_[rank]->sync(options);
     require(subscribers_[rank]->version() == version, "a worker did not reach version {}", version);

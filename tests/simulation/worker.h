@@ -47,6 +47,7 @@ class SimulatedWorker {
   bool is_waiting_ = false;
   std::optional<Seconds> overwritten_at_;  // If that was after the weights were last verified.
   std::uint64_t least_version_ = 0;
+  int steps_away_ = 0;
 };
 
 }  // namespace sparsesync::test

@@ -3,9 +3,19 @@
 #include "base/json.h"
 #include "format/keys.h"
 #include "store/builtin.h"
+#include "stream/objects.h"
 
 namespace sparsesync::test {
 namespace {
+
+std::vector<std::string> keys_in(Store& store) {
+  std::vector<std::string> all = {keys::kIndex};
+  for (const char* folder :
+       {keys::kManifests, keys::kAnchors, keys::kEpochs, keys::kData, keys::kMeta, keys::kSpans}) {
+    for (const ObjectInfo& object : store.list(folder, Deadline())) all.push_back(object.key);
+  }
+  return all;
+}
 
 int gravity_of(const std::exception_ptr& failure) {
   try {
@@ -66,6 +76,41 @@ std::size_t World::attempt_of(std::uint64_t version) {
   require(frame.has_value(), "version {} does not exist", version);
   // Only the base has no number.
   return Json::parse(parse_manifest(frame.value(), version, "it").metadata).value("attempt", 0U);
+}
+
+std::vector<Model*> World::histories_of(std::uint64_t version) {
+  std::vector<Model*> found;
+  for (auto [at, end] = taken_back.equal_range(version); at != end; ++at)
+    found.push_back(&attempts.at(at->second));
+  if (found.empty() || truth->get(keys::numbered(keys::kManifests, version), {}, Deadline()))
+    found.push_back(&weights_of(version));
+  return found;
+}
+
+void World::back_up() {
+  backup.clear();
+  for (const std::string& key : keys_in(*truth)) {
+    if (std::optional<Buffer> bytes = truth->get(key, {0, UINT64_MAX}, Deadline()))
+      backup[key] = std::move(*bytes);
+  }
+}
+
+void World::restore(bool is_partial) {
+  network.land_all();
+  for (const std::uint64_t version : list_numbers(*truth, keys::kManifests, Deadline()))
+    taken_back.emplace(version, attempt_of(version));
+  for (const std::string& key : keys_in(*truth)) truth->remove(key, Deadline());
+  for (const auto& [key, bytes] : backup) {
+    const bool may_be_missing = !key.starts_with(keys::kManifests) && !key.starts_with(keys::kMeta);
+    if (!(is_partial && may_be_missing && one_in(8))) truth->put(key, bytes, Deadline());
+  }
+  std::erase_if(acknowledged, [&](const auto& entry) {
+    return !backup.contains(keys::numbered(keys::kManifests, entry.first)) ||
+           attempt_of(entry.first) != entry.second;
+  });
+  was_restored = true;
+  has_gaps = has_gaps || is_partial;
+  ++tally[is_partial ? "partial copies" : "restores"];
 }
 
 Model simulated_base() {

@@ -28,6 +28,14 @@ struct World {
   std::size_t attempt_of(std::uint64_t version);
   Model& weights_of(std::uint64_t version) { return attempts.at(attempt_of(version)); }
 
+  // What a worker that reports the version may hold: its weights, or those that a restore took
+  // back.
+  std::vector<Model*> histories_of(std::uint64_t version);
+
+  void back_up();
+  // Puts the store back as it was then. A partial copy lacks some objects.
+  void restore(bool is_partial);
+
   Random random;
   std::shared_ptr<Scheduler> scheduler;
   std::shared_ptr<Store> truth;
@@ -38,7 +46,13 @@ struct World {
   bool has_async_publishes = one_in(2);
   bool has_cuts = one_in(2);
   bool is_always_cut = has_cuts && one_in(2);  // Only then can a worker hold just a slice.
+  bool has_spans = one_in(2);
+  bool has_restores = one_in(3);
   PublisherOptions publisher_options;
+  std::map<std::string, Buffer> backup;
+  std::multimap<std::uint64_t, std::size_t> taken_back;  // From a version to its attempts.
+  bool was_restored = false;
+  bool has_gaps = false;
 
   std::deque<Model> attempts{simulated_base()};       // The weights of every call to publish.
   std::map<std::uint64_t, std::size_t> acknowledged;  // From a version to its attempt.

@@ -12,7 +12,7 @@ class Histories : public StreamFixture {
   using Backup = std::map<std::string, Buffer>;
 
   Backup back_up(const std::vector<const char*>& folders = {"manifests", "data", "meta", "anchors",
-                                                            "epochs"}) {
+                                                            "epochs", "spans"}) {
     Backup backup;
     for (const char* name : folders) {
       for (const ObjectInfo& object : store->list(name, Deadline())) {
@@ -68,6 +68,21 @@ TEST_F(Histories, AStoreThatStaysBehindForAMinuteIsBelieved) {
   EXPECT_EQ(worker.subscriber.sync({.wait = Seconds(50)}), nullptr);
   EXPECT_EQ(worker.subscriber.sync({.wait = Seconds(50)})->info().version, 3);
   EXPECT_EQ(worker.model, trainer);
+}
+
+TEST_F(Histories, AManifestThatWasReadBeyondTheHeadIsReadAgain) {
+  train_and_publish(3);
+  const Backup backup = back_up();
+  StreamReader reader(store);
+  reader.head(Deadline());
+  train_and_publish();
+  reader.manifest(3, Deadline());
+  restore(backup);
+  resume();
+  const Report other = train_and_publish();
+  train_and_publish();
+  reader.head(Deadline());
+  EXPECT_EQ(reader.manifest(3, Deadline())->digest, other.digest);
 }
 
 TEST_F(Histories, AResumeOnACopyThatLacksDataAddsAnAnchorAndSaysSo) {
@@ -175,6 +190,48 @@ TEST_F(Histories, AnEmptyMirrorLooksNoFurtherBackThanTheNewestAnchor) {
   MirrorSync(link, folder / "mirror", {}).pull(std::nullopt, Deadline());
   EXPECT_EQ(Model::load(folder / "mirror"), trainer);
   EXPECT_LT(link->requests, 15);
+}
+
+// The model is tiny, so both lengths have had anchors and collections.
+TEST(LongHistories, CostAPublishAJoinAndATakeOverNoMoreRequests) {
+  constexpr int kWindow = 100;
+  Random random(1);
+  Model model = Model().add("w", DType::kBF16, {1024}, random);
+  const auto runtime = std::make_shared<VirtualRuntime>();
+  const auto link = std::make_shared<HookedStore>(make_memory_store("the store"));
+  const PublisherOptions options{.resume = true, .keep = 8, .threads = 1, .runtime = runtime};
+  auto publisher = std::make_unique<Publisher>(link, options);
+  const auto publish = [&] {
+    model["w"].bytes = random_bytes(2048, random);
+    publisher->publish(*model.open());
+  };
+  const auto requests_of = [&](const std::function<void()>& action) {
+    link->requests = 0;
+    action();
+    return link->requests.load();
+  };
+  // The most that each takes in a window of versions, since it depends on the last anchor's age.
+  const auto costs = [&] {
+    std::array<std::uint64_t, 3> most{};
+    for (int i = 0; i < kWindow / 2; ++i) {
+      most[0] = std::max(most[0], requests_of(publish));
+      Model joiner = Model().add("w", DType::kBF16, {1024}, random);
+      most[1] = std::max(most[1], requests_of([&] {
+                           Subscriber(link, joiner.open(), {.runtime = runtime}).sync();
+                         }));
+      EXPECT_EQ(joiner, model);
+      most[2] = std::max(most[2], requests_of([&] {
+                           publisher = std::make_unique<Publisher>(link, options);
+                           publish();
+                         }));
+    }
+    return most;
+  };
+  for (int i = 0; i < 200 - kWindow; ++i) publish();
+  const auto early = costs();
+  for (int i = 200; i < 20'000 - kWindow; ++i) publish();
+  const auto late = costs();
+  for (std::size_t i = 0; i < early.size(); ++i) EXPECT_LE(late.at(i), early.at(i)) << i;
 }
 
 TEST(Polling, SlowsDownWhileNothingComesAndSpeedsUpAgain) {

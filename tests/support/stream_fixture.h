@@ -90,7 +90,7 @@ class StreamFixture : public ::testing::Test {
     store->put(key, bytes, Deadline());
   }
   void delete_stream() {
-    for (const char* part : {"manifests", "data", "meta", "anchors", "epochs"}) {
+    for (const char* part : {"manifests", "data", "meta", "anchors", "epochs", "spans"}) {
       for (const ObjectInfo& object : store->list(part, Deadline())) {
         store->remove(object.key, Deadline());
       }
