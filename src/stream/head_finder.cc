@@ -39,8 +39,8 @@ std::vector<ObjectReader::Request> requests_for_next(const Manifest& head) {
           {keys::table(expected_attempt(head)), limits::kTableBytes}};
 }
 
-HeadFinder::Result HeadFinder::find(std::optional<ObjectReader::Answers> expected,
-                                    const Deadline& deadline) {
+ManifestPtr HeadFinder::find(std::optional<ObjectReader::Answers> expected,
+                             const Deadline& deadline) {
   const bool expects_next = expected.has_value();
   objects_.set_answers(std::move(expected).value_or(ObjectReader::Answers()));
   const ScopeExit forgets([&] { objects_.forget_misses(); });
@@ -56,11 +56,11 @@ HeadFinder::Result HeadFinder::find(std::optional<ObjectReader::Answers> expecte
     objects_.forget_answers();
     found = probe_hint(1, deadline);
     if (!found) found = probe(0, deadline);
-    if (!found) return {nullptr, true};
+    if (!found) return nullptr;
   }
   ManifestPtr newest = parse(last_after(std::move(*found), is_continuous, deadline));
   if (!is_lagging(*newest, deadline.runtime().now())) head_ = std::move(newest);
-  return {head_, !is_continuous};
+  return head_;
 }
 
 std::optional<HeadFinder::Found> HeadFinder::probe(std::uint64_t version,

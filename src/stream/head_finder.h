@@ -13,14 +13,9 @@ class HeadFinder {
   // The reader must outlive this.
   explicit HeadFinder(ObjectReader& objects) : objects_(objects) {}
 
-  struct Result {
-    ManifestPtr head;  // Null if there is no stream.
-    // The head from before is not there as it was, so what was known of other versions may be
-    // wrong.
-    bool is_discontinuous = false;
-  };
+  // Null if there is no stream.
   // Given `expected`, even an empty one, it asks at once for the rest of requests_for_next().
-  Result find(std::optional<ObjectReader::Answers> expected, const Deadline& deadline);
+  ManifestPtr find(std::optional<ObjectReader::Answers> expected, const Deadline& deadline);
 
   // The last one that was found or set. Null before the first.
   [[nodiscard]] const ManifestPtr& head() const { return head_; }

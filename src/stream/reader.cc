@@ -25,13 +25,12 @@ namespace {
 }  // namespace
 
 ManifestPtr StreamReader::head(const Deadline& deadline) {
-  // Only the head and the versions before it are checked to be of the store's present history.
-  if (heads_.head())
-    manifests_.erase(manifests_.upper_bound(heads_.head()->version), manifests_.end());
-  const HeadFinder::Result found = heads_.find(std::exchange(expected_, std::nullopt), deadline);
-  if (found.is_discontinuous) manifests_.clear();
-  if (found.head) manifests_[found.head->version] = found.head;
-  return found.head;
+  ManifestPtr head = heads_.find(std::exchange(expected_, std::nullopt), deadline);
+  // The store may have been restored at any moment, so only the head's parent is known to be right.
+  std::erase_if(manifests_,
+                [&](const auto& entry) { return !head || entry.second->checksum != head->parent; });
+  if (head) manifests_[head->version] = head;
+  return head;
 }
 
 ManifestPtr StreamReader::require_head(const Deadline& deadline) {
