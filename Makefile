@@ -11,6 +11,7 @@ LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt tests/emulator)
 ENGINES := build/engines
 CHAIN := build/chains/pretrained
+LONG_CHAIN := build/chains/long
 KIT := build/gpu-kit
 DIST ?= dist
 SEEDS ?= 10000
@@ -20,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
 	test-install test-engines test-aarch64 bench bench-pause \
-	bench-requests bench-sharding bench-split bench-link lint format sanitize simulate soak fuzz clean packages \
+	bench-requests bench-sharding bench-split bench-spans bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
 
@@ -102,6 +103,14 @@ bench-sharding: setup .venv/.test
 
 bench-split: setup .venv/.demo .venv/.bench $(CHAIN)/.done
 	$(BIN)/python benchmarks/split.py $(CHAIN) $(CHAINS)
+
+bench-spans: setup .venv/.demo $(LONG_CHAIN)/.done
+	$(BIN)/python benchmarks/spans.py $(LONG_CHAIN)
+
+$(LONG_CHAIN)/.done: | .venv/.demo
+	rm -rf $(LONG_CHAIN)
+	$(BIN)/python benchmarks/grpo_chain.py $(LONG_CHAIN) --steps 132 --saved 2 --stream $(LONG_CHAIN)
+	@touch $@
 
 bench-pause: setup .venv/.demo .venv/.bench
 	$(BIN)/python benchmarks/pause.py

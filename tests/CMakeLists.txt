@@ -2,7 +2,7 @@ add_library(test_options INTERFACE)
 target_include_directories(test_options INTERFACE .)
 target_link_libraries(test_options INTERFACE sparsesync sparsesync_internal)
 # Tests spend their time in the library, and compile three times as fast like this.
-target_compile_options(test_options INTERFACE -O0)
+target_compile_options(test_options INTERFACE $<$<NOT:$<BOOL:$<TARGET_PROPERTY:IS_OPTIMIZED>>>:-O0>)
 
 if(NOT SPARSESYNC_SANITIZE)
   set_source_files_properties(support/model.cc PROPERTIES COMPILE_OPTIONS -O2)
@@ -24,7 +24,8 @@ endforeach()
 
 file(GLOB simulator_sources CONFIGURE_DEPENDS simulation/*.cc)
 add_test_program(sparsesync_simulator ${simulator_sources})
-set_target_properties(sparsesync_simulator PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+# Optimized, because the linker takes its copies of the templates that it shares with the library.
+set_target_properties(sparsesync_simulator PROPERTIES UNITY_BUILD_BATCH_SIZE 0 IS_OPTIMIZED ON)
 target_link_libraries(sparsesync_simulator PRIVATE GTest::gtest_main)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS simulation/thread_calls.cc)
 file(STRINGS simulation/thread_calls.cc wrapped REGEX "^WRAP")

@@ -75,6 +75,24 @@ FAULTS = [
         "return false;",
     ),
     Fault(
+        "a reader keeps the manifests of a history that was taken back",
+        "src/stream/reader.cc",
+        "entry.second->checksum != head->parent",
+        "entry.first > head->version",
+    ),
+    Fault(
+        "a publisher builds on a partial copy",
+        "src/maintain/history_check.cc",
+        "stored_bytes[data.attempt] >= data.bytes",
+        "true",
+    ),
+    Fault(
+        "a compactor removes the delta at a span's end in place of the span",
+        "src/maintain/compactor.cc",
+        "keys::table(span.attempt)",
+        "keys::table(reader_.manifest(span.attempt.version, deadline)->data.attempt)",
+    ),
+    Fault(
         "a publisher overwrites a manifest",
         "src/stream/writer.cc",
         "if (!store_.create(key, frame, deadline.for_waiting())) {",

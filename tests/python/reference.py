@@ -232,6 +232,18 @@ def decode_payload(dtype, payload, old):
     return new
 
 
+def read_spans(store: Path):
+    """Each span's ID and size, by its two versions."""
+    body, spans = Reader(Reader((store / "spans/list").read_bytes()).frame("P")), {}
+    body.fixed(8), body.varint(), body.fixed(8)
+    for _ in range(body.varint()):
+        ends, attempt = (body.varint(), body.varint()), body.fixed(8)
+        body.varint(), body.fixed(8)
+        spans[ends] = f"{attempt:016x}", body.varint()
+    assert not body.more()
+    return spans
+
+
 class Decoder:
     """Holds each tensor as an array of cells, and notes which parts of the format it has met."""
 
@@ -309,7 +321,7 @@ class Decoder:
             reader.frame("DR")
         self.apply(reader.frame("T"), lambda _, length: buckets.take(length))
 
-    def apply_version(self, store: Path, version, *, from_side_anchor=False):
+    def apply_version(self, store: Path, version, *, from_side_anchor=False, span_id=None):
         """Returns the manifest, and the side files by name."""
 
         def body(key, kind):
@@ -321,8 +333,8 @@ class Decoder:
 
         manifest = json.loads(body(f"manifests/{version:012}", "M"))
         record = json.loads(body(f"anchors/{version:012}", "A")) if from_side_anchor else manifest
-        role = "a" if from_side_anchor else "v"
-        prefix, counts = f"data/{version:012}-{role}{record['payload']['attempt']}", {}
+        role = "a" if from_side_anchor or span_id else "v"
+        prefix, counts = f"data/{version:012}-{role}{span_id or record['payload']['attempt']}", {}
         self.read_schema(body(f"meta/{manifest['schema']['hash']}", "S"))
         self.apply(body(f"{prefix}-table", "T"), bucket)
         assert self.digest().hex() == manifest["digest"]
