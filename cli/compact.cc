@@ -42,6 +42,8 @@ void run_compact(const CompactArguments& arguments, Console& console) {
     if (!handled || done.spans.added + done.spans.removed + done.anchor_bytes != 0)
       print_compaction(done, console);
     if (done.spans.damage) console.warn("a span was left out: " + message_of(done.spans.damage));
+    if (done.anchor_damage)
+      console.warn("an anchor was left out: " + message_of(done.anchor_damage));
     handled = done.head;
     options.repairs = false;
   });

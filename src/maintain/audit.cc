@@ -19,10 +19,12 @@ class Auditor {
   Audit run() {
     head_ = reader_.require_head(context_.deadline);
     result_.newest = head_->version;
-    if (const std::exception_ptr damage = catch_damage(
-            [&] { spans_ = read_span_list(reader_, *head_, context_.deadline).spans; })) {
-      result_.problems.push_back(message_of(damage) + " Run 'sparsesync compact'.");
-    }
+    do_without_spans_on_failure([&] {
+      const std::exception_ptr damage =
+          catch_damage([&] { reader_.span_list(*head_, context_.deadline); });
+      if (damage) result_.problems.push_back(message_of(damage) + " Run 'sparsesync compact'.");
+    });
+    spans_ = retained_spans(reader_, *head_, 0, context_.deadline);
     ManifestPtr previous;
     for (std::uint64_t version = 0; version <= result_.newest; ++version) {
       ManifestPtr manifest;
@@ -114,10 +116,10 @@ class Auditor {
     // A compactor may have removed it meanwhile.
     const std::vector<DataRef> now = retained_spans(reader_, *head_, 0, deadline);
     if (std::ranges::find(now, span.attempt, &DataRef::attempt) == now.end()) return;
-    result_.problems.push_back(
-        fmt::format("the span from version {} to {} cannot be used. Workers go around it, and "
-                    "'sparsesync compact --repair' builds it again. {}",
-                    span.from.value(), span.attempt.version, message_of(damage)));
+    result_.problems.push_back(fmt::format(
+        "the span from version {} to {} cannot be used, so workers go around it. 'sparsesync "
+        "compact --repair' removes it, and builds it again if its first version is kept. {}",
+        span.from.value(), span.attempt.version, message_of(damage)));
   }
 
   void check_anchor(const Manifest& manifest, const DataRef& anchor) {

@@ -27,6 +27,7 @@ Compacted Compactor::update(const Manifest& head, std::uint64_t oldest, GroupCal
   Compacted result;
   if (ladder.empty()) return result;
   read_list(head, deadline);
+  if (!is_current(list_, reader_, deadline)) result.removed = remove_foreign(head, deadline);
   const std::shared_ptr<const Schema> schema = reader_.schema(head, deadline);
   for (const SpanEnds ends : ladder) {
     if (ends.to <= oldest || !can_start_at(ends.from, oldest) || is_listed(ends) ||
@@ -58,7 +59,7 @@ Compacted Compactor::update(const Manifest& head, std::uint64_t oldest, GroupCal
     return ends.to < oldest ||
            !(ladder.contains(ends) || (ends.from == 0 && ends.to >= first_base_end));
   };
-  result.removed = remove_if(is_spare, head, deadline);
+  result.removed += remove_if(is_spare, head, deadline);
   return result;
 }
 
@@ -142,14 +143,15 @@ Chain Compactor::chain_from_copy(const ManifestPtr& version, CallContext& contex
 void Compactor::read_list(const Manifest& head, const Deadline& deadline) {
   list_ = {};
   catch_damage([&] {
-    list_ = with_retries(deadline, [&](bool) { return read_span_list(reader_, head, deadline); });
+    list_ = with_retries(deadline, [&](bool) { return reader_.span_list(head, deadline); });
   });
 }
 
 // Of two compactors that write at once, one loses an entry. That span is built again.
 void Compactor::write_list(const Manifest& head, const Deadline& deadline) {
   list_.stream = head.stream;
-  if (list_.version <= head.version) {
+  if (std::ranges::none_of(
+          list_.spans, [&](const DataRef& span) { return span.attempt.version > head.version; })) {
     list_.version = head.version;
     list_.checksum = head.checksum;
   }
@@ -164,16 +166,22 @@ std::uint64_t Compactor::remove_if(const std::function<bool(const DataRef&)>& is
   }
   if (spare.empty()) return 0;
 
-  std::vector<std::string> objects;
-  for (const DataRef& span : list_.spans) {
-    if (!spare.contains(span.attempt)) continue;
-    objects.push_back(keys::table(span.attempt));
-    // Buckets that no table names are left to retention.
-    catch_damage([&] {
-      const auto table =
-          reader_.table(*reader_.manifest(span.attempt.version, deadline), span, deadline);
-      std::ranges::move(keys::buckets(span.attempt, *table), std::back_inserter(objects));
-    });
+  std::set<std::string> objects;
+  const std::exception_ptr lost_table = catch_damage([&] {
+    for (const DataRef& span : list_.spans) {
+      if (!spare.contains(span.attempt)) continue;
+      objects.insert(keys::table(span.attempt));
+      for (const std::string& key :
+           keys::buckets(span.attempt, *reader_.span_table(span, deadline)))
+        objects.insert(key);
+    }
+  });
+  // The listing grows with the history, so it is the last resort.
+  if (lost_table) {
+    for (const ObjectInfo& object : reader_.store().list(keys::kData, deadline.for_waiting())) {
+      const std::optional<Attempt> attempt = keys::attempt_of(object.key);
+      if (attempt && spare.contains(*attempt)) objects.insert(object.key);
+    }
   }
   read_list(head, deadline);
   std::erase_if(list_.spans, [&](const DataRef& span) { return spare.contains(span.attempt); });
@@ -183,6 +191,17 @@ std::uint64_t Compactor::remove_if(const std::function<bool(const DataRef&)>& is
     reader_.store().remove(key, deadline.for_waiting());
   }
   return spare.size();
+}
+
+// After a restore, the spans up to where the two histories part are still good.
+std::uint64_t Compactor::remove_foreign(const Manifest& head, const Deadline& deadline) {
+  const auto is_foreign = [&](const DataRef& span) {
+    return span.attempt.version > head.version ||
+           catch_damage([&] { reader_.span_table(span, deadline); });
+  };
+  const std::uint64_t removed = remove_if(is_foreign, head, deadline);
+  if (removed == 0) write_list(head, deadline);
+  return removed;
 }
 
 std::uint64_t Compactor::remove_damaged(const Manifest& head, const Deadline& deadline) {

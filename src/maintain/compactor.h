@@ -39,6 +39,7 @@ class Compactor {
   Chain chain_to(const ManifestPtr& version, const DigestedWeights* live,
                  std::uint64_t live_version, CallContext& context);
   Chain chain_from_copy(const ManifestPtr& version, CallContext& context);
+  std::uint64_t remove_foreign(const Manifest& head, const Deadline& deadline);
   void read_list(const Manifest& head, const Deadline& deadline);
   void write_list(const Manifest& head, const Deadline& deadline);
   [[nodiscard]] bool is_listed(SpanEnds ends) const;

@@ -1,24 +1,22 @@
 #include "maintain/span_list.h"
 
-#include "base/fail.h"
-#include "stream/objects.h"
-
 namespace sparsesync {
 
-SpanList read_span_list(StreamReader& reader, const Manifest& head, const Deadline& deadline) {
-  SpanList list = reader.span_list(head, deadline);
-  bool is_current = false;
-  catch_damage([&] {
-    is_current =
-        !list.spans.empty() && reader.manifest(list.version, deadline)->checksum == list.checksum;
-  });
-  return is_current ? std::move(list) : SpanList();
+bool is_current(const SpanList& list, StreamReader& reader, const Deadline& deadline) {
+  bool matches = list.spans.empty();
+  if (!matches)
+    catch_damage(
+        [&] { matches = reader.manifest(list.version, deadline)->checksum == list.checksum; });
+  return matches;
 }
 
 std::vector<DataRef> retained_spans(StreamReader& reader, const Manifest& head,
                                     std::uint64_t oldest, const Deadline& deadline) {
   std::vector<DataRef> spans;
-  catch_damage([&] { spans = read_span_list(reader, head, deadline).spans; });
+  do_without_spans_on_failure([&] {
+    SpanList list = reader.span_list(head, deadline);
+    if (is_current(list, reader, deadline)) spans = std::move(list.spans);
+  });
   std::erase_if(spans, [&](const DataRef& span) { return span.attempt.version < oldest; });
   return spans;
 }
@@ -27,14 +25,9 @@ std::shared_ptr<const Payloads> download_span(StreamClient& client, const DataRe
                                               const Deadline& deadline) {
   StreamReader& reader = client.reader();
   client.fetcher().keep_only({});
-  const ManifestPtr to = reader.manifest(span.attempt.version, deadline);
-  std::shared_ptr<const Payloads> payloads = download(client.fetcher(), *to, span, {}, deadline);
-  if (to_hex(payloads->table().from.value()) !=
-      reader.manifest(span.from.value(), deadline)->digest) {
-    fail_damaged(describe_object(reader.store(), keys::table(span.attempt)),
-                 "it starts from another version");
-  }
-  return payloads;
+  reader.span_table(span, deadline);
+  return download(client.fetcher(), *reader.manifest(span.attempt.version, deadline), span, {},
+                  deadline);
 }
 
 }  // namespace sparsesync

@@ -6,10 +6,10 @@ namespace sparsesync {
 
 // The list of spans, as those who write or check it need it.
 
-// Empty if it is of another history than the store has now. Throws CorruptError.
-SpanList read_span_list(StreamReader& reader, const Manifest& head, const Deadline& deadline);
+// False if it is of another history than the store has now.
+[[nodiscard]] bool is_current(const SpanList& list, StreamReader& reader, const Deadline& deadline);
 
-// The listed spans that end at `oldest` or later. Retention has removed the others. A damaged list
+// The listed spans that end at `oldest` or later. A list that cannot be read, or is not current,
 // has none.
 std::vector<DataRef> retained_spans(StreamReader& reader, const Manifest& head,
                                     std::uint64_t oldest, const Deadline& deadline);

@@ -86,8 +86,10 @@ Collected Stream::gc(std::uint64_t keep, const CallOptions& call) {
 
 std::uint64_t Stream::oldest_rebuildable(const Manifest& head, const Deadline& deadline) {
   const std::uint64_t oldest = oldest_retained(reader_, head, deadline);
-  if (oldest > 0 || client_.has_base() || reader_.manifest(0, deadline)->kind != VersionKind::kBase)
-    return oldest;
+  bool has_start = oldest > 0 || client_.has_base();
+  if (!has_start)
+    catch_damage([&] { has_start = reader_.manifest(0, deadline)->kind != VersionKind::kBase; });
+  if (has_start) return oldest;
   std::vector<std::uint64_t> anchors = reader_.index(deadline).anchors;
   if (head.root > 0) anchors.push_back(head.root);
   if (anchors.empty()) {
@@ -108,7 +110,8 @@ Compaction Stream::compact(CompactOptions options, const CallOptions& call) {
   const std::uint64_t oldest = oldest_rebuildable(head, deadline);
   if (options.adds_anchors &&
       is_anchor_due(reader_, head, reader_.index(deadline), deadline, kEarlyAnchorShare)) {
-    done.anchor_bytes = ensure_anchor(client_, done.head, context, true);
+    done.anchor_damage =
+        catch_damage([&] { done.anchor_bytes = ensure_anchor(client_, done.head, context, true); });
   }
   const std::uint64_t damaged = options.repairs ? compactor_.remove_damaged(head, deadline) : 0;
   done.spans = compactor_.update(head, oldest, context);

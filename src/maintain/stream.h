@@ -35,6 +35,7 @@ struct Compaction {
   ManifestPtr head;
   Compacted spans;
   std::uint64_t anchor_bytes = 0;
+  std::exception_ptr anchor_damage;  // Why an anchor that was due could not be built.
 };
 
 // A stream as its operator sees it. Calls throw NotFoundError while there is none, except for the

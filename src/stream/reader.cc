@@ -136,6 +136,17 @@ std::shared_ptr<const Table> StreamReader::table(const Manifest& manifest, const
   return tables_[data.attempt] = std::move(parsed);
 }
 
+std::shared_ptr<const Table> StreamReader::span_table(const DataRef& span,
+                                                      const Deadline& deadline) {
+  std::shared_ptr<const Table> found =
+      table(*manifest(span.attempt.version, deadline), span, deadline);
+  if (to_hex(found->from.value()) != manifest(span.from.value(), deadline)->digest) {
+    fail_damaged(describe_object(store(), keys::table(span.attempt)),
+                 "it starts from another version");
+  }
+  return found;
+}
+
 std::shared_ptr<const CutSums> StreamReader::cut_sums(const Manifest& manifest,
                                                       const Deadline& deadline) {
   if (!manifest.cuts) return nullptr;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/fail.h"
 #include "format/cut_sums.h"
 #include "format/records.h"
 #include "format/table.h"
@@ -13,6 +14,16 @@
 #include "stream/head_finder.h"
 
 namespace sparsesync {
+
+// For a reader of spans, whom even a server that refuses their keys must not stop.
+template <typename Read>
+void do_without_spans_on_failure(Read read) {
+  try {
+    catch_damage(read);
+  } catch (const StoreError&) {
+    // If the whole store is down, the next request reports it.
+  }
+}
 
 // Reads and checks a stream's records, and remembers them. It needs only Store::get.
 class StreamReader {
@@ -58,6 +69,8 @@ class StreamReader {
   // `data` is the manifest's own, or an anchor or a span that ends at its version.
   std::shared_ptr<const Table> table(const Manifest& manifest, const DataRef& data,
                                      const Deadline& deadline);
+  // It also checks the version that the span starts from.
+  std::shared_ptr<const Table> span_table(const DataRef& span, const Deadline& deadline);
   // Null if the version was published without a split.
   std::shared_ptr<const CutSums> cut_sums(const Manifest& manifest, const Deadline& deadline);
   FileList file_list(const Manifest& manifest, const Deadline& deadline);

@@ -17,30 +17,39 @@ StoredHistory::StoredHistory(StreamReader& reader, std::shared_ptr<const Schema>
                        [&](std::size_t tensor) { return request.share->is_split(tensor); });
 }
 
+void StoredHistory::note_lost_record(const std::exception_ptr& fault) {
+  if (!first_fault_ && !is_on_guessed_path_) first_fault_ = fault;
+}
+
 ManifestPtr StoredHistory::manifest(std::uint64_t version) {
   ManifestPtr sound;
-  if (lost_manifests_.contains(version)) return sound;
-  tolerate(std::nullopt, [&] {
-    ManifestPtr found = reader_.manifest(version, context_.deadline);
-    if (found->schema != request_.target->schema)
-      fail_damaged("a manifest", "a delta changes the shapes");
-    sound = std::move(found);
-  });
-  if (!sound) lost_manifests_.insert(version);
+  std::exception_ptr& fault = lost_manifests_[version];
+  if (!fault) {
+    fault = catch_damage([&] {
+      ManifestPtr found = reader_.manifest(version, context_.deadline);
+      if (found->schema != request_.target->schema)
+        fail_damaged("a manifest", "a delta changes the shapes");
+      sound = std::move(found);
+    });
+  }
+  note_lost_record(fault);
   return sound;
 }
 
 const Table* StoredHistory::table(const Manifest& manifest, const DataRef& data) {
   const Table* sound = nullptr;
-  if (lost_tables_.contains(data.attempt)) return sound;
-  tolerate(data.attempt, [&] { sound = reader_.table(manifest, data, context_.deadline).get(); });
-  if (sound == nullptr) lost_tables_.insert(data.attempt);
+  std::exception_ptr& fault = lost_tables_[data.attempt];
+  if (!fault)
+    fault = catch_damage([&] { sound = reader_.table(manifest, data, context_.deadline).get(); });
+  if (fault) unusable_.insert(data.attempt);
+  note_lost_record(fault);
   return sound;
 }
 
 // Plans go back from the target: to the likely start, or else twice as far each time.
 void StoredHistory::expect_walk_from(std::uint64_t version) {
   constexpr std::uint64_t kMostVersions = 64;
+  is_on_guessed_path_ = false;
   if (version >= oldest_read_) return;
   const std::optional<std::uint64_t>& start = request_.likely_start;
   const std::uint64_t more =
@@ -90,7 +99,7 @@ void StoredHistory::read_spans() {
   const Manifest& target = *request_.target;
   reader_.read_ahead_for_plan(target, context_.deadline);
   listed_anchors();
-  catch_damage([&] {
+  do_without_spans_on_failure([&] {
     for (const DataRef& span : reader_.span_list(target, context_.deadline).spans) {
       if (span.attempt.version <= target.version)
         spans_[{span.from.value(), span.attempt.version}] = span;
@@ -124,6 +133,7 @@ std::optional<Shortcuts> StoredHistory::shortcuts() {
 }
 
 Path StoredHistory::find_lost(const Path& path) {
+  is_on_guessed_path_ = true;
   std::vector<std::uint64_t> versions = {request_.target->version};
   StreamReader::Records records{.cut_sums = !split_.empty()};
   for (const Edge& edge : path) {
@@ -138,15 +148,13 @@ Path StoredHistory::find_lost(const Path& path) {
   return lost;
 }
 
-// Its loss is never why a version cannot be reached, so it is not noted as a fault.
 bool StoredHistory::is_usable(const DataRef& span) {
   if (unusable_.contains(span.attempt)) return false;
-  const ManifestPtr from = manifest(span.from.value());
-  const ManifestPtr to = manifest(span.attempt.version);
   bool fits = false;
-  catch_damage([&] {
-    fits = from && to &&
-           to_hex(reader_.table(*to, span, context_.deadline)->from.value()) == from->digest;
+  do_without_spans_on_failure([&] {
+    if (!manifest(span.from.value()) || !manifest(span.attempt.version)) return;
+    reader_.span_table(span, context_.deadline);
+    fits = true;
   });
   if (!fits) unusable_.insert(span.attempt);
   return fits;

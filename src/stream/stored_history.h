@@ -66,6 +66,7 @@ class StoredHistory final : public History {
   void rethrow_any_fault() const;
 
  private:
+  void note_lost_record(const std::exception_ptr& fault);
   bool is_near();
   void read_spans();
   bool is_usable(const DataRef& span);
@@ -90,10 +91,11 @@ class StoredHistory final : public History {
   std::map<std::pair<std::uint64_t, std::uint64_t>, DataRef> spans_;  // By their two versions.
   std::map<std::uint64_t, std::optional<DataRef>> side_anchors_;
   // The reader keeps the records that are sound.
-  std::set<std::uint64_t> lost_manifests_;
-  std::set<Attempt> lost_tables_;
+  std::map<std::uint64_t, std::exception_ptr> lost_manifests_;
+  std::map<Attempt, std::exception_ptr> lost_tables_;
   std::set<Attempt> unusable_;  // Their table or a bucket is lost.
   std::exception_ptr first_fault_;
+  bool is_on_guessed_path_ = false;  // A record that is lost there explains nothing.
 };
 
 }  // namespace sparsesync

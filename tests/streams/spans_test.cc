@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "format/keys.h"
+#include "maintain/anchors.h"
 #include "mirror/mirror_sync.h"
 #include "support/stream_fixture.h"
 #include "support/thread_group.h"
@@ -162,6 +163,40 @@ TEST_F(Spans, ThatAreDamagedOrLostAreGoneAroundReportedAndRepaired) {
   EXPECT_TRUE(audit().problems.empty());
 }
 
+TEST_F(Spans, DoNotHideWhyAVersionCannotBeReached) {
+  step(36);
+  tool().compact();
+  gc(20);
+  damage(objects("000035-v")[0].key);
+  Worker worker(*this, versions[25]);
+  EXPECT_FAILS(CorruptError, "000035-v", worker.sync());
+}
+
+TEST_F(Spans, ThatAServerRefusesStopNoReader) {
+  step(9);
+  Worker worker(*this, versions[0]);
+  worker.link->before = [](const Call& call) {
+    if (call.key == keys::kSpanList) throw StoreError("access was refused");
+  };
+  worker.sync();
+  EXPECT_EQ(worker.model, trainer);
+  EXPECT_EQ(stream_at(worker.link).versions().size(), 9);
+  EXPECT_TRUE(stream_at(worker.link).verify().problems.empty());
+}
+
+TEST_F(Spans, AreBuiltThoughAnAnchorThatIsDueCannotBe) {
+  start_from_base();
+  train_and_publish(8);
+  StreamReader reader(store);
+  while (!is_anchor_due(reader, *reader.head(Deadline()), {}, Deadline(), 0.75))
+    train_and_publish();
+  const Attempt last = reader.head(Deadline())->data.attempt;
+  store->remove(keys::bucket(last, 0, 0), Deadline());
+  const Compaction done = tool(true).compact({.adds_anchors = true});
+  EXPECT_TRUE(done.anchor_damage);
+  EXPECT_GE(done.spans.added, 3);
+}
+
 TEST_F(Spans, BridgeADeltaThatIsLostLater) {
   step(9);
   tool().compact();
@@ -172,14 +207,16 @@ TEST_F(Spans, BridgeADeltaThatIsLostLater) {
 TEST_F(Spans, OfAnotherHistoryAreNeitherUsedNorKept) {
   step(9);
   tool().compact();
-  for (std::uint64_t version = 3; version < 9; ++version) {
+  for (std::uint64_t version = 5; version < 9; ++version) {
     store->remove(keys::numbered(keys::kManifests, version), Deadline());
   }
   publisher = make_publisher({.resume = true});
-  step(6);
+  step(4);
   expect_joiner_reaches(8, {}, versions[0]);
   EXPECT_EQ(audit().spans, 0);
-  EXPECT_EQ(tool().compact().spans.added, 3);
+  EXPECT_EQ(tool().compact().spans.added, 2);
+  EXPECT_EQ(objects("000008-a").size(), 4);
+  EXPECT_EQ(audit().spans, 3);
   Worker worker(*this, versions[0]);
   EXPECT_EQ(edges_of(worker, 8), (Ends{{0, 8}}));
 }
