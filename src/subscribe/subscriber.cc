@@ -25,6 +25,16 @@ std::string describe_search(const SyncOptions& call, bool commits,
                      to_hex(hash64(names)));
 }
 
+// After a restore, one rank may know a version of the old history and another that of the new.
+void require_common(const Manifest& target, GroupCall& call) {
+  Buffer mine;
+  put_fixed(mine, target.checksum);
+  if (call.ranks.agrees(std::move(mine))) return;
+  fail<StoreError>(
+      "the ranks see different versions {}. If the store was just restored, try again in a minute.",
+      target.version);
+}
+
 }  // namespace
 
 class Subscriber::Impl {
@@ -141,6 +151,7 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::try_to_prepare(Search& search,
   }
   PrepareRequest request{
       client_.reader().manifest(search.wanted.value_or(head->version), call.deadline), is_retry};
+  require_common(*request.target, call);
   search.has_arrived = search.wanted.has_value();
   if (state_->is_at(*request.target) && search.has_verified) return nullptr;
   if (search.early) {
