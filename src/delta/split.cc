@@ -135,7 +135,8 @@ std::string describe(const Split& split) {
 std::shared_ptr<const Cuts> choose_cuts(const Split& split, const Schema& schema) {
   if (split.rules.empty()) return nullptr;
   std::vector<SplitRule> rules = split.rules;
-  std::ranges::stable_partition(rules, [](const SplitRule& rule) { return rule.pattern != "*"; });
+  std::stable_partition(rules.begin(), rules.end(),
+                        [](const SplitRule& rule) { return rule.pattern != "*"; });
   std::vector<bool> is_used(rules.size());
   auto cuts = std::make_shared<Cuts>();
   for (std::size_t tensor = 0; tensor < schema.size(); ++tensor) {

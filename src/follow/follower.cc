@@ -73,10 +73,8 @@ FollowerReport Follower::sync(std::optional<std::uint64_t> version, const Deadli
            (member->serves && member->serves->checksum == report.manifest->checksum);
   });
   HeldMirror held;
-  if (mirror_sync_ && !members.empty()) {
-    held = mirror_sync_->pull(report.manifest->version, deadline);
-    report.manifest = held.manifest;
-  }
+  if (mirror_sync_ && !members.empty())
+    held = mirror_sync_->pull_exactly(report.manifest, deadline);
   for_each(
       members, [&](Member& member, const Deadline& own) { update(member, report.manifest, own); },
       deadline);

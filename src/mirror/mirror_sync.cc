@@ -40,14 +40,30 @@ MirrorSync::MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSync
   }
 }
 
-HeldMirror MirrorSync::pull(std::optional<std::uint64_t> version, const Deadline& deadline,
-                            Trust trust) {
+HeldMirror MirrorSync::pull(std::optional<std::uint64_t> version, const Deadline& deadline) {
+  return pull_found([&] { return await_manifest(client_.reader(), version, deadline); }, !version,
+                    Trust::kNone, deadline);
+}
+
+HeldMirror MirrorSync::pull_exactly(const ManifestPtr& version, const Deadline& deadline,
+                                    Trust trust) {
+  const auto find = [&] {
+    client_.reader().keep_only(version->version);
+    client_.reader().set_head(version);
+    return version;
+  };
+  return pull_found(find, false, trust, deadline);
+}
+
+// Each try finds the version anew, since the location may hold another stream by now.
+HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool takes_newer,
+                                  Trust trust, const Deadline& deadline) {
   CallContext context(options_.threads, deadline);
   StreamReader& reader = client_.reader();
   if (prefetcher_) prefetcher_->stop_fetching(deadline);
   prefetcher_.reset();
   const std::uint64_t bytes_before = reader.downloaded_bytes();
-  HeldMirror held{{await_manifest(reader, version, deadline)}};
+  HeldMirror held{{find()}};
   if (options_.is_private) {
     // If this fails, opening the mirror says why.
     std::error_code ignored;
@@ -58,14 +74,8 @@ HeldMirror MirrorSync::pull(std::optional<std::uint64_t> version, const Deadline
   mirror_ = std::make_unique<Mirror>(folder_);
   held.lock.reset(mirror_.get());
   with_retries(deadline, [&](bool is_retry) {
-    if (is_retry) {
-      const ManifestPtr head = reader.require_head(deadline);
-      // The location may hold a new, shorter stream by now.
-      held.manifest = version > head->version
-                          ? await_manifest(reader, version, deadline)
-                          : reader.manifest(version.value_or(head->version), deadline);
-    }
-    lock_at_version(held, !version, is_retry, trust, context);
+    if (is_retry) held.manifest = find();
+    lock_at_version(held, takes_newer, is_retry, trust, context);
   });
   client_.forget_all_but(held.manifest->version);
   held.bytes = reader.downloaded_bytes() - bytes_before;

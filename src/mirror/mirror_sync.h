@@ -45,8 +45,10 @@ class MirrorSync {
 
   // Brings the mirror to the version, or to the newest, and verifies it. A version that is still to
   // come is waited for.
-  HeldMirror pull(std::optional<std::uint64_t> version, const Deadline& deadline,
-                  Trust trust = Trust::kNone);
+  HeldMirror pull(std::optional<std::uint64_t> version, const Deadline& deadline);
+  // The same for a version that the caller has read. Its number alone may be another's by now.
+  HeldMirror pull_exactly(const ManifestPtr& version, const Deadline& deadline,
+                          Trust trust = Trust::kNone);
   // Comes after pull(). Holds the mirror again, or throws ConflictError if it has moved on.
   MirrorLock hold_at(const Manifest& manifest);
   // Its weights, which may be read only while it is held.
@@ -58,6 +60,8 @@ class MirrorSync {
   bool await_newer(const ManifestPtr& handled, const Deadline& deadline);
 
  private:
+  HeldMirror pull_found(const std::function<ManifestPtr()>& find, bool takes_newer, Trust trust,
+                        const Deadline& deadline);
   void lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
                        CallContext& context);
   bool verify(const Manifest& manifest, CallContext& context);

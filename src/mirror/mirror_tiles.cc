@@ -24,7 +24,7 @@ Chain MirrorTiles::begin_pass(const TileRequest& request, CallContext& context) 
 
 void MirrorTiles::hold(const Deadline& deadline) {
   if (lock_) return;
-  HeldMirror held = mirror_.pull(wanted_.manifest->version, deadline, trust_);
+  HeldMirror held = mirror_.pull_exactly(wanted_.manifest, deadline, trust_);
   lock_ = std::move(held.lock);
   has_pulled_ = true;
   downloaded_bytes_ += held.bytes;

@@ -199,8 +199,7 @@ Preparation prepare_trace(const Task& task) {
     state.client->fetch({.target = task.target, .tensors = tensors, .is_pipelined = true},
                         task.call);
   } else {
-    task.reader().count_download(
-        state.mirror->pull(task.target->version, task.call.deadline).bytes);
+    task.reader().count_download(state.mirror->pull_exactly(task.target, task.call.deadline).bytes);
   }
 
   return {PendingWrite(nothing), std::move(position), *load.traced, std::nullopt, load, !load.sums};

@@ -28,8 +28,8 @@ std::vector<Part> blocks_to_copy(const TensorMap& live, const CutSums& sums,
     }
   }
   std::ranges::sort(blocks, is_earlier_block);
-  const auto repeats = std::ranges::unique(blocks, std::not_fn(is_earlier_block));
-  blocks.erase(repeats.begin(), repeats.end());
+  blocks.erase(std::unique(blocks.begin(), blocks.end(), std::not_fn(is_earlier_block)),
+               blocks.end());
   return blocks;
 }
 

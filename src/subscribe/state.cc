@@ -15,8 +15,8 @@ fs::path mirror_folder(const Store& store, const SubscriberOptions& options) {
 
 }  // namespace
 
-SubscriberState::SubscriberState(const std::shared_ptr<Store>& store,
-                                 std::shared_ptr<Target> target, SubscriberOptions chosen)
+SubscriberState::SubscriberState(std::shared_ptr<Store> store, std::shared_ptr<Target> target,
+                                 SubscriberOptions chosen)
     : options(std::move(chosen)),
       weights(std::move(target)),
       client(std::make_shared<StreamClient>(store, open_base(options.base), options.cache_dir)) {
@@ -29,8 +29,9 @@ SubscriberState::SubscriberState(const std::shared_ptr<Store>& store,
   if (loader == nullptr && !(options.group && options.group->size() > 1 && options.cache_dir))
     return;
 
+  const fs::path folder = mirror_folder(*store, options);
   mirror.emplace(
-      store, mirror_folder(*store, options),
+      std::move(store), folder,
       MirrorSyncOptions{options.base, options.patch_bytes, options.threads, !options.cache_dir});
   if (loader != nullptr) engine.emplace(*weights, *loader);
 }

@@ -14,7 +14,7 @@ namespace sparsesync {
 // What a Subscriber shares with the updates that it has prepared. All but version() needs `mutex`.
 class SubscriberState {
  public:
-  SubscriberState(const std::shared_ptr<Store>& store, std::shared_ptr<Target> target,
+  SubscriberState(std::shared_ptr<Store> store, std::shared_ptr<Target> target,
                   SubscriberOptions chosen);
 
   [[nodiscard]] GroupCall start_call(int threads, const CallOptions& call) const {

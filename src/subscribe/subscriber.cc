@@ -39,9 +39,9 @@ void require_common(const Manifest& target, GroupCall& call) {
 
 class Subscriber::Impl {
  public:
-  Impl(const std::shared_ptr<Store>& store, std::shared_ptr<Target> weights,
-       SubscriberOptions options)
-      : state_(std::make_shared<SubscriberState>(store, std::move(weights), std::move(options))) {}
+  Impl(std::shared_ptr<Store> store, std::shared_ptr<Target> weights, SubscriberOptions options)
+      : state_(std::make_shared<SubscriberState>(std::move(store), std::move(weights),
+                                                 std::move(options))) {}
 
   std::shared_ptr<Update> prepare(const SyncOptions& options, bool commits);
   [[nodiscard]] std::optional<std::uint64_t> version() const { return state_->version(); }

@@ -85,6 +85,23 @@ TEST_F(Histories, AManifestThatWasReadBeyondTheHeadIsReadAgain) {
   EXPECT_EQ(reader.manifest(3, Deadline())->digest, other.digest);
 }
 
+TEST_F(Histories, AMirrorNeverStandsInForAVersionWithAnotherOfItsNumber) {
+  train_and_publish(3);
+  const Backup backup = back_up();
+  train_and_publish();
+  const ManifestPtr taken_back = stream_at(store).newest();
+  MirrorSync mirror(store, folder / "mirror", {});
+  const Deadline deadline({}, runtime);
+  restore(backup);
+  EXPECT_FAILS(NotFoundError, "version 3", mirror.pull_exactly(taken_back, deadline));
+  resume();
+  train_and_publish();
+  mirror.pull(3, deadline);
+  EXPECT_FAILS(NotFoundError, "version 3", mirror.pull_exactly(taken_back, deadline));
+  mirror.pull_exactly(stream_at(store).newest(), deadline);
+  EXPECT_EQ(Model::load(folder / "mirror"), trainer);
+}
+
 TEST_F(Histories, AResumeOnACopyThatLacksDataAddsAnAnchorAndSaysSo) {
   train_and_publish(4);
   Backup copy = back_up();

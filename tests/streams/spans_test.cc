@@ -65,7 +65,7 @@ class Spans : public StreamFixture {
     return taken;
   }
   Ends edges_of(Worker& worker, std::uint64_t version) {
-    const Ends taken = edges_in(worker.link, [&] { worker.sync(version); });
+    Ends taken = edges_in(worker.link, [&] { worker.sync(version); });
     EXPECT_EQ(worker.subscriber.version(), version);
     EXPECT_EQ(worker.model, versions.at(version));
     return taken;
