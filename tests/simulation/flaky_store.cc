@@ -5,6 +5,8 @@
 
 #include "format/keys.h"
 #include "sparsesync/error.h"
+#include "store/builtin.h"
+#include "store/poll_pace.h"
 
 namespace sparsesync::test {
 
@@ -17,7 +19,7 @@ class FlakyNetwork::Link final : public Store {
 
   // The stores that move buckets in parallel are also those with long polls.
   void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override {
-    if (parallel_transfers() == 0) return Store::wait_for(key, longest, deadline);
+    if (parallel_transfers() == 0) return poll_for(*this, key, longest, pace_, deadline);
     const Seconds end = network_.scheduler_.now() + longest;
     begin(deadline);
     while (network_.scheduler_.now() < end && !truth_->get(key, {}, deadline)) {
@@ -120,6 +122,7 @@ class FlakyNetwork::Link final : public Store {
 
   FlakyNetwork& network_;
   std::shared_ptr<Store> truth_;
+  PollPace pace_{Seconds(0.2)};  // Slower than a real one, since each poll costs two turns.
   bool is_dead_ = false;
 };
 
