@@ -1,6 +1,7 @@
 #include "simulation/worker.h"
 
 #include "format/keys.h"
+#include "stream/retry.h"
 #include "support/thread_group.h"
 
 namespace sparsesync::test {
@@ -164,7 +165,11 @@ void SimulatedWorker::require_sync_to(std::uint64_t version, const SyncOptions& 
   // A worker takes a store that is behind it for a lagging replica at first, which may lack its
   // version.
   for (int looks = 0; looks < 3 && world_.was_restored && !options.version; ++looks) {
-    catch_damage([&] { on_each_rank(ranks_, [&](int rank) { subscribers_[rank]->sync(); }); });
+    try {
+      on_each_rank(ranks_, [&](int rank) { subscribers_[rank]->sync(); });
+    } catch (const Error& error) {
+      if (!is_transient(error)) throw;
+    }
     world_.scheduler->sleep(Seconds(40));
   }
   on_each_rank(ranks_, [&](int rank) {
