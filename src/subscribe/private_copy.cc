@@ -16,6 +16,7 @@ std::vector<Part> blocks_to_copy(const TensorMap& live, const CutSums& sums,
                                  const std::vector<std::size_t>& whole) {
   const Schema& schema = live.schema();
   std::vector<Part> blocks;
+  blocks.reserve(whole.size());
   for (const std::size_t tensor : whole)
     blocks.push_back({tensor, whole_box(schema.cells(tensor))});
   for (const std::size_t tensor : live.split_tensors()) {

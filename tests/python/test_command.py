@@ -19,7 +19,7 @@ from helpers import (
 )
 
 VERBS = ["diff", "apply", "digest", "inspect", "publish", "pull", "log", "verify", "anchor", "gc"]
-VERBS += ["analyze", "follow", "serve"]
+VERBS += ["analyze", "compact", "follow", "serve"]
 
 
 @pytest.fixture

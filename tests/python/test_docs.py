@@ -269,6 +269,21 @@ def test_stores_by_broadcast(examples, reader):
     assert bits_of(model) == bits_of(weights)
 
 
+@runs("spans", 0)
+def test_spans(examples, reader, s3, monkeypatch):
+    [example] = examples
+    for name, value in s3.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    reader.stand_ins |= {"s3://bucket/run": "s3://weights/spans", "/models/base": "base"}
+    weights = make_weights(rows=2000)
+    base = save(Path("base/model.safetensors"), weights)
+    store = sparsesync.open_store("s3://weights/spans", **s3)
+    with sparsesync.Publisher(store, base=base, upload_base=False) as publisher:
+        for step in range(4):
+            publisher.publish(weights := trained(weights, step))
+    reader.shell(example, until=lambda: "spans added: 1" in Path("output").read_text())
+
+
 @runs("serving", 0)
 def test_serving(examples, reader, newest):
     [example] = examples
