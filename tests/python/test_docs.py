@@ -270,10 +270,9 @@ def test_stores_by_broadcast(examples, reader):
 
 
 @runs("spans", 0)
-def test_spans(examples, reader, s3, monkeypatch):
+def test_spans(examples, reader, s3):
     [example] = examples
-    for name, value in s3.items():
-        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    reader.environment |= {f"AWS_{name.upper()}": value for name, value in s3.items()}
     reader.stand_ins |= {"s3://bucket/run": "s3://weights/spans", "/models/base": "base"}
     weights = make_weights(rows=2000)
     base = save(Path("base/model.safetensors"), weights)
