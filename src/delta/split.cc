@@ -185,20 +185,21 @@ Split suggest_split(const TensorMap& map) {
   }
 
   Split suggested;
-  const std::regex any_number(R"(\d+|[*?[\\])");
-  const std::regex layer_number(R"(\.\d+(?=\.)|[*?[\\])");
+  // Compiled once, since libstdc++ races on its locale where two threads compile at the same time.
+  static const std::regex kAnyNumber(R"(\d+|[*?[\\])");
+  static const std::regex kLayerNumber(R"(\.\d+(?=\.)|[*?[\\])");
   // Names that differ only in numbers get one rule, unless they are split in different ways.
   std::map<std::string, std::set<std::optional<Ways>>> kinds;
   for (const std::size_t tensor : misfits.empty() ? misfits : split) {
-    kinds[std::regex_replace(schema[tensor].name, any_number, "*")].insert(
+    kinds[std::regex_replace(schema[tensor].name, kAnyNumber, "*")].insert(
         ways_that_fit(map, tensor));
   }
   std::set<std::string> patterns;
   for (const std::size_t tensor : misfits) {
     const std::optional<Ways> ways = ways_that_fit(map, tensor);
-    std::string pattern = std::regex_replace(schema[tensor].name, any_number, "*");
+    std::string pattern = std::regex_replace(schema[tensor].name, kAnyNumber, "*");
     if (kinds[pattern].size() > 1)
-      pattern = std::regex_replace(schema[tensor].name, layer_number, "*");
+      pattern = std::regex_replace(schema[tensor].name, kLayerNumber, "*");
     if (ways && patterns.insert(pattern).second) suggested.rules.push_back({pattern, *ways});
   }
   if (best > 1 || split.empty()) suggested.rules.push_back({"*", best});
