@@ -87,12 +87,6 @@ FAULTS = [
         "true",
     ),
     Fault(
-        "a compactor removes the delta at a span's end in place of the span",
-        "src/maintain/compactor.cc",
-        "keys::table(span.attempt)",
-        "keys::table(reader_.manifest(span.attempt.version, deadline)->data.attempt)",
-    ),
-    Fault(
         "a publisher overwrites a manifest",
         "src/stream/writer.cc",
         "if (!store_.create(key, frame, deadline.for_waiting())) {",
