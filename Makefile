@@ -10,6 +10,7 @@ CXX_FILES = $(shell find include src cli python tests benchmarks examples -name 
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt tests/emulator)
 ENGINES := build/engines
+MODELS := build/models
 CHAIN := build/chains/pretrained
 LONG_CHAIN := build/chains/long
 KIT := build/gpu-kit
@@ -20,7 +21,7 @@ FUZZ_SECONDS ?= 600
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
-	test-install test-engines test-aarch64 bench bench-pause \
+	test-install test-engines test-models test-aarch64 bench bench-pause \
 	bench-requests bench-sharding bench-split bench-spans bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
@@ -75,9 +76,13 @@ test-install: setup .venv/.test
 	@tools/install_packages git
 	$(BIN)/pytest --quiet -m from_scratch
 
-test-engines: wheel $(ENGINES)/.vllm
+test-engines: wheel $(ENGINES)/.engines
 	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall build/wheel/*.whl
 	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines
+
+test-models: wheel $(MODELS)/.models
+	$(BIN)/uv pip install --quiet --python $(MODELS)/bin/python --reinstall build/wheel/*.whl
+	$(MODELS)/bin/pytest --quiet -s -rsfE tests/models
 
 test-aarch64:
 	@tools/install_packages g++-aarch64-linux-gnu qemu-user ninja-build cmake
@@ -185,9 +190,9 @@ $(BIN)/uv: | packages
 		-C 'build.targets=_core;sparsesync_emulator' -C 'install.components=python;emulator'
 	@touch $@
 
-$(ENGINES)/.vllm: pyproject.toml | $(BIN)/uv
-	test -d $(ENGINES) || $(BIN)/uv venv --quiet --python $(BIN)/python $(ENGINES)
-	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --group engines
+$(ENGINES)/.engines $(MODELS)/.models: pyproject.toml | $(BIN)/uv
+	test -d $(@D) || $(BIN)/uv venv --quiet --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group $(notdir $(@D))
 	@touch $@
 
 .PRECIOUS: .venv/.%

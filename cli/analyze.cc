@@ -1,6 +1,7 @@
 #include "analysis_text.h"
 #include "analyze/checkpoint_steps.h"
 #include "analyze/measure.h"
+#include "analyze/quantized_steps.h"
 #include "analyze/stream_steps.h"
 #include "analyze/summary.h"
 #include "analyze/units.h"
@@ -9,6 +10,7 @@
 #include "base/raw.h"
 #include "checkpoint/listing.h"
 #include "http/url.h"
+#include "publish/fitter.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -19,6 +21,8 @@ struct AnalyzeArguments : StoreArguments {
   std::string bandwidth = "1Gbit";
   std::optional<std::string> html;
   std::optional<DType> dtype;
+  std::optional<Quantization> quantize;
+  std::vector<std::string> quantize_skip;
   std::optional<std::uint64_t> last;
   LoadRenderer load_renderer;
 };
@@ -62,8 +66,13 @@ std::unique_ptr<TrainingSteps> open_steps(const AnalyzeArguments& arguments, Con
       fail<std::invalid_argument>(
           "--base and --store-option are for a STORE. Name a base first among the checkpoints");
     }
-    warn_of_shell_order(paths, console);
-    return open_checkpoint_steps({paths.begin(), paths.end()}, arguments.last);
+
+    std::vector<fs::path> found;
+    found.reserve(paths.size());
+    // One path alone is a folder of checkpoints, which no hub has.
+    for (const std::string& path : paths)
+      found.emplace_back(paths.size() > 1 ? arguments.locate(path) : path);
+    return open_checkpoint_steps(std::move(found), arguments.last);
   }
   if (paths.size() > 1) {
     fail<std::invalid_argument>("{} is a store. Name it alone, or name only local checkpoints",
@@ -77,11 +86,21 @@ std::unique_ptr<TrainingSteps> open_steps(const AnalyzeArguments& arguments, Con
 void run_analyze(const AnalyzeArguments& arguments, Console& console) {
   std::optional<HtmlReport> report;
   if (arguments.html) report.emplace(*arguments.html, arguments.load_renderer);
-  const std::unique_ptr<TrainingSteps> steps = open_steps(arguments, console);
-  const Measurements run = measure(
-      *steps, {arguments.dtype, arguments.temporary_folder(), arguments.threads, console.call()});
-  const Json summary =
-      summarize(run, {parse_bandwidth(arguments.bandwidth).value(), arguments.threads});
+  warn_of_shell_order(arguments.paths, console);
+  const auto measure_steps = [&](const std::unique_ptr<TrainingSteps>& steps) {
+    const std::optional<DType> dtype =
+        dtype_for({.dtype = arguments.dtype, .quantize = arguments.quantize});
+    return measure(*steps,
+                   {dtype, arguments.temporary_folder(), arguments.threads, console.call()});
+  };
+  std::unique_ptr<TrainingSteps> steps = open_steps(arguments, console);
+  if (arguments.quantize)
+    steps = quantize_steps(std::move(steps), {*arguments.quantize, arguments.quantize_skip});
+  const Measurements run = measure_steps(steps);
+  Json summary = summarize(run, {parse_bandwidth(arguments.bandwidth).value(), arguments.threads});
+  if (arguments.quantize)
+    add_comparison(summary, *arguments.quantize, run,
+                   measure_steps(open_steps(arguments, console)));
   console.print(summary, analysis_text(summary));
   if (report) report->write(summary);
 }
@@ -101,6 +120,8 @@ void add_analyze(Verbs& verbs, LoadRenderer load_renderer) {
       ->type_name("SPEED");
   add_path(verb, "--html", arguments.html, "Also write a report with plots, as one file");
   add_dtype(verb, arguments.dtype, "Measure float tensors as if cast to this");
+  add_quantize(verb, arguments.quantize, arguments.quantize_skip,
+               "Measure the linear layers as FP8");
   add_number(verb, "--last", arguments.last, "Measure only the newest steps", 1);
   add_store_options(verb, arguments);
   add_base(verb, arguments);

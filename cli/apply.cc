@@ -12,9 +12,9 @@ struct ApplyArguments : CommonArguments {
 };
 
 void run_apply(const ApplyArguments& arguments, Console& console) {
-  const std::string digest =
-      to_hex(apply_files(arguments.base, {arguments.deltas.begin(), arguments.deltas.end()},
-                         arguments.output, {arguments.threads, console.call()}));
+  const std::string digest = to_hex(apply_files(
+      arguments.locate(arguments.base), {arguments.deltas.begin(), arguments.deltas.end()},
+      arguments.output, {arguments.threads, console.call()}));
   console.print({{"digest", digest}},
                 fmt::format("{}: verified, digest {}", printable(arguments.output), digest));
 }

@@ -26,6 +26,10 @@ void question_bare_address(const std::string& store) {
 
 }  // namespace
 
+std::string CommonArguments::locate(const std::string& checkpoint) const {
+  return find_on_hub && !is_present(checkpoint) ? find_on_hub(checkpoint) : checkpoint;
+}
+
 std::shared_ptr<Store> open_named_store(const std::string& url, const StoreArguments& arguments) {
   question_bare_address(url);
   StoreOptions options;

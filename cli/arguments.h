@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "command.h"
 #include "console.h"
 #include "maintain/stream.h"
 
@@ -15,6 +16,10 @@ struct CommonArguments {
   bool json = false;
   std::optional<double> timeout;
   int threads = default_threads();
+  FindOnHub find_on_hub;
+
+  // Where the checkpoint is that an argument names.
+  [[nodiscard]] std::string locate(const std::string& checkpoint) const;
 };
 
 // What the verbs take that read a stream.

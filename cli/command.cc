@@ -22,17 +22,18 @@ void require_verb(const CLI::App& command, const std::string& word) {
   fail<std::invalid_argument>("{} is not a verb. Use one of: {}", quote(word), names);
 }
 
-int parse_and_run(std::vector<std::string> words, LoadRenderer load_renderer) {
+int parse_and_run(std::vector<std::string> words, const Extensions& extensions) {
   CLI::App command("Sends only the weights that changed, bit for bit.", "sparsesync");
   command.formatter(std::make_shared<HelpFormatter>());
   command.set_version_flag("--version", SPARSESYNC_VERSION);
   command.require_subcommand(0, 1);
   command.footer(
-      "A CHECKPOINT is a safetensors file, or a folder of them.\n"
+      "A CHECKPOINT is a safetensors file, or a folder of them. The command of the Python\n"
+      "package also takes a Hugging Face Hub id, such as openai-community/gpt2.\n"
       "A STORE is a directory, or a URL: http://, https://, s3://, gs://, az:// or ray://.\n"
       "'sparsesync VERB --help' lists a verb's options.");
-  Verbs verbs(command);
-  add_analyze(verbs, std::move(load_renderer));
+  Verbs verbs(command, extensions.find_on_hub);
+  add_analyze(verbs, extensions.load_renderer);
   for (const auto add :
        {add_diff, add_apply, add_digest, add_inspect, add_publish, add_pull, add_follow, add_log,
         add_verify, add_anchor, add_compact, add_gc, add_serve}) {
@@ -61,9 +62,9 @@ int parse_and_run(std::vector<std::string> words, LoadRenderer load_renderer) {
 
 }  // namespace
 
-int run_command(std::vector<std::string> words, LoadRenderer load_renderer) {
+int run_command(std::vector<std::string> words, const Extensions& extensions) {
   try {
-    return parse_and_run(std::move(words), std::move(load_renderer));
+    return parse_and_run(std::move(words), extensions);
   } catch (const std::invalid_argument& error) {
     print_error(error.what());
     return kUsage;

@@ -13,8 +13,10 @@ struct DiffArguments : CommonArguments {
 };
 
 void run_diff(const DiffArguments& arguments, Console& console) {
-  const DeltaSummary delta = diff_files(arguments.old_path, arguments.new_path, arguments.output,
-                                        {arguments.profile, arguments.threads, console.call()});
+  const FileDelta delta =
+      diff_files(arguments.locate(arguments.old_path), arguments.locate(arguments.new_path),
+                 arguments.output, {arguments.profile, arguments.threads, console.call()});
+  for (const std::string& text : delta.advice) console.warn(text);
   console.print(
       {{"from", to_hex(delta.from)},
        {"to", to_hex(delta.to)},

@@ -8,8 +8,8 @@ struct DigestArguments : CommonArguments {
 };
 
 void run_digest(const DigestArguments& arguments, Console& console) {
-  const std::string hex =
-      digest(*open_checkpoint(arguments.checkpoint), {arguments.threads, console.call()});
+  const std::string hex = digest(*open_checkpoint(arguments.locate(arguments.checkpoint)),
+                                 {arguments.threads, console.call()});
   console.print({{"digest", hex}}, hex);
 }
 

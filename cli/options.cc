@@ -2,6 +2,7 @@
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/number.h"
+#include "model/quantization_plan.h"
 
 #include <fmt/ranges.h>
 
@@ -71,6 +72,20 @@ void add_profile(CLI::App& verb, Profile& profile) {
              [&](const std::string& name) {
                profile = name == "sliceable" ? Profile::kSliceable : Profile::kSmallest;
              });
+}
+
+void add_quantize(CLI::App& verb, std::optional<Quantization>& scheme,
+                  std::vector<std::string>& skipped, const char* help) {
+  const std::string with_names = fmt::format("{}: {}", help, fmt::join(quantization_names(), ", "));
+  CLI::Option* quantize =
+      add_choice(verb, "--quantize", quantization_names(), with_names.c_str(),
+                 [&](const std::string& name) { scheme = parse_quantization(name); });
+  quantize->type_name("SCHEME");
+  verb.add_option("--quantize-skip", skipped,
+                  "Do not quantize the tensors that it matches. It may be repeated")
+      ->allow_extra_args(false)
+      ->needs(quantize)
+      ->type_name("PATTERN");
 }
 
 }  // namespace sparsesync::cli

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "arguments.h"
+#include "sparsesync/quantization.h"
 #include "sparsesync/split.h"
 #include "validators.h"
 
@@ -35,5 +36,8 @@ void add_cache_dir(CLI::App& verb, StoreArguments& arguments);
 void add_dtype(CLI::App& verb, std::optional<DType>& dtype, const char* help);
 void add_profile(CLI::App& verb, Profile& profile);
 void add_split(CLI::App& verb, Split& split);
+
+void add_quantize(CLI::App& verb, std::optional<Quantization>& scheme,
+                  std::vector<std::string>& skipped, const char* help);
 
 }  // namespace sparsesync::cli

@@ -4,7 +4,7 @@
 #include "checkpoint/series.h"
 #include "checkpoint/watcher.h"
 #include "delta/split.h"
-#include "publish/delta_maker.h"
+#include "publish/fitter.h"
 #include "sparsesync/publisher.h"
 #include "verbs.h"
 
@@ -23,6 +23,8 @@ struct PublishArguments : StoreArguments {
   std::optional<std::uint64_t> keep;
   Profile profile = Profile::kSmallest;
   Split split;
+  std::optional<Quantization> quantize;
+  std::vector<std::string> quantize_skip;
 };
 
 constexpr Seconds kWatchInterval{0.2};
@@ -61,11 +63,15 @@ class PublishVerb {
 
   void publish_listed() {
     // A mistake in any path stops the command before it publishes, or fences out a publisher.
-    for (const std::string& path : arguments_.checkpoints) require_one_checkpoint(path);
+    std::vector<std::string> paths;
+    for (const std::string& given : arguments_.checkpoints)
+      require_one_checkpoint(paths.emplace_back(arguments_.locate(given)));
     warn_of_shell_order(arguments_.checkpoints, console_);
-    for (const std::string& path : arguments_.checkpoints) {
-      const std::string name = name_of_checkpoint(path);
-      print(publish(path, name), name);
+    for (std::size_t i = 0; i < paths.size(); ++i) {
+      const std::string& given = arguments_.checkpoints[i];
+      const std::string name = paths[i] == given ? name_of_checkpoint(given) : given;
+      print(publish(paths[i], name), name);
+      if (i == 0 && !arguments_.base) first_.emplace(paths[0]);
     }
   }
 
@@ -122,41 +128,64 @@ class PublishVerb {
             .bucket_bytes = arguments_.bucket_bytes,
             .threads = arguments_.threads,
             .snapshot_dir = arguments_.temporary_folder(),
-            .split = arguments_.split};
+            .split = arguments_.split,
+            .quantize = arguments_.quantize,
+            .quantize_skip = arguments_.quantize_skip};
   }
 
-  void start_publisher() { publisher_.emplace(store_, publisher_options(), console_.call()); }
+  void start_publisher() {
+    publisher_.emplace(store_, options_, console_.call());
+    advise(publisher_->take_advice());
+  }
 
-  void require_fit_to_base(const Checkpoint& checkpoint, const std::string& name) const {
-    const Schema schema = Schema::of(Checkpoint(arguments_.base.value()).shards());
-    const MismatchWording wording{"the base", name,
-                                  "Pass the checkpoint that this run started from as --base."};
-    require_match(checkpoint.shards(), {&schema, casting_for(publisher_options()), wording});
+  void advise(const std::vector<std::string>& texts) {
+    advice_.add_all(texts);
+    for (const std::string& text : advice_.take()) console_.warn(text);
   }
 
   // It comes first, so that a wrong base starts no stream, and that another model's checkpoint
   // fences out no rightful publisher.
-  void require_fit(const Checkpoint& checkpoint, const fs::path& path) {
-    const ManifestPtr head = is_full_ ? nullptr : stream_.newest(console_.call());
+  void require_fit(Source& weights, const fs::path& path, const Schema* stream, Occasion occasion,
+                   CallContext& context) {
+    if (!fitter_) fitter_.emplace(options_, stream, advice_);
     const std::string name = quote_path(path);
-    if (!head) {
-      if (arguments_.base && !is_full_) require_fit_to_base(checkpoint, name);
-      return;
+    if (stream != nullptr) {
+      fitter_->require_fit(weights, *stream, occasion,
+                           {"the stream", name,
+                            "Another model needs a store of its own. If the run's base has the "
+                            "tensors that are missing, pass it as --base. "
+                            "To change the stream's tensors, pass --full.",
+                            "To cast floats, pass --dtype or --base. To quantize them as the "
+                            "stream has them, pass --quantize."},
+                           context);
+    } else if (const Schema* base = fitter_->base_schema()) {
+      fitter_->require_fit(
+          weights, *base, occasion,
+          {"the base", name, "Pass the checkpoint that this run started from as --base.",
+           "To cast floats, pass --dtype."},
+          context);
     }
-    const std::shared_ptr<const Schema> schema = stream_.schema(*head, console_.call());
-    const MismatchWording wording{
-        "the stream", name,
-        "Another model needs a store of its own. To cast floats, pass --dtype or "
-        "--base. To change the stream's tensors, pass --full."};
-    require_match(checkpoint.shards(), {schema.get(), casting_for(publisher_options()), wording});
   }
 
   Report publish(const fs::path& path, const std::string& name) {
     Checkpoint checkpoint(path);
-    require_fit(checkpoint, path);
+    CallContext context(arguments_.threads, Deadline(console_.call()));
+    const ManifestPtr head = is_full_ ? nullptr : stream_.newest(console_.call());
+    const std::shared_ptr<const Schema> schema =
+        head ? stream_.schema(*head, console_.call()) : nullptr;
+    const Occasion occasion = head && head->version > 0 ? Occasion::kDelta : Occasion::kAfterBase;
+    std::optional<FittedSource> fitted;
+    if (first_ && schema) {
+      choose_names(checkpoint, *schema);
+      fitted.emplace(checkpoint, FitOptions{*schema, *first_, additions_on(occasion)}, context)
+          .require_true_copies();
+      is_full_ = fitted->fit().needs_full_version;
+    }
+    Source& weights = fitted ? fitted->source() : checkpoint;
+    if (!is_full_) require_fit(weights, path, schema.get(), occasion, context);
     if (!publisher_) {
       // A pattern that applies to nothing stops it before it fences out a publisher.
-      choose_cuts(arguments_.split, Schema::of(checkpoint.shards()));
+      choose_cuts(arguments_.split, sent_schema(checkpoint));
       start_publisher();
     }
     Json metadata = Json::parse(arguments_.metadata);
@@ -167,19 +196,20 @@ class PublishVerb {
         .full = is_full_,
         .call = console_.call()};
     if (!checkpoint.listing().is_single_file) options.side_files = checkpoint.listing().folder;
-    Report report = publisher_->publish(checkpoint, options);
+    Report report = publisher_->publish(weights, options);
     is_full_ = false;
-    suggest_cast(report);
+    if (fitted) advise(fitted->fit().advice("the first checkpoint", "the later ones"));
+    advise(publisher_->take_advice());
     return report;
   }
 
-  void suggest_cast(const Report& report) {
-    const bool is_mostly_f32 = report.dense_bytes > 3 * report.elements;
-    if (report.full || !is_mostly_f32 || 2 * report.changed < report.elements) return;
-    if (std::exchange(has_suggested_cast_, true)) return;
-    console_.warn(
-        "nearly every FP32 weight changes in a step. If the workers run BF16, start a stream with "
-        "--dtype BF16, whose deltas are far smaller.");
+  [[nodiscard]] Schema sent_schema(const Checkpoint& checkpoint) const {
+    Schema schema = Schema::of(checkpoint.shards());
+    if (!arguments_.quantize) return schema;
+    const QuantizationPlan plan(*arguments_.quantize, arguments_.quantize_skip);
+    schema = plan.quantized(schema);
+    if (!arguments_.base) plan.require_effect(schema);
+    return schema;
   }
 
   void print(const Report& report, const std::string& name) {
@@ -204,9 +234,12 @@ class PublishVerb {
   std::shared_ptr<Runtime> runtime_ = system_runtime();
   std::shared_ptr<Store> store_;
   Stream stream_;
+  const PublisherOptions options_ = publisher_options();
+  Advice advice_;
+  std::optional<Fitter> fitter_;
+  std::optional<Checkpoint> first_;  // Without a base, it supplies what later checkpoints lack.
   std::optional<Publisher> publisher_;
   bool is_full_;
-  bool has_suggested_cast_ = false;
 };
 
 void run_publish(const PublishArguments& arguments, Console& console) {
@@ -236,6 +269,7 @@ void add_publish(Verbs& verbs) {
   verb.add_flag("--full", arguments.full,
                 "Send the first checkpoint whole, so that names and shapes may change");
   add_dtype(verb, arguments.dtype, "Cast float tensors to this");
+  add_quantize(verb, arguments.quantize, arguments.quantize_skip, "Send the linear layers as FP8");
   verb.add_option("--metadata", arguments.metadata, "An object to store with each version")
       ->type_name("JSON");
   add_number(verb, "--bucket-bytes", arguments.bucket_bytes,

@@ -15,7 +15,8 @@ class Verbs {
   template <typename Arguments>
   using Added = std::pair<CLI::App&, Arguments&>;
 
-  explicit Verbs(CLI::App& command) : command_(command) {}
+  Verbs(CLI::App& command, FindOnHub find_on_hub)
+      : command_(command), find_on_hub_(std::move(find_on_hub)) {}
 
   // With the common options. The caller adds the others, and binds them to the arguments.
   template <typename Arguments>
@@ -23,7 +24,11 @@ class Verbs {
                        bool computes = true) {
     const auto arguments = std::make_shared<Arguments>();
     CLI::App& verb = add_common(name, purpose, *arguments, computes);
+    arguments->find_on_hub = find_on_hub_;
     runs_[&verb] = [arguments, run] {
+      if constexpr (std::derived_from<Arguments, StoreArguments>) {
+        if (arguments->base) arguments->base = arguments->locate(*arguments->base);
+      }
       Console console(arguments->json, arguments->timeout);
       run(*arguments, console);
     };
@@ -48,6 +53,7 @@ class Verbs {
                        bool computes);
 
   CLI::App& command_;
+  FindOnHub find_on_hub_;
   std::map<const CLI::App*, std::function<void()>> runs_;
 };
 

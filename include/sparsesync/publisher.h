@@ -5,8 +5,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "sparsesync/delta.h"
+#include "sparsesync/quantization.h"
 #include "sparsesync/runtime.h"
 #include "sparsesync/split.h"
 #include "sparsesync/store.h"
@@ -24,7 +26,7 @@ struct PublisherOptions {
   bool upload_base = true;
   // Continue the stream if there is one, and fence out its earlier publisher.
   bool resume = false;
-  // Cast float tensors to BF16 or F16. A base's own dtypes come first.
+  // Cast float tensors to BF16 or F16. A base that has this dtype keeps its others too.
   std::optional<DType> dtype;
   Profile profile = Profile::kSmallest;
   // Retain at least this many versions, and delete what they do not need.
@@ -43,6 +45,10 @@ struct PublisherOptions {
   // publish. What a device has no room for stays on the host, with a warning in the report.
   SnapshotPlace snapshot = SnapshotPlace::kHost;
   Split split;
+  // Send the linear layers as FP8, and other floats as `dtype` or else BF16. A base that is
+  // quantized brings its own scheme, and needs neither of these two.
+  std::optional<Quantization> quantize;
+  std::vector<std::string> quantize_skip;  // Shell patterns for more tensors to leave as they are.
 };
 
 struct PublishOptions {
@@ -101,6 +107,8 @@ class Publisher {
   std::shared_ptr<PendingPublish> publish_async(Source& weights,
                                                 const PublishOptions& options = {});
 
+  // What a user should hear of, such as tensors that keep the base's values. Each is given once.
+  std::vector<std::string> take_advice();
   // Waits for uploads and frees the snapshot.
   void close(const CallOptions& call = {});
 

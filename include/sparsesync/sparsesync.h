@@ -4,6 +4,7 @@
 #include "sparsesync/error.h"
 #include "sparsesync/group.h"
 #include "sparsesync/publisher.h"
+#include "sparsesync/quantization.h"
 #include "sparsesync/store.h"
 #include "sparsesync/subscriber.h"
 #include "sparsesync/tracker.h"

@@ -49,7 +49,8 @@ struct UpdateInfo {
   std::string backend = "host";  // "cuda" if any weights were computed on a GPU.
   // What this rank copied between host and devices, either way. The commit adds its own.
   std::uint64_t bus_bytes = 0;
-  // Said once: that this rank needs a mirror or a private copy, and which split would spare it.
+  // Said once: that this rank needs a mirror or a private copy, and which split would spare it, or
+  // which tensors a model passes over.
   std::string warning;
 };
 

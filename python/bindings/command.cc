@@ -7,7 +7,8 @@
 namespace sparsesync::python {
 
 void bind_command(nb::module_& module) {
-  module.def("run_command", [](const std::vector<nb::bytes>& encoded, nb::object load_renderer) {
+  module.def("run_command", [](const std::vector<nb::bytes>& encoded, nb::object load_renderer,
+                               nb::object find_on_hub) {
     std::vector<std::string> words;
     words.reserve(encoded.size());
     for (const nb::bytes& word : encoded) words.emplace_back(word.c_str(), word.size());
@@ -17,7 +18,13 @@ void bind_command(nb::module_& module) {
         return call_python([&] { return nb::cast<std::string>((*render)(summary)); });
       };
     };
-    return without_gil([&] { return cli::run_command(std::move(words), load); });
+    const auto find = [finder = hold(std::move(find_on_hub))](const std::string& text) {
+      return call_python([&] {
+        const auto found = nb::cast<nb::bytes>((*finder)(nb::bytes(text.data(), text.size())));
+        return std::string(found.c_str(), found.size());
+      });
+    };
+    return without_gil([&] { return cli::run_command(std::move(words), {load, find}); });
   });
 
   // The report writes text and figures as the terminal does.

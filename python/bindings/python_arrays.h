@@ -7,6 +7,7 @@
 #include "bindings.h"
 #include "fingerprint.h"
 #include "gil.h"
+#include "model/model_facts.h"
 #include "sparsesync/error.h"
 
 namespace sparsesync::python {
@@ -50,7 +51,11 @@ inline Shard to_shard(nb::handle block) {
 }
 
 // The methods are those of WeightsBridge in _weights.py.
-class PythonArrays : public Target, public Resident, public Overwritable, private DeviceCopier {
+class PythonArrays : public Target,
+                     public Resident,
+                     public Overwritable,
+                     public ModelFacts,
+                     private DeviceCopier {
  public:
   enum class Use : std::uint8_t { kOnce, kInBatches, kLive };
 
@@ -90,7 +95,10 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
     if (use_ == Use::kLive && !with_gil([&] { return reuse(); })) load();
   }
   void note_no_update() override { release(); }
-  void finish() override { release(); }
+  void finish() override {
+    with_gil([&] { bridge_.attr("note_written")(); });
+    release();
+  }
   void abort() noexcept override {
     try {
       release();
@@ -119,6 +127,28 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
     arrays_->overwrite(shard, box, cells);
   }
 
+  [[nodiscard]] bool is_model() const override {
+    return with_gil([&] { return !facts().is_none(); });
+  }
+  [[nodiscard]] bool has_trait(const std::string& name, Trait trait) const override {
+    const char* question = trait == Trait::kExact    ? "is_exact"
+                           : trait == Trait::kUnused ? "is_unused"
+                                                     : "is_optional";
+    return with_gil([&] { return nb::cast<bool>(facts().attr(question)(name)); });
+  }
+  [[nodiscard]] std::vector<std::string> shard_names(const std::string& name) const override {
+    return with_gil(
+        [&] { return nb::cast<std::vector<std::string>>(facts().attr("shard_names")(name)); });
+  }
+  [[nodiscard]] SideFiles config_files() const override {
+    const auto texts = with_gil([&] {
+      return nb::cast<std::map<std::string, std::string>>(facts().attr("config_files")());
+    });
+    SideFiles files;
+    for (const auto& [name, text] : texts) files[name].assign(text.begin(), text.end());
+    return files;
+  }
+
  protected:
   [[nodiscard]] nb::handle bridge() const { return bridge_; }
   void drain() override {
@@ -126,6 +156,9 @@ class PythonArrays : public Target, public Resident, public Overwritable, privat
   }
 
  private:
+  // ModelFacts in _providers.py, or None.
+  [[nodiscard]] nb::object facts() const { return bridge_.attr("provider").attr("facts"); }
+
   // Listing many tensors anew would be most of a small update, and of its pause. It returns whether
   // the arrays are as they were, and ready again.
   bool reuse() {

@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "gil.h"
+#include "model/quantization_plan.h"
 #include "sparsesync/publisher.h"
 #include "sparsesync/subscriber.h"
 
@@ -55,6 +56,11 @@ void bind_publisher(nb::module_& module) {
       .def_rw("group", &PublisherOptions::group)
       .def_rw("tracker", &PublisherOptions::tracker)
       .def_rw("snapshot", &PublisherOptions::snapshot)
+      .def_rw("quantize_skip", &PublisherOptions::quantize_skip)
+      .def("quantize_as",
+           [](PublisherOptions& self, const std::string& scheme) {
+             self.quantize = parse_quantization(scheme).value();
+           })
       .def("add_split_rule",
            [](PublisherOptions& self, std::string pattern,
               std::variant<int, std::vector<int>> ways) {
@@ -63,6 +69,8 @@ void bind_publisher(nb::module_& module) {
       .def("cast_to", [](PublisherOptions& self, const std::string& dtype) {
         self.dtype = parse_dtype(dtype).value();
       });
+  module.def("quantization_names", &quantization_names);
+
   nb::class_<PendingPublish>(module, "PendingPublish")
       .def("done", &PendingPublish::done)
       .def("result", [](PendingPublish& self, Timeout timeout) {
@@ -92,6 +100,7 @@ void bind_publisher(nb::module_& module) {
                                           interruptible(timeout)};
              return without_gil([&] { return self.publisher->publish_async(weights, options); });
            })
+      .def("take_advice", [](PublisherHolder& self) { return self.publisher->take_advice(); })
       .def("close", [](PublisherHolder& self, Timeout timeout) {
         const CallOptions call = interruptible(timeout);
         without_gil([&] { self.publisher->close(call); });

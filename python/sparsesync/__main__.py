@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from sparsesync import _core
 from sparsesync._errors import UnsupportedError
+from sparsesync._hub import find_checkpoint
 
 
 def _load_renderer() -> Callable[[str], str]:
@@ -17,8 +18,13 @@ def _load_renderer() -> Callable[[str], str]:
     return render
 
 
+def _find_on_hub(text: bytes) -> bytes:
+    return os.fsencode(find_checkpoint(os.fsdecode(text)))
+
+
 def main() -> int:
-    return _core.run_command([os.fsencode(word) for word in sys.argv[1:]], _load_renderer)
+    words = [os.fsencode(word) for word in sys.argv[1:]]
+    return _core.run_command(words, _load_renderer, _find_on_hub)
 
 
 if __name__ == "__main__":

@@ -106,6 +106,18 @@ def blocks_of(name: object, value: object) -> list[Block]:
     return _dtensor_blocks(name, value) if is_dtensor(value) else [_block_of(name, value)]
 
 
+def torch_tensors(values: list[Any], torch: Any) -> list[Any]:
+    """Those among some arrays, Shards and lists of them."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = [value for value in values if type(value) in plain]
+    for value in values if len(tensors) < len(values) else ():
+        if isinstance(value, (Shard, list, tuple)):
+            tensors += torch_tensors([value.array] if isinstance(value, Shard) else [*value], torch)
+        elif type(value) not in plain and isinstance(value, torch.Tensor):
+            tensors += [value, value._local_tensor] if is_dtensor(value) else [value]
+    return tensors
+
+
 def in_elements(cells: Sequence[int], dtype: str) -> list[int]:
     """PyTorch counts packed FP4 in bytes."""
     return [*cells[:-1], 2 * cells[-1]] if dtype == "F4" else list(cells)
@@ -155,6 +167,11 @@ def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
             f"tensor {name!r} is a {type(tensor).__name__}, which hides its memory. "
             "Pass a plain tensor, or its blocks as Shards."
         )
+    if getattr(tensor, "ds_shape", tensor.shape) != tensor.shape:
+        raise UnsupportedError(
+            f"ZeRO-3 has partitioned tensor {name!r}, and left it empty. Use it within "
+            "deepspeed.zero.GatheredParameters, or save checkpoints for 'sparsesync publish'."
+        )
     device = _device_number(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         raise UnsupportedError(f"tensor {name!r} is not dense, plain memory. Pass a dense copy.")
@@ -177,6 +194,11 @@ def _device_number(name: str, tensor: Any) -> int:
         return 1 if _core.backend_choice() == _core.BackendChoice.emulated else HOST
     if tensor.is_cuda:
         return 1 + int(tensor.device.index)
+    if tensor.is_meta:
+        raise UnsupportedError(
+            f"tensor {name!r} is on meta, so it has no memory: it is offloaded, or was "
+            "never loaded. Load the model with room for all its weights on GPUs or the CPU."
+        )
     raise UnsupportedError(
         f"tensor {name!r} is on {tensor.device}, and only host memory and CUDA are supported. "
         "Pass a copy on the CPU."
@@ -198,6 +220,8 @@ def _dlpack_block(name: str, exporter: object) -> Block:
     if described is None:
         raise UnsupportedError(f"tensor {name!r} does not export host memory. Pass a CPU copy.")
     address, code, shape, strides, writable, owner = described
+    # Their arrays are immutable, and may be shared or cached, but are not exported as read-only.
+    writable = writable and not type(exporter).__module__.startswith(("jax", "tensorflow"))
     dtype = dlpack_dtype_name(*code) or _known(name, f"DLPack {code}")
     return Block(name, address, dtype, shape, strides, writable, None, (), HOST, owner)
 

@@ -1,4 +1,5 @@
 import builtins
+import warnings
 
 
 class Error(Exception):
@@ -31,3 +32,11 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 class UnsupportedError(Error):
     """The input is past a limit, or of a kind that this release does not handle."""
+
+
+def advise(text: str, stacklevel: int) -> None:
+    """It never raises, since the other ranks go on, and a version may be committed already."""
+    try:
+        warnings.warn(f"sparsesync: {text}", RuntimeWarning, stacklevel=stacklevel + 1)
+    except RuntimeWarning as advice:
+        warnings.showwarning(advice, RuntimeWarning, __file__, 0)

@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from sparsesync import _core
-from sparsesync._options import Path, count, path, thread_count
+from sparsesync._options import Path, checkpoint, count, path, thread_count
 from sparsesync._store import as_store
 
 
@@ -32,7 +32,7 @@ class Follower:
             engine,
             in_flight,
             path("mirror", mirror),
-            path("base", base),
+            checkpoint("base", base),
             thread_count(threads),
         )
 

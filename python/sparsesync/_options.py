@@ -7,9 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 from sparsesync import _core
 from sparsesync._dtypes import dtype_name
+from sparsesync._hub import find_checkpoint
 
 Path: TypeAlias = str | os.PathLike[str]
 Profile: TypeAlias = Literal["smallest", "sliceable"]
+Quantize: TypeAlias = Literal["fp8-block", "fp8-block-ue8m0", "fp8-channel", "mxfp8"]
 Split: TypeAlias = int | Sequence[int] | Mapping[str, int | Sequence[int]]
 
 
@@ -58,6 +60,12 @@ def path(name: str, value: object) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not a {type(value).__name__}")
     return os.path.expanduser(os.fsdecode(value))
+
+
+def checkpoint(name: str, value: object) -> str | None:
+    """A str may also be a Hugging Face Hub id."""
+    place = path(name, value)
+    return find_checkpoint(place) if place and isinstance(value, str) else place
 
 
 def cast_dtype(dtype: object) -> str | None:

@@ -1,13 +1,27 @@
 """What weights implement if they are more than a mapping of names to arrays."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from sparsesync._arrays import Block
 
 
+class ModelFacts(Protocol):
+    """As in src/model/model_facts.h."""
+
+    def is_exact(self, name: str) -> bool: ...
+    def is_unused(self, name: str) -> bool: ...
+    def is_optional(self, name: str) -> bool: ...
+    def shard_names(self, name: str) -> list[str]: ...
+    def config_files(self) -> dict[str, str]: ...
+
+
 class BlockProvider:
     """The blocks of some weights, as they are at each call."""
+
+    facts: ModelFacts | None = None
+    # Each call of blocks() then gives the next ones, and None after the last.
+    comes_in_batches = False
 
     def blocks(self) -> list[Block] | None:
         raise NotImplementedError

@@ -5,15 +5,18 @@ import pathlib
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from sparsesync import _core
+from sparsesync._errors import advise
 from sparsesync._options import (
     Path,
     Profile,
+    Quantize,
     Split,
     cast_dtype,
+    checkpoint,
     count,
     path,
     profile_named,
@@ -24,7 +27,7 @@ from sparsesync._providers import WeightsView
 from sparsesync._ranks import failing_together, join
 from sparsesync._store import as_store
 from sparsesync._tracker import Tracker
-from sparsesync._weights import Weights, checkpoint_folder, open_source
+from sparsesync._weights import Weights, checkpoint_folder, located, open_source
 
 _Result = TypeVar("_Result")
 
@@ -75,7 +78,8 @@ class Publisher:
     `base` is a checkpoint that becomes version 0, and sets the names, shapes and dtypes. `resume`
     continues an existing stream and fences out its earlier publisher. With a `group`, every rank
     makes every call, and passes its own shards. `split` says how many ways the workers split
-    tensors, so that each of their ranks needs only its share. docs/python.md has the rest.
+    tensors, so that each of their ranks needs only its share. `quantize` sends the linear layers as
+    FP8. docs/python.md has the rest.
     """
 
     def __init__(
@@ -86,6 +90,8 @@ class Publisher:
         upload_base: bool = True,
         resume: bool = False,
         dtype: object = None,
+        quantize: Quantize | None = None,
+        quantize_skip: Iterable[str] = (),
         profile: Profile = "smallest",
         split: Split | None = None,
         keep: int | None = None,
@@ -100,7 +106,7 @@ class Publisher:
         options = _core.PublisherOptions()
         if (ranks := join(group, timeout)) is not None:
             options.group = ranks
-        options.base = path("base", base)
+        options.base = checkpoint("base", base)
         options.upload_base = bool(upload_base)
         options.resume = bool(resume)
         options.profile = profile_named(profile)
@@ -116,6 +122,13 @@ class Publisher:
             options.bucket_bytes = size
         if (name := cast_dtype(dtype)) is not None:
             options.cast_to(name)
+        if quantize is not None:
+            if quantize not in (names := _core.quantization_names()):
+                raise ValueError(f"quantize must be one of {names}, not {quantize!r}")
+            options.quantize_as(quantize)
+        if isinstance(quantize_skip, str):
+            raise TypeError(f"quantize_skip must be a list, such as [{quantize_skip!r}]")
+        options.quantize_skip = list(quantize_skip)
         if isinstance(tracker, Tracker):
             options.tracker = tracker._core
         elif tracker is not None:
@@ -125,6 +138,7 @@ class Publisher:
         self._core = _core.Publisher(as_store(store), options, timeout)
         # Without it, a script that ends after publish_async would lose the version in silence.
         weakref.finalize(self, self._core.close, None)
+        self._advise(stacklevel=3)
 
     def publish(
         self,
@@ -177,7 +191,13 @@ class Publisher:
                 source, text, folder = stack.enter_context(
                     self._request(weights, metadata, timeout)
                 )
-            return send(source, text, full, folder, timeout)
+            result = send(source, text, full, folder, timeout)
+        self._advise(stacklevel=4)
+        return result
+
+    def _advise(self, stacklevel: int) -> None:
+        for text in self._core.take_advice():
+            advise(text, stacklevel)
 
     @contextlib.contextmanager
     def _request(
@@ -187,6 +207,7 @@ class Publisher:
             raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
         if not isinstance(weights, WeightsView):
             text = _as_json(metadata or {})
+            weights = located(weights)
             yield open_source(weights), text, checkpoint_folder(weights)
             return
         if self._stamped[0] != weights.identity:
@@ -197,7 +218,8 @@ class Publisher:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in weights.side_files().items():
                 pathlib.Path(folder, name).write_text(content)
-            yield open_source(weights), _as_json({**(metadata or {}), **stamp}), folder
+            text = _as_json({**(metadata or {}), **stamp})
+            yield open_source(weights), text, folder
 
 
 def _as_json(metadata: Mapping[str, Any]) -> str:

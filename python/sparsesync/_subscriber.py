@@ -1,10 +1,10 @@
 import json
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
-from sparsesync._options import Path, count, path, thread_count
+from sparsesync._errors import advise
+from sparsesync._options import Path, checkpoint, count, path, thread_count
 from sparsesync._providers import Engine, WeightsView
 from sparsesync._ranks import join
 from sparsesync._store import as_store
@@ -81,7 +81,7 @@ class Subscriber:
         self._core = _core.Subscriber(
             opened,
             self._target.core,
-            path("base", base),
+            checkpoint("base", base),
             None if only is None else list(only),
             path("cache_dir", cache_dir),
             count("patch_bytes", patch_bytes),
@@ -117,13 +117,5 @@ class Subscriber:
         if update is None:
             return None
         if warning := update.info().warning:
-            _advise(f"sparsesync: {warning}")
+            advise(warning, stacklevel=3)
         return Update(update, self._target)
-
-
-def _advise(text: str) -> None:
-    """It never raises, since the other ranks go on, and the update may be committed already."""
-    try:
-        warnings.warn(text, RuntimeWarning, stacklevel=4)
-    except RuntimeWarning as advice:
-        warnings.showwarning(advice, RuntimeWarning, __file__, 0)

@@ -8,9 +8,9 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from sparsesync import _core
-from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of
+from sparsesync._arrays import HOST, NOWHERE, Block, blocks_of, torch_tensors
 from sparsesync._errors import UnsupportedError
-from sparsesync._options import Path, path
+from sparsesync._options import Path, checkpoint, path
 from sparsesync._providers import BlockProvider, Engine, WeightsView
 
 
@@ -30,11 +30,24 @@ class WeightsBridge:
     def __init__(self, provider: BlockProvider) -> None:
         self.provider = provider  # The bindings find an engine's provider by this name.
         self.choose_names = provider.choose_names
-        self.arrays = provider.arrays
-        self.release = provider.release
         self.object_to: Callable[[str], str | None] = lambda metadata: None
         self.copier: Any = None
         self._devices: set[Any] = set()
+        self._arrays: Iterable[tuple[str, Any]] | None = None
+
+    def arrays(self) -> Iterable[tuple[str, Any]] | None:
+        self._arrays = self.provider.arrays()
+        return self._arrays
+
+    def note_written(self) -> None:
+        """As after any write in place, autograd and caches must see that the tensors are new."""
+        if (torch := sys.modules.get("torch")) and self._arrays is not None:
+            tensors = torch_tensors([array for _, array in self._arrays], torch)
+            torch.autograd.graph.increment_version(tensors)
+
+    def release(self) -> None:
+        self._arrays = None
+        self.provider.release()
 
     def collect(self) -> list[Block] | None:
         blocks = self.provider.blocks()
@@ -83,6 +96,11 @@ class _Pairs(BlockProvider):
         return blocks
 
 
+def located(weights: Weights) -> Weights:
+    """The folder in place of a Hugging Face Hub id."""
+    return checkpoint("weights", weights) or "" if isinstance(weights, str) else weights
+
+
 def checkpoint_folder(weights: Weights) -> str | None:
     """The folder that `weights` names, if it names one."""
     place = path("weights", weights) if isinstance(weights, str | os.PathLike) else None
@@ -91,8 +109,10 @@ def checkpoint_folder(weights: Weights) -> str | None:
 
 def open_source(weights: Weights) -> _core.Source:
     if isinstance(weights, str | os.PathLike):
-        return _core.open_checkpoint(path("weights", weights) or "")
+        return _core.open_checkpoint(checkpoint("weights", weights) or "")
     provider = _provider_of(weights, is_live=False)
+    if provider is not None and provider.comes_in_batches:
+        return _core.open_source(WeightsBridge(provider), True)
     if provider is None and isinstance(weights, list | tuple | ItemsView):
         provider = _Pairs(lambda: weights)
     if provider is not None:

@@ -7,6 +7,7 @@
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/series.h"
+#include "model/fitted_source.h"
 #include "tensor/matching.h"
 
 namespace sparsesync {
@@ -88,8 +89,16 @@ class CheckpointSteps final : public TrainingSteps {
       : paths_(std::move(paths)),
         labels_(labels_of(paths_)),
         notes_(std::move(notes)),
-        schema_(Schema::of(Checkpoint(paths_[0]).shards())) {
-    for (const fs::path& path : paths_) open(path);
+        first_(paths_[0]),
+        schema_(Schema::of(first_.shards())) {
+    CallContext context(1, Deadline());
+    for (const fs::path& path : paths_) {
+      Saved saved(*this, path, context);
+      saved.fitted.require_true_copies();
+      for (std::string& note : saved.fitted.fit().advice("the first checkpoint", "a later one")) {
+        if (std::ranges::find(notes_, note) == notes_.end()) notes_.push_back(std::move(note));
+      }
+    }
     if (const std::optional<std::string> note = note_on_gaps(labels_)) notes_.push_back(*note);
   }
 
@@ -97,31 +106,38 @@ class CheckpointSteps final : public TrainingSteps {
   [[nodiscard]] std::size_t count() const override { return paths_.size() - 1; }
   [[nodiscard]] std::vector<std::string> notes() const override { return notes_; }
 
-  void visit(std::size_t number, CallContext& /*context*/,
+  void visit(std::size_t number, CallContext& context,
              const std::function<void(const TrainingStep&)>& visitor) override {
-    const std::unique_ptr<Checkpoint> before = open(paths_[number]);
-    const std::unique_ptr<Checkpoint> after = open(paths_[number + 1]);
+    Saved before(*this, paths_[number], context);
+    Saved after(*this, paths_[number + 1], context);
     visitor({{labels_[number], labels_[number + 1]},
-             TensorMap(*before, schema_),
-             TensorMap(*after, schema_)});
-    before->advance();
-    after->advance();
+             TensorMap(before.fitted.source(), schema_),
+             TensorMap(after.fitted.source(), schema_)});
+    before.checkpoint.advance();
+    after.checkpoint.advance();
   }
 
  private:
-  std::unique_ptr<Checkpoint> open(const fs::path& path) const {
-    auto checkpoint = std::make_unique<Checkpoint>(path);
-    const std::string first_name = quote_path(paths_[0]);
-    const std::string name = quote_path(path);
-    const MismatchWording wording{first_name, name,
-                                  "Name checkpoints of one model, saved in the same dtypes."};
-    require_match(checkpoint->shards(), {&schema_, Casting::kNone, wording});
-    return checkpoint;
-  }
+  // A checkpoint as the tensors of the first.
+  struct Saved {
+    Saved(CheckpointSteps& steps, const fs::path& path, CallContext& context)
+        : checkpoint(path),
+          fitted(checkpoint, {steps.schema_, steps.first_, Additions::kLeftOut}, context) {
+      const std::string first_name = quote_path(steps.paths_[0]);
+      const std::string name = quote_path(path);
+      const MismatchWording wording{first_name, name,
+                                    "Name checkpoints of one model, saved in the same dtypes."};
+      require_match(fitted.source().shards(), {&steps.schema_, Casting::kNone, wording});
+    }
+
+    Checkpoint checkpoint;
+    FittedSource fitted;
+  };
 
   std::vector<fs::path> paths_;
   std::vector<std::string> labels_;
   std::vector<std::string> notes_;
+  Checkpoint first_;
   Schema schema_;
 };
 

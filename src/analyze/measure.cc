@@ -5,6 +5,7 @@
 #include "backend/host/reading.h"
 #include "delta/digests.h"
 #include "format/bucket.h"
+#include "model/casts.h"
 #include "tensor/matching.h"
 
 namespace sparsesync {
@@ -42,7 +43,7 @@ void count_by_expert(const Experts& experts, const Box& tile,
 class Meter {
  public:
   Meter(const TrainingSteps& steps, const MeasureOptions& options) : given_(steps.schema()) {
-    result_.schema = cast_schema(given_.whole_shards(), {.dtype = options.dtype});
+    result_.schema = cast_schema(given_.whole_shards(), choose_dtypes(options.dtype));
     result_.is_cast = result_.schema != given_;
     result_.f32_cells = f32_cells_if_most(given_);
     result_.notes = steps.notes();

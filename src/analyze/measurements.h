@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "analyze/precisions.h"
-#include "analyze/roles.h"
 #include "analyze/training_steps.h"
+#include "model/roles.h"
 
 // What was counted in a run. It grows with the tensors and with the steps, never with both at once.
 namespace sparsesync {

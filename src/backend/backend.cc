@@ -73,6 +73,11 @@ void cast_parts(const CastJob& job, Backend::Parts parts, CallContext& context) 
                [&](Backend& one, Backend::Parts run) { one.cast(job, run, context); });
 }
 
+void find_peaks_of_parts(const PeakJob& job, Backend::Parts parts, CallContext& context) {
+  for_each_run(parts, device_in(job.source),
+               [&](Backend& one, Backend::Parts run) { one.find_peaks(job, run, context); });
+}
+
 // Shards that overlap must be written one after the other, which a device's patch is not.
 cuda::Device* replaying_device(const TensorMap& live, std::size_t tensor) {
   std::optional<cuda::Device*> common;

@@ -87,6 +87,15 @@ struct CastJob {
   }
 };
 
+// Finds the peaks of each part's shard, in BF16. They go to its partner in `peaks`, which has the
+// blocks that the shard touches, lies where the shard does, and holds zeros if that is the host.
+struct PeakJob {
+  const Source& source;
+  const Schema& schema;
+  std::span<const Quantizing> how;  // For each partner.
+  DeviceArrays& peaks;
+};
+
 class Backend {
  public:
   using Parts = std::span<const Part>;
@@ -100,6 +109,7 @@ class Backend {
                                            CallContext& context) = 0;
   virtual void note(const NoteJob& job, Parts parts, CallContext& context) = 0;
   virtual void cast(const CastJob& job, Parts parts, CallContext& context) = 0;
+  virtual void find_peaks(const PeakJob& job, Parts parts, CallContext& context) = 0;
 };
 
 // These give each part to the back end that computes where the part lies.
@@ -110,6 +120,7 @@ std::vector<ReplayedPart> replay_parts(const ReplayJob& job, Backend::Parts part
                                        CallContext& context);
 void note_parts(const NoteJob& job, Backend::Parts parts, CallContext& context);
 void cast_parts(const CastJob& job, Backend::Parts parts, CallContext& context);
+void find_peaks_of_parts(const PeakJob& job, Backend::Parts parts, CallContext& context);
 
 // The device that would replay a tensor, or null for the host.
 cuda::Device* replaying_device(const TensorMap& live, std::size_t tensor);

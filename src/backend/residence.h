@@ -3,11 +3,21 @@
 #include <optional>
 
 #include "backend/cuda/device.h"
+#include "backend/quantizing.h"
 #include "sparsesync/weights.h"
 
 namespace sparsesync {
 
 class ChangeLog;
+
+// A shard that is computed from the BF16 rounding of its view as it is read.
+struct QuantizedCells {
+  Quantizing how;
+  // If it is the codes, these are the blocks that it touches, and their peaks on the device. Null
+  // if it is the scales, whose view is of the peaks.
+  Box blocks;
+  const void* peaks = nullptr;
+};
 
 // Where a shard lies on a device that can compute on it.
 struct Residence {
@@ -18,6 +28,7 @@ struct Residence {
   // The stream whose queued work comes first. Absent for the library's own memory.
   std::optional<cuda::Stream> stream;
   const ChangeLog* rewound = nullptr;  // Changes that are taken back as the cells are read.
+  const QuantizedCells* quantized = nullptr;
 };
 
 // A Source that is also one of these tells the back ends about its memory.

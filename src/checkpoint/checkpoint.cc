@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/fail.h"
@@ -12,20 +13,42 @@ namespace sparsesync {
 
 Checkpoint::Checkpoint(const fs::path& path, File::Mode mode)
     : listing_(list_checkpoint(path)), mode_(mode) {
-  for (const std::string& name : listing_.files) {
-    File file(listing_.folder / name, mode);
-    const File::Stamp stamp = file.stamp();
-    FileLayout layout = read_layout(file);
-    for (const StoredTensor& tensor : layout.tensors) {
-      const TensorSpec& spec = tensor.spec;
-      shards_.push_back(
-          {spec.name, spec.dtype, spec.shape, whole_box(cell_shape(spec.dtype, spec.shape)), true});
-      places_.push_back({members_.size(), tensor.offset});
-    }
-    require_tensor_count(shards_.size());
-    members_.push_back({std::move(file), std::move(layout), stamp});
-  }
+  for (const std::string& name : listing_.files) add_member(name);
   require_each_tensor_once();
+}
+
+void Checkpoint::add_member(const std::string& name) {
+  File file(listing_.folder / name, mode_);
+  const File::Stamp stamp = file.stamp();
+  FileLayout layout = read_layout(file);
+  for (const StoredTensor& tensor : layout.tensors) {
+    const TensorSpec& spec = tensor.spec;
+    shards_.push_back(
+        {spec.name, spec.dtype, spec.shape, whole_box(cell_shape(spec.dtype, spec.shape)), true});
+    places_.push_back({members_.size(), tensor.offset});
+  }
+  require_tensor_count(shards_.size());
+  members_.push_back({std::move(file), std::move(layout), stamp});
+}
+
+void Checkpoint::choose_names(const std::function<bool(std::string_view)>& is_known) {
+  if (listing_.index) return;
+  std::erase_if(listing_.others, [&](const std::string& name) {
+    std::vector<StoredTensor> tensors;
+    try {
+      tensors = read_layout(File(listing_.folder / name, File::Mode::kRead)).tensors;
+    } catch (const Error&) {
+      return false;
+    }
+    const Schema held = Schema::of(shards_);
+    const auto is_wanted = [&](const StoredTensor& one) {
+      return is_known(one.spec.name) && !held.find(checkpoint_name(one.spec.name));
+    };
+    if (tensors.empty() || !std::ranges::all_of(tensors, is_wanted)) return false;
+    add_member(name);
+    listing_.files.push_back(name);
+    return true;
+  });
 }
 
 void Checkpoint::require_each_tensor_once() const {

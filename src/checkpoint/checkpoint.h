@@ -23,6 +23,9 @@ class Checkpoint final : public Target {
 
   [[nodiscard]] const std::vector<ShardInfo>& shards() const override { return shards_; }
   Bytes read(std::size_t shard, const Box& box, Buffer& scratch) const override;
+  // Takes in another file of the folder if the other side has its tensors, as the streams and
+  // deltas of the first release may.
+  void choose_names(const std::function<bool(std::string_view)>& is_known) override;
   // Ends a pass. Throws CorruptError if something wrote to a file that is open for reading only.
   bool advance() override;
 
@@ -37,6 +40,7 @@ class Checkpoint final : public Target {
     std::uint64_t offset = 0;
   };
 
+  void add_member(const std::string& name);
   void require_each_tensor_once() const;
 
   Listing listing_;

@@ -31,7 +31,7 @@ FileSplit split_like(const Checkpoint& checkpoint) {
   return split;
 }
 
-FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes) {
+FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes, const FileStyle& style) {
   std::vector<std::vector<TensorSpec>> groups(1);
   std::uint64_t used = 0;
   for (const TensorSpec& tensor : schema.tensors()) {
@@ -45,15 +45,16 @@ FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes) {
     groups.back().push_back(tensor);
     used += bytes;
   }
-  if (groups.size() == 1) return {{{std::string(kSingleFileName), make_layout(groups[0])}}};
+  if (groups.size() == 1) return {{{style.file_name, make_layout(groups[0], style.metadata)}}};
   FileSplit split;
   WeightMap weight_map;
   for (std::size_t i = 0; i < groups.size(); ++i) {
-    const std::string name = shard_file_name(i + 1, groups.size());
+    const std::string name = shard_file_name(style.file_name, i + 1, groups.size());
     for (const TensorSpec& tensor : groups[i]) weight_map.emplace(tensor.name, name);
-    split.files.emplace_back(name, make_layout(std::move(groups[i])));
+    split.files.emplace_back(name, make_layout(std::move(groups[i]), style.metadata));
   }
-  split.index.emplace(kIndexFileName, make_index(weight_map, schema.dense_bytes()));
+  split.index.emplace(index_file_name(style.file_name),
+                      make_index(weight_map, schema.dense_bytes()));
   return split;
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/file_style.h"
 #include "delta/chain_source.h"
 #include "delta/digests.h"
 
@@ -22,7 +23,7 @@ struct FileSplit {
 // The same names and headers as an existing checkpoint.
 FileSplit split_like(const Checkpoint& checkpoint);
 // Hugging Face's names, with files of at most `file_bytes` unless one tensor is larger.
-FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes);
+FileSplit split_by_size(const Schema& schema, std::uint64_t file_bytes, const FileStyle& style);
 
 // A chain's result, written and verified under temporary names.
 class DraftCheckpoint final : private Sink {

@@ -4,6 +4,7 @@
 #include "checkpoint/draft_checkpoint.h"
 #include "checkpoint/side_files.h"
 #include "delta/digests.h"
+#include "model/fitted_source.h"
 
 namespace sparsesync {
 namespace {
@@ -52,6 +53,7 @@ Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& 
   }
   const std::string base_name = quote_path(base);
   const std::string first_name = quote_path(paths[0]);
+  choose_names(*checkpoint, *deltas[0]->schema());
   auto start = std::make_shared<const LocalCopy>(checkpoint, deltas[0]->schema());
   start->map.differences().require_none(
       {first_name, base_name, "Apply it to the model that it was made from."});
@@ -67,8 +69,8 @@ Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& 
 void write_file(const Checkpoint& base, ChainSource& source, const Schema& schema,
                 const fs::path& out, CallContext& context) {
   require_replaceable(out);
-  FileSplit split =
-      base.members().size() == 1 ? split_like(base) : split_by_size(schema, UINT64_MAX);
+  FileSplit split = base.members().size() == 1 ? split_like(base)
+                                               : split_by_size(schema, UINT64_MAX, style_of(base));
   split.files[0].first = out.filename();
   split.index.reset();
   make_folders(folder_of(out));
@@ -86,14 +88,14 @@ void write_folder(const Checkpoint& base, ChainSource& source, const Schema& sch
       listing.is_single_file || is_in_place ? SideFiles() : read_side_files(listing.folder);
   make_folders(out);
   DraftCheckpoint draft(std::move(split), source, schema, out, context);
-  for (const auto& [name, content] : side_files) replace_file(out / name, content, out);
+  for (const auto& [name, content] : side_files) write_side_file(out, name, content, out);
   draft.install(out);
 }
 
 }  // namespace
 
-DeltaSummary diff_files(const fs::path& old_path, const fs::path& new_path, const fs::path& out,
-                        const DiffOptions& options) {
+FileDelta diff_files(const fs::path& old_path, const fs::path& new_path, const fs::path& out,
+                     const DiffOptions& options) {
   Checkpoint old_weights(old_path);
   Checkpoint new_weights(new_path);
   require_replaceable(out);
@@ -103,13 +105,17 @@ DeltaSummary diff_files(const fs::path& old_path, const fs::path& new_path, cons
   sweep_drafts(folder_of(out));
   DraftFile draft(folder_of(out));
   std::uint64_t written = 0;
-  const DeltaSummary summary = write_delta(old_weights, new_weights, options, [&](Bytes bytes) {
+  const Schema schema = Schema::of(old_weights.shards());
+  CallContext context(options.threads, Deadline(options.call));
+  FittedSource fitted(new_weights, {schema, old_weights, Additions::kLeftOutIfIdle}, context);
+  fitted.require_true_copies();
+  const DeltaSummary summary = write_delta(old_weights, fitted.source(), options, [&](Bytes bytes) {
     draft.file().write_at(written, bytes);
     written += bytes.size();
   });
   old_weights.advance();
   draft.replace(out);
-  return summary;
+  return {summary, fitted.fit().advice(quote_path(old_path), quote_path(new_path))};
 }
 
 std::shared_ptr<const Payloads> read_delta_file(const fs::path& path) {

@@ -8,8 +8,13 @@
 // diff and apply from files to files. A failure leaves the output as it was.
 namespace sparsesync {
 
-DeltaSummary diff_files(const fs::path& old_path, const fs::path& new_path, const fs::path& out,
-                        const DiffOptions& options);
+struct FileDelta : DeltaSummary {
+  std::vector<std::string> advice;
+};
+
+// The new checkpoint may be the old one as save_pretrained writes it.
+FileDelta diff_files(const fs::path& old_path, const fs::path& new_path, const fs::path& out,
+                     const DiffOptions& options);
 
 std::shared_ptr<const Payloads> read_delta_file(const fs::path& path);
 

@@ -56,7 +56,24 @@ void leave_out_optimizer(std::vector<std::string>& files) {
   if (!std::all_of(files.begin(), files.end(), is_state)) std::erase_if(files, is_state);
 }
 
+// Without a config, a folder is no library's, and its files count together unless a name says that
+// it is another copy of the model or has another job.
+void keep_what_loader_reads(Listing& listing) {
+  for (const std::string_view main : {kSingleFileName, kDiffusersFileName, kAdapterFileName}) {
+    if (!has(listing.files, main)) continue;
+    const bool has_config = is_present(
+        listing.folder / (main == kAdapterFileName ? "adapter_config.json" : "config.json"));
+    const std::string_view variant = main.substr(0, main.find('.') + 1);
+    std::erase_if(listing.files, [&](const std::string& name) {
+      return name != main && (has_config || name.starts_with(variant) ||
+                              name.starts_with("consolidated") || name == kAdapterFileName);
+    });
+    return;
+  }
+}
+
 [[noreturn]] void fail_no_weights(const fs::path& folder) {
+  refuse_pipeline(folder);
   for (const std::string& name : list_folder(folder)) {
     if (name.starts_with("pytorch_model") && name.ends_with(".bin")) {
       fail<UnsupportedError>(
@@ -79,7 +96,9 @@ Listing list_checkpoint_folder(const fs::path& folder) {
   for (std::string& name : list_weights_files(folder)) {
     (name.ends_with(kIndexSuffix) ? indexes : listing.files).push_back(std::move(name));
   }
-  if (has(indexes, kIndexFileName)) indexes = {std::string(kIndexFileName)};
+  for (const std::string_view main : {kSingleFileName, kDiffusersFileName}) {
+    if (has(indexes, index_file_name(main))) indexes = {index_file_name(main)};
+  }
   if (indexes.size() > 1) {
     fail<UnsupportedError>("{} has several indexes: {}. Pass the path of one.", quote_path(folder),
                            quote_some(indexes));
@@ -87,6 +106,7 @@ Listing list_checkpoint_folder(const fs::path& folder) {
   if (indexes.empty()) {
     if (listing.files.empty()) fail_no_weights(folder);
     leave_out_optimizer(listing.files);
+    keep_what_loader_reads(listing);
     require_whole_series(listing);
     return listing;
   }
@@ -102,7 +122,15 @@ Listing list_checkpoint_folder(const fs::path& folder) {
 }  // namespace
 
 Listing list_checkpoint(const fs::path& path) {
-  if (is_folder(path)) return list_checkpoint_folder(path);
+  if (is_folder(path)) {
+    Listing listing = list_checkpoint_folder(path);
+    for (std::string& name : list_weights_files(path)) {
+      const bool is_other = name.ends_with(kFileSuffix) && !name.starts_with("optimizer") &&
+                            !has(listing.files, name);
+      if (is_other) listing.others.push_back(std::move(name));
+    }
+    return listing;
+  }
   if (!is_present(path)) fail_io("open", path, ENOENT);
   Listing listing{path.parent_path(), true, {path.filename()}};
   if (path.native().ends_with(kIndexSuffix)) {
@@ -147,8 +175,21 @@ std::vector<std::string> list_weights_files(const fs::path& folder) {
   return names;
 }
 
-std::string shard_file_name(std::size_t number, std::size_t count) {
-  return fmt::format("model-{:05}-of-{:05}{}", number, count, kFileSuffix);
+std::string shard_file_name(std::string_view single, std::size_t number, std::size_t count) {
+  return fmt::format("{}-{:05}-of-{:05}{}", single.substr(0, single.find('.')), number, count,
+                     kFileSuffix);
+}
+
+std::string index_file_name(std::string_view single) {
+  return fmt::format("{}{}", single.substr(0, single.find('.')), kIndexSuffix);
+}
+
+void refuse_pipeline(const fs::path& folder) {
+  if (!is_present(folder / "model_index.json")) return;
+  fail<UnsupportedError>(
+      "{} is a diffusers pipeline, which has a model in each subfolder. Name the one that you "
+      "train, such as unet or transformer.",
+      quote_path(folder));
 }
 
 bool holds_stream(const fs::path& folder) {

@@ -14,6 +14,8 @@ inline constexpr std::string_view kSingleFileName = "model.safetensors";
 inline constexpr std::string_view kAdapterFileName = "adapter_model.safetensors";
 inline constexpr std::string_view kIndexFileName = "model.safetensors.index.json";
 
+inline constexpr std::string_view kDiffusersFileName = "diffusion_pytorch_model.safetensors";
+
 using WeightMap = std::map<std::string, std::string>;  // From tensor to file.
 
 struct Listing {
@@ -22,6 +24,8 @@ struct Listing {
   std::vector<std::string> files;
   std::optional<std::string> index;
   WeightMap weight_map;
+  std::vector<std::string>
+      others;  // Safetensors files of the folder that its loader would not read.
 };
 
 Listing list_checkpoint(const fs::path& path);
@@ -33,7 +37,13 @@ Buffer make_index(const WeightMap& weight_map, std::uint64_t total_bytes);
 // A safetensors file or an index, and not hidden.
 [[nodiscard]] bool is_weights_name(std::string_view name);
 std::vector<std::string> list_weights_files(const fs::path& folder);
-std::string shard_file_name(std::size_t number, std::size_t count);
+// Both are for weights that would otherwise be in the one file `single`.
+std::string shard_file_name(std::string_view single, std::size_t number, std::size_t count);
+std::string index_file_name(std::string_view single);
+
+// Throws UnsupportedError if the folder is a diffusers pipeline, whose subfolders are several
+// models.
+void refuse_pipeline(const fs::path& folder);
 
 // So that a user who gave a store in place of a checkpoint can be told so.
 [[nodiscard]] bool holds_stream(const fs::path& folder);

@@ -56,11 +56,24 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, std::string
   return tensor;
 }
 
+HeaderMetadata parse_metadata(const Json& entries) {
+  HeaderMetadata metadata;
+  if (!entries.is_object()) return metadata;
+  for (const auto& entry : entries.items()) {
+    const bool is_usual = entry.key() == "format" && entry.value() == "pt";
+    if (entry.value().is_string() && !is_usual) metadata.emplace(entry.key(), entry.value());
+  }
+  return metadata;
+}
+
 FileLayout parse_layout(Buffer header, std::uint64_t file_bytes, std::string_view what) {
   FileLayout layout{std::move(header), {}, file_bytes};
   const Json entries = parse_json_object(text_of(layout.header).substr(kLengthBytes), what);
   for (const auto& entry : entries.items()) {
-    if (entry.key() == "__metadata__") continue;
+    if (entry.key() == "__metadata__") {
+      layout.metadata = parse_metadata(entry.value());
+      continue;
+    }
     layout.tensors.push_back(parse_entry(entry.key(), entry.value(), what));
     layout.tensors.back().offset += layout.header.size();
   }
@@ -101,19 +114,19 @@ FileLayout read_layout(const File& file) {
     fail_damaged(what, fmt::format("its header claims {} bytes, but it is cut short", length));
   }
   if (length > limits::kHeaderBytes) {
-    fail<UnsupportedError>(
-        "the header of {} has {} bytes, above the limit of {}. FileSplit the file.", what, length,
-        limits::kHeaderBytes);
+    fail<UnsupportedError>("the header of {} has {} bytes, above the limit of {}. Split the file.",
+                           what, length, limits::kHeaderBytes);
   }
   return parse_layout(file.read(0, kLengthBytes + length), file_bytes, what);
 }
 
-FileLayout make_layout(std::vector<TensorSpec> tensors) {
+FileLayout make_layout(std::vector<TensorSpec> tensors, const HeaderMetadata& metadata) {
   std::stable_sort(tensors.begin(), tensors.end(), [](const TensorSpec& a, const TensorSpec& b) {
     return cell_bytes(a.dtype) > cell_bytes(b.dtype);
   });
   // Older releases of transformers refuse a file without this.
   Json entries = {{"__metadata__", {{"format", "pt"}}}};
+  entries["__metadata__"].update(Json(metadata));
   FileLayout layout;
   for (TensorSpec& spec : tensors) {
     const std::uint64_t first = layout.file_bytes;

@@ -60,6 +60,7 @@ NameParts split_name(std::string_view name) {
 }  // namespace
 
 std::vector<std::string> list_saved_checkpoints(const fs::path& folder) {
+  if (!holds_weights(folder)) refuse_pipeline(folder);
   std::vector<std::string> names;
   for (const std::string& name : list_folder(folder)) {
     if (is_temporary_name(name) || is_link_to_sibling(folder, name)) continue;

@@ -40,7 +40,7 @@ void CheckpointWatcher::look_at(const std::string& name, Seconds now) {
   const bool is_file = !is_folder(path);
   std::vector<std::string> names = is_file ? std::vector{name} : list_weights_files(path);
   if (!is_file) {
-    for (std::string& side : list_side_files(path)) names.push_back(std::move(side));
+    for (const std::string& side : list_side_files(path)) names.push_back(side_file_path(side));
   }
   Sighting seen;
   for (const std::string& member : names) {

@@ -12,8 +12,9 @@ class DigestedWeights {
   DigestedWeights(std::shared_ptr<Source> source, ModelDigests model,
                   Coverage coverage = Coverage::kWhole)
       : source_(std::move(source)),
-        model_(std::move(model)),
-        map_(*source_, model_.schema, coverage) {}
+        schema_(std::make_shared<const Schema>(std::move(model.schema))),
+        digests_(std::move(model.digests)),
+        map_(*source_, *schema_, coverage) {}
   // The snapshot holds the weights.
   DigestedWeights(const std::shared_ptr<Snapshot>& snapshot, ModelDigests model,
                   Coverage coverage = Coverage::kWhole)
@@ -24,14 +25,16 @@ class DigestedWeights {
 
   [[nodiscard]] Source& source() const { return *source_; }
   [[nodiscard]] const TensorMap& map() const { return map_; }
-  [[nodiscard]] const Schema& schema() const { return model_.schema; }
-  [[nodiscard]] const TensorDigests& digests() const { return model_.digests; }
-  [[nodiscard]] Hash128 digest() const { return model_.digest(); }
-  void set_digests(TensorDigests digests) { model_.digests = std::move(digests); }
+  [[nodiscard]] const Schema& schema() const { return *schema_; }
+  [[nodiscard]] const std::shared_ptr<const Schema>& shared_schema() const { return schema_; }
+  [[nodiscard]] const TensorDigests& digests() const { return digests_; }
+  [[nodiscard]] Hash128 digest() const { return model_digest(*schema_, digests_); }
+  void set_digests(TensorDigests digests) { digests_ = std::move(digests); }
 
  private:
   std::shared_ptr<Source> source_;
-  ModelDigests model_;
+  std::shared_ptr<const Schema> schema_;
+  TensorDigests digests_;
   TensorMap map_;
 };
 

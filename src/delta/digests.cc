@@ -3,22 +3,17 @@
 namespace sparsesync {
 namespace {
 
-// Rounding the scale of a quantized weight would change every value that it scales.
-bool is_scale(std::string_view name) {
-  const std::string_view last = name.substr(name.rfind('.') + 1);
-  return last.ends_with("_scale_inv") || last.ends_with("_global_scale") ||
-         last.starts_with("weight_scale") || last == "input_scale";
-}
-
-DType cast_dtype(const ShardInfo& shard, const DTypeChoice& choice) {
+DType cast_dtype(const ShardInfo& shard, const std::vector<ShardInfo>& others,
+                 const DTypeChoice& choice) {
   if (choice.preferred != nullptr) {
     const std::optional<std::size_t> tensor = choice.preferred->find(checkpoint_name(shard.name));
     if (tensor && can_cast(shard.dtype, (*choice.preferred)[*tensor].dtype, choice.casting)) {
       return (*choice.preferred)[*tensor].dtype;
     }
   }
-  const bool is_cast = choice.dtype && !is_scale(shard.name) &&
-                       can_cast(shard.dtype, *choice.dtype, Casting::kFromAnyFloat);
+  const bool is_cast = choice.dtype && shard.dtype != choice.dtype &&
+                       can_cast(shard.dtype, *choice.dtype, Casting::kFromAnyFloat) &&
+                       !choice.is_exact(shard, others);
   return is_cast ? *choice.dtype : shard.dtype;
 }
 
@@ -36,9 +31,10 @@ void read_batch(const Source& source, const Schema& schema, std::vector<Part> pa
 
 }  // namespace
 
-Schema cast_schema(std::vector<ShardInfo> shards, const DTypeChoice& choice) {
-  for (ShardInfo& shard : shards) shard.dtype = cast_dtype(shard, choice);
-  return Schema::of(shards);
+Schema cast_schema(const std::vector<ShardInfo>& shards, const DTypeChoice& choice) {
+  std::vector<ShardInfo> cast = shards;
+  for (ShardInfo& shard : cast) shard.dtype = cast_dtype(shard, shards, choice);
+  return Schema::of(cast);
 }
 
 std::vector<PartSum> sum_weights(Source& source, const ExpectedSchema& expected, Sink* sink,
@@ -60,9 +56,11 @@ ModelDigests digest_weights(Source& source, CallContext& context, const DTypeCho
     const std::vector<Part> parts =
         require_match(source.shards(), {&batch, Casting::kFromAnyFloat});
     read_batch(source, batch, parts, sink, context, sums);
-    for (const Part& part : parts) shards.push_back(source.shards()[part.shard]);
+    for (const Part& part : parts) {
+      shards.emplace_back(source.shards()[part.shard]).dtype = batch[part.tensor].dtype;
+    }
   } while (source.advance());
-  Schema schema = cast_schema(shards, choice);
+  Schema schema = Schema::of(shards);
   for (std::size_t i = 0; i < sums.size(); ++i) {
     sums[i].tensor = schema.find(checkpoint_name(shards[i].name)).value();
   }

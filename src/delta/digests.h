@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -21,9 +22,11 @@ struct DTypeChoice {
   const Schema* preferred = nullptr;
   Casting casting = Casting::kNone;
   std::optional<DType> dtype;
+  // Whether a tensor, which comes among some others, must not take `dtype`.
+  std::function<bool(const ShardInfo&, const std::vector<ShardInfo>&)> is_exact;
 };
 
-Schema cast_schema(std::vector<ShardInfo> shards, const DTypeChoice& choice);
+Schema cast_schema(const std::vector<ShardInfo>& shards, const DTypeChoice& choice);
 
 // Both read the source once, and copy it to the sink if there is one.
 std::vector<PartSum> sum_weights(Source& source, const ExpectedSchema& expected, Sink* sink,

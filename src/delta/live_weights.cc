@@ -66,7 +66,8 @@ std::vector<std::size_t> followed_tensors(const Schema& schema,
 
 LiveWeights::LiveWeights(Target& target, std::shared_ptr<const Schema> schema,
                          const LiveOptions& options)
-    : target_(target),
+    : owner_(options.owner),
+      target_(target),
       schema_(std::move(schema)),
       followed_(followed_tensors(*schema_, options.only, target)),
       shards_(target.shards()),
@@ -74,7 +75,15 @@ LiveWeights::LiveWeights(Target& target, std::shared_ptr<const Schema> schema,
       patch_budget_bytes_(
           options.patch_bytes.value_or(std::max(kSmallestBudgetBytes, bytes_in(shards_) / 10))),
       has_partial_digests_(options.has_partial_digests) {
-  map_.differences().require_none(options.wording);
+  Differences differences = map_.differences();
+  const auto is_left_out = [&](const std::string& name) { return options.left_out.contains(name); };
+  std::erase_if(differences.missing, is_left_out);
+  std::erase_if(differences.unknown, is_left_out);
+  differences.require_none(options.wording);
+  if (!options.left_out.empty()) {
+    std::erase_if(followed_,
+                  [&](std::size_t tensor) { return is_left_out((*schema_)[tensor].name); });
+  }
   if (has_partial_digests_) followed_ = map_.held();
   for (const std::size_t tensor : map_.held()) {
     for (const std::size_t shard : map_.shards(tensor)) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,9 @@ struct LiveOptions {
   Coverage coverage = Coverage::kWhole;
   // No other rank completes its parts of tensors, so digests cover just those parts.
   bool has_partial_digests = false;
+  // Tensors that only one side has, and that are passed over.
+  std::set<std::string> left_out;
+  std::shared_ptr<Target> owner;  // Of the target, if nothing else keeps it alive.
 };
 
 // Has a caller's target choose its names and look its memory up again.
@@ -64,6 +68,7 @@ class LiveWeights {
                                      std::vector<PartSum> sums) const;
 
  private:
+  std::shared_ptr<Target> owner_;
   Target& target_;
   std::shared_ptr<const Schema> schema_;
   std::vector<std::size_t> followed_;

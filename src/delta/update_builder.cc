@@ -213,6 +213,28 @@ Position UpdateBuilder::position_after(ManifestPtr version) const {
           live_->has_partial_digests() ? reached_digests_ : TensorDigests()};
 }
 
+void UpdateBuilder::visit_results(const std::set<std::size_t>& tensors,
+                                  const std::function<void(std::size_t, Bytes)>& visit,
+                                  CallContext& context) const {
+  if (!open_.empty()) return;
+  for (const PendingWrite::Replay& replay : replays_) {
+    std::vector<Part> parts;
+    for (const PartSum& part : replay.results) {
+      if (tensors.contains(part.tensor)) parts.push_back({part.tensor, part.box});
+    }
+    const auto replay_chunk = [&](const Chunk& chunk) {
+      thread_local Buffer live;
+      thread_local Buffer result;
+      visit(chunk.tensor,
+            replay.chain.replay(chunk, live_->map().read(chunk.tensor, chunk.box, live), result));
+      return 0;
+    };
+    map_chunks(*live_->schema(), parts, context,
+               {"verifying the update", window_cells_of(live_->target())}, replay_chunk,
+               [](const Chunk&, int) {});
+  }
+}
+
 PendingWrite UpdateBuilder::finish() {
   if (!open_.empty()) fail_wrong_result(*live_->schema(), open_);
   return PendingWrite(live_, std::move(patch_), std::move(replays_));

@@ -56,6 +56,10 @@ class UpdateBuilder {
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
   [[nodiscard]] Position position_after(ManifestPtr version) const;
 
+  // Works out again what the passes made of some tensors. Any thread calls visit(tensor, cells).
+  void visit_results(const std::set<std::size_t>& tensors,
+                     const std::function<void(std::size_t, Bytes)>& visit,
+                     CallContext& context) const;
   // Throws CorruptError if a tensor has not reached its digest.
   PendingWrite finish();
 

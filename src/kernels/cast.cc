@@ -135,13 +135,17 @@ std::uint32_t f32_bits(DType from, const std::uint8_t* cells, std::size_t index)
 
 }  // namespace
 
+void widen_cells(DType from, const std::uint8_t* cells, std::size_t count, std::uint8_t* out) {
+  for (std::size_t i = 0; i < count; ++i) store(out, i, f32_bits(from, cells, i));
+}
+
 void cast_cells(DType from, const std::uint8_t* cells, std::size_t count, DType to,
                 std::uint8_t* out) {
   if (from == DType::kF32) return HWY_DYNAMIC_DISPATCH(narrow_f32)(cells, count, to, out);
   std::array<std::uint8_t, 4096> wide;
   for (std::size_t first = 0; first < count; first += wide.size() / 4) {
     const std::size_t strip = std::min(wide.size() / 4, count - first);
-    for (std::size_t i = 0; i < strip; ++i) store(wide.data(), i, f32_bits(from, cells, first + i));
+    widen_cells(from, cells + first * (from == DType::kF64 ? 8 : 2), strip, wide.data());
     HWY_DYNAMIC_DISPATCH(narrow_f32)(wide.data(), strip, to, out + 2 * first);
   }
 }

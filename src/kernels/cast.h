@@ -13,4 +13,7 @@ namespace sparsesync::kernels {
 void cast_cells(DType from, const std::uint8_t* cells, std::size_t count, DType to,
                 std::uint8_t* out);
 
+// Its first half, to F32, which is exact from BF16 and F16.
+void widen_cells(DType from, const std::uint8_t* cells, std::size_t count, std::uint8_t* out);
+
 }  // namespace sparsesync::kernels

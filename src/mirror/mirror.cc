@@ -80,9 +80,25 @@ std::vector<std::string> Mirror::foreign_weights() const {
 }
 
 std::optional<Buffer> Mirror::read_side_file(const std::string& name) const {
-  const std::optional<File> file = File::open_if_present(folder_ / name);
+  const std::optional<File> file = File::open_if_present(folder_ / side_file_path(name));
   if (!file || file->size() > limits::kSideFileBytes) return std::nullopt;
   return file->read_all(limits::kSideFileBytes);
+}
+
+MirrorFiles Mirror::unpack(SideFiles stored) const {
+  MirrorFiles files{{}, take_style_file(stored)};
+  for (const auto& [name, content] : stored) {
+    if (!name.starts_with(kDefaultPrefix)) files.side_files.emplace(name, content);
+  }
+  for (auto& [stored_name, content] : stored) {
+    const std::string name =
+        stored_name.substr(stored_name.starts_with(kDefaultPrefix) ? kDefaultPrefix.size() : 0);
+    const bool has_room =
+        state_.owned.contains(name) || !is_present(folder_ / side_file_path(name));
+    if (name != stored_name && is_side_file_name(name) && has_room)
+      files.side_files.emplace(name, std::move(content));
+  }
+  return files;
 }
 
 bool Mirror::holds(const SideFiles& files) const {
@@ -92,11 +108,12 @@ bool Mirror::holds(const SideFiles& files) const {
 
 void Mirror::require_room_for(const SideFiles& files) const {
   for (const auto& [name, content] : files) {
-    if (state_.owned.contains(name) || !is_present(folder_ / name) || holds(name, content))
+    if (state_.owned.contains(name) || !is_present(folder_ / side_file_path(name)) ||
+        holds(name, content))
       continue;
     fail<ConflictError>(
         "{} differs from the stream's, and sparsesync did not write it. Move it away.",
-        quote_path(folder_ / name));
+        quote_path(folder_ / side_file_path(name)));
   }
 }
 
@@ -163,11 +180,12 @@ void Mirror::patch(PendingWrite& write, int threads) {
   sync_folder(private_folder_);
 }
 
-void Mirror::rebuild(ChainSource& source, const Schema& schema, const SideFiles& files,
+void Mirror::rebuild(ChainSource& source, const Schema& schema, const MirrorFiles& files,
                      CallContext& context) {
   // PEFT and vLLM look for an adapter in one file of that name.
-  const bool is_adapter = files.contains("adapter_config.json") && !files.contains("config.json");
-  FileSplit split = split_by_size(schema, is_adapter ? UINT64_MAX : kFileBytes);
+  const bool is_adapter =
+      files.side_files.contains("adapter_config.json") && !files.side_files.contains("config.json");
+  FileSplit split = split_by_size(schema, is_adapter ? UINT64_MAX : kFileBytes, files.style);
   if (is_adapter) split.files[0].first = kAdapterFileName;
   DraftCheckpoint draft(std::move(split), source, schema, private_folder_, context);
   const std::vector<std::string> names = draft.split().names();
@@ -189,7 +207,7 @@ void Mirror::finish(const SideFiles& files, const Claim& claim) {
   if (!holds(files) || std::any_of(state.owned.begin(), state.owned.end(), is_unwanted)) {
     save(state);
     for (const auto& [name, content] : files) {
-      if (!holds(name, content)) replace_file(folder_ / name, content, private_folder_);
+      if (!holds(name, content)) write_side_file(folder_, name, content, private_folder_);
     }
     remove_owned(is_unwanted);
     state = state_;
@@ -211,7 +229,8 @@ void Mirror::save(MirrorState state) {
 
 void Mirror::remove_owned(const std::function<bool(const std::string&)>& is_unwanted) {
   for (const std::string& name : state_.owned) {
-    if (is_unwanted(name)) remove_file(folder_ / name);
+    if (is_unwanted(name))
+      remove_file(folder_ / (is_weights_name(name) ? fs::path(name) : side_file_path(name)));
   }
   sync_folder(folder_);
   std::erase_if(state_.owned, is_unwanted);

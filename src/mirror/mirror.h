@@ -5,6 +5,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/file_style.h"
 #include "checkpoint/side_files.h"
 #include "delta/chain_source.h"
 #include "delta/pending_write.h"
@@ -23,6 +24,12 @@ struct Claim {
 struct MirrorState {
   std::optional<Claim> claim;   // Absent from before the first write until after the last.
   std::set<std::string> owned;  // The only files that may be replaced or removed.
+};
+
+// What a mirror is to have beside its tensors.
+struct MirrorFiles {
+  SideFiles side_files;
+  FileStyle style;
 };
 
 MirrorState parse_mirror_state(Bytes text, std::string_view what);
@@ -45,6 +52,8 @@ class Mirror {
   // Files that look like weights, and are not ours.
   [[nodiscard]] std::vector<std::string> foreign_weights() const;
   [[nodiscard]] std::optional<Buffer> read_side_file(const std::string& name) const;
+  // What a stream's side files come to in this folder.
+  [[nodiscard]] MirrorFiles unpack(SideFiles stored) const;
   [[nodiscard]] bool holds(const SideFiles& files) const;
   // Throws ConflictError if writing these would replace another's file.
   void require_room_for(const SideFiles& files) const;
@@ -60,7 +69,7 @@ class Mirror {
 
   // Both leave the mirror without a claim.
   void patch(PendingWrite& write, int threads);
-  void rebuild(ChainSource& source, const Schema& schema, const SideFiles& files,
+  void rebuild(ChainSource& source, const Schema& schema, const MirrorFiles& files,
                CallContext& context);
   // Writes the side files, and then the claim.
   void finish(const SideFiles& files, const Claim& claim);

@@ -156,7 +156,7 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
 }
 
 bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
-  const SideFiles files = side_files(manifest, context.deadline);
+  const SideFiles files = files_of(manifest, context.deadline).side_files;
   try {
     Checkpoint weights(folder_);
     return mirror_->holds(files) &&
@@ -170,20 +170,21 @@ bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
 
 void MirrorSync::update(const ManifestPtr& target, bool is_retry, CallContext& context) {
   mirror_->recover();
-  const SideFiles files = side_files(*target, context.deadline);
+  const MirrorFiles files = files_of(*target, context.deadline);
   if (!mirror_->foreign_weights().empty()) adopt(context);
-  mirror_->require_room_for(files);
-  if (!patch(target, is_retry, context)) {
+  mirror_->require_room_for(files.side_files);
+  if (!patch(target, files.style, is_retry, context)) {
     Chain chain = client_.fetch_all(target, context);
     const std::shared_ptr<const Schema> schema = chain.schema;
     ChainSource source(std::move(chain));
     mirror_->rebuild(source, *schema, files, context);
   }
-  mirror_->finish(files, claim_of(*target));
+  mirror_->finish(files.side_files, claim_of(*target));
 }
 
 // False if the folder does not hold the version's names and shapes.
-bool MirrorSync::patch(const ManifestPtr& target, bool is_retry, CallContext& context) {
+bool MirrorSync::patch(const ManifestPtr& target, const FileStyle& style, bool is_retry,
+                       CallContext& context) {
   const std::unique_ptr<Checkpoint> weights = mirror_->open_for_patching();
   if (!weights) {
     mirror_->drop_claim();
@@ -191,6 +192,13 @@ bool MirrorSync::patch(const ManifestPtr& target, bool is_retry, CallContext& co
   }
   const std::shared_ptr<const Schema> schema = client_.reader().schema(*target, context.deadline);
   if (TensorMap(*weights, *schema).differences().any()) return false;
+  // Only a full version can bring another style.
+  const std::optional<Claim>& claim = mirror_->state().claim;
+  const bool passes_full_version =
+      claim && (claim->stream != target->stream || claim->version < target->root);
+  if (passes_full_version && target->kind != VersionKind::kBase && style != FileStyle() &&
+      style != style_of(*weights))
+    return false;
   StreamTiles tiles(client_, target, {is_retry});
   UpdateBuilder builder(std::make_shared<LiveWeights>(
                             *weights, schema, LiveOptions{.patch_bytes = options_.patch_bytes}),
@@ -235,7 +243,7 @@ void MirrorSync::adopt(CallContext& context) {
     ManifestPtr manifest;
     catch_damage([&] { manifest = reader.manifest(version, context.deadline); });
     if (manifest && manifest->digest == digest && reader.is_retained(*manifest, context.deadline)) {
-      return mirror_->adopt(side_files(*manifest, context.deadline));
+      return mirror_->adopt(files_of(*manifest, context.deadline).side_files);
     }
   }
   fail<ConflictError>(
@@ -244,9 +252,9 @@ void MirrorSync::adopt(CallContext& context) {
       quote_path(folder_), quote_some(mirror_->foreign_weights()));
 }
 
-SideFiles MirrorSync::side_files(const Manifest& manifest, const Deadline& deadline) {
-  return client_.reader().side_files(
-      manifest, [&](const std::string& name) { return mirror_->read_side_file(name); }, deadline);
+MirrorFiles MirrorSync::files_of(const Manifest& manifest, const Deadline& deadline) {
+  return mirror_->unpack(client_.reader().side_files(
+      manifest, [&](const std::string& name) { return mirror_->read_side_file(name); }, deadline));
 }
 
 }  // namespace sparsesync

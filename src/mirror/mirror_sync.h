@@ -66,10 +66,11 @@ class MirrorSync {
                        CallContext& context);
   bool verify(const Manifest& manifest, CallContext& context);
   void update(const ManifestPtr& target, bool is_retry, CallContext& context);
-  bool patch(const ManifestPtr& target, bool is_retry, CallContext& context);
+  bool patch(const ManifestPtr& target, const FileStyle& style, bool is_retry,
+             CallContext& context);
   void adopt(CallContext& context);
   std::optional<Position> claimed(const Manifest& target, const Deadline& deadline);
-  SideFiles side_files(const Manifest& manifest, const Deadline& deadline);
+  MirrorFiles files_of(const Manifest& manifest, const Deadline& deadline);
 
   fs::path folder_;
   MirrorSyncOptions options_;

@@ -79,6 +79,15 @@ std::shared_ptr<const Schema> Committer::schema(const Manifest& manifest,
   return with_retries(deadline, [&](bool) { return reader_.schema(manifest, deadline); });
 }
 
+SideFiles Committer::side_files(const Manifest& manifest, const Deadline& deadline) {
+  SideFiles files;
+  catch_damage([&] {
+    files = with_retries(deadline,
+                         [&](bool) { return reader_.side_files(manifest, nullptr, deadline); });
+  });
+  return files;
+}
+
 void Committer::start_upload(bool is_delta, const Deadline& deadline, GroupCall& call) {
   const std::uint64_t id =
       call.ranks.broadcast(writer_ ? writer_->start_attempt(is_delta, deadline.runtime()).id : 0);

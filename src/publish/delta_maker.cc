@@ -1,17 +1,15 @@
 #include "publish/delta_maker.h"
 
+#include "backend/shard_views.h"
 #include "base/fail.h"
 #include "delta/split.h"
-#include "publish/tracked_sources.h"
+#include "model/casts.h"
+#include "publish/fitter.h"
+#include "publish/rewound_source.h"
 #include "publish/tracker_access.h"
 #include "ranks/totals.h"
 
 namespace sparsesync {
-
-Casting casting_for(const PublisherOptions& options) {
-  if (options.dtype) return Casting::kFromAnyFloat;
-  return options.base ? Casting::kFromF32 : Casting::kNone;
-}
 
 DeltaMaker::DeltaMaker(const PublisherOptions& options)
     : options_(options),
@@ -32,28 +30,21 @@ void DeltaMaker::release_tracker() {
   if (log_ != nullptr) std::exchange(log_, nullptr)->has_publisher = false;
 }
 
-void DeltaMaker::learn_base(const Source& base) {
-  base_schema_ = Schema::of(base.shards());
-  cuts_ = choose_cuts(options_.split, *base_schema_);
-  if (!honours_dtype(*base_schema_)) {
-    fail<MismatchError>(
-        "dtype asks for {0}, but a base sets the dtypes, and this one has no {0} tensor. Leave out "
-        "the base, or save it as {0}.",
-        dtype_name(options_.dtype.value()));
-  }
+void DeltaMaker::learn_base(Schema schema) {
+  cuts_ = choose_cuts(options_.split, schema);
+  base_schema_ = std::move(schema);
 }
 
 void DeltaMaker::read_base(Source& base, GroupCall& call) {
   assign(base, call);
+  ExpectedSchema expected = expect(&base_schema_.value());
   if (!assignment_) {
     snapshot_ = make_snapshot();
-    baseline_ = std::make_shared<DigestedWeights>(snapshot_,
-                                                  digest_weights(base, call, {}, snapshot_.get()));
+    baseline_ = std::make_shared<DigestedWeights>(
+        snapshot_, digest_together(base, expected, snapshot_.get(), call));
     return;
   }
   // The trainer's shards will not be these, and the first publish reads the base again.
-  ExpectedSchema expected = expect(&base_schema_.value());
-  expected.casting = Casting::kNone;
   expected.wording = {"this rank's base", "the others'", "Give every rank the same base."};
   require_whole_model(expected);
   view_in_place(base, expected, {*base_schema_});
@@ -67,8 +58,10 @@ std::shared_ptr<Snapshot> DeltaMaker::make_snapshot() const {
 
 void DeltaMaker::view_in_place(const Source& weights, const ExpectedSchema& expected,
                                ModelDigests model) {
-  baseline_ = std::make_shared<DigestedWeights>(std::make_shared<CastSource>(weights, expected),
-                                                std::move(model), coverage_);
+  baseline_ = std::make_shared<DigestedWeights>(
+      std::make_shared<CastSource>(weights, *expected.schema,
+                                   require_match(weights.shards(), expected)),
+      std::move(model), coverage_);
 }
 
 // A rank by itself cannot tell whether a tensor is missing.
@@ -95,42 +88,33 @@ void DeltaMaker::assign(const Source& weights, GroupCall& call) {
 }
 
 ExpectedSchema DeltaMaker::expect(const Schema* schema) const {
-  const char* remedy =
-      base_schema_
-          ? "The base set the stream's tensors: if it was the wrong one, remove the stream and "
-            "start again. To change them, publish a full version."
-          : "To cast floats, give the publisher a dtype or a base. To change the stream, publish a "
-            "full version.";
   return {schema,
           casting_for(options_),
-          {"the stream", "the weights", remedy},
+          {"the stream", "the weights",
+           "If only the names differ, give the tensors those of the stream, as "
+           "sparsesync.torch.renamed() "
+           "does for a Hugging Face model. To change the stream's tensors, publish a full version.",
+           "To cast floats, give the publisher a dtype. To quantize them as the stream has them, "
+           "give it quantize."},
           coverage_,
           assignment_ ? &assignment_->is_replica : nullptr};
 }
 
-bool DeltaMaker::honours_dtype(const Schema& schema) const {
-  if (!options_.dtype) return true;
-  bool has_castable = false;
-  for (const TensorSpec& tensor : schema.tensors()) {
-    if (tensor.dtype == options_.dtype) return true;
-    has_castable = has_castable || can_cast(tensor.dtype, *options_.dtype, Casting::kFromAnyFloat);
-  }
-  return !has_castable;
-}
-
 bool DeltaMaker::fits(const Source& weights, const Schema& schema) const {
-  if (weights.is_one_pass() || !honours_dtype(schema)) return false;
+  if (weights.is_one_pass() || !honours_dtype(schema, dtype_for(options_))) return false;
   const std::vector<ShardInfo>& shards = assignment_ ? assignment_->tensors : weights.shards();
   return !match_shards(shards, {&schema, casting_for(options_)}).differences.any();
 }
 
-void DeltaMaker::start_from(Source& weights, const Schema* stream, bool is_full, GroupCall& call) {
-  if (stream != nullptr && !is_full && !honours_dtype(*stream)) {
+void DeltaMaker::start_from(Source& weights, const Schema* stream, bool is_full,
+                            const ModelFacts* facts, GroupCall& call) {
+  if (stream != nullptr && !is_full && !honours_dtype(*stream, dtype_for(options_))) {
     fail<MismatchError>("dtype is {}, but the stream has no such tensor. Publish a full version.",
-                        dtype_name(options_.dtype.value()));
+                        dtype_name(dtype_for(options_).value()));
   }
-  const DTypeChoice choice{base_schema_ ? &*base_schema_ : nullptr, casting_for(options_),
-                           options_.dtype};
+  DTypeChoice choice = choose_dtypes(dtype_for(options_), facts);
+  choice.preferred = base_schema_ ? &*base_schema_ : nullptr;
+  choice.casting = casting_for(options_);
   const Schema* schema =
       stream != nullptr && (!is_full || fits(weights, *stream)) ? stream : nullptr;
   Schema own;

@@ -4,12 +4,11 @@
 #include <memory>
 
 #include "base/waiting.h"
+#include "model/model_facts.h"
 #include "publish/pending_version.h"
 #include "sparsesync/publisher.h"
 
 namespace sparsesync {
-
-Casting casting_for(const PublisherOptions& options);
 
 // Reads the trainer's weights, and encodes how they differ from its baseline: the weights as they
 // were at the last read. It has those in a snapshot, or else from the tracker's log. It can take
@@ -31,10 +30,12 @@ class DeltaMaker {
   }
   // Of the baseline. Null without a split.
   [[nodiscard]] const std::shared_ptr<const Cuts>& cuts() const { return cuts_; }
+  // Of the baseline. It outlasts it, and holds none of its memory.
+  [[nodiscard]] std::shared_ptr<const Schema> schema() const { return baseline_->shared_schema(); }
   [[nodiscard]] bool has_snapshot() const { return snapshot_ != nullptr; }
 
-  // Learns the dtypes of a base without reading its weights.
-  void learn_base(const Source& base);
+  // Learns the tensors of version 0 without reading its weights.
+  void learn_base(Schema schema);
   // Makes it the baseline, for version 0.
   void read_base(Source& base, GroupCall& call);
 
@@ -46,7 +47,8 @@ class DeltaMaker {
                                          GroupCall& call);
   // Makes `weights` the baseline with no delta. `stream` is the stream's schema, if it has one,
   // from which the weights of a full version may depart.
-  void start_from(Source& weights, const Schema* stream, bool is_full, GroupCall& call);
+  void start_from(Source& weights, const Schema* stream, bool is_full, const ModelFacts* facts,
+                  GroupCall& call);
 
   // Each gives what has come up since it was last called.
   DeviceUse take_tracker_use();
@@ -70,7 +72,7 @@ class DeltaMaker {
   };
 
   [[nodiscard]] ExpectedSchema expect(const Schema* schema) const;
-  [[nodiscard]] bool honours_dtype(const Schema& schema) const;
+
   [[nodiscard]] bool fits(const Source& weights, const Schema& schema) const;
   void require_whole_model(const ExpectedSchema& expected) const;
   [[nodiscard]] std::shared_ptr<Snapshot> make_snapshot() const;

@@ -3,14 +3,16 @@
 #include <unistd.h>
 
 #include "base/fail.h"
-#include "base/folder.h"
+
 #include "base/waiting.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/side_files.h"
+
 #include "delta/split.h"
 #include "publish/committer.h"
 #include "publish/delta_maker.h"
+#include "publish/fitter.h"
 #include "publish/upload_queue.h"
+#include "publish/version_files.h"
 #include "stream/objects.h"
 #include "stream/retry.h"
 
@@ -33,6 +35,10 @@ PublisherOptions checked(PublisherOptions options) {
     fail<std::invalid_argument>(
         "a tracker takes the place of the snapshot, so there is none to keep on a device");
   }
+  if (options.quantize) quantization_name(*options.quantize);
+  if (!options.quantize && !options.quantize_skip.empty()) {
+    fail<std::invalid_argument>("without quantize there is nothing for its patterns to skip");
+  }
   if (!options.base && !options.upload_base) {
     fail<std::invalid_argument>("without a base there is no upload of it to leave out");
   }
@@ -43,29 +49,48 @@ PublisherOptions checked(PublisherOptions options) {
 std::string describe_opening(const PublisherOptions& options) {
   return fmt::format(
       "open a publisher (base: {}, upload_base: {}, dtype: {}, profile: {}, tracker: {}, split: "
-      "{})",
+      "{}, "
+      "quantize: {} but for [{}])",
       options.base.has_value(), options.upload_base,
       options.dtype ? dtype_name(*options.dtype) : "none",
       options.profile == Profile::kSmallest ? "smallest" : "sliceable", options.tracker != nullptr,
-      describe(options.split));
+      describe(options.split), options.quantize ? quantization_name(*options.quantize) : "none",
+      quote_some(options.quantize_skip));
 }
 
-// It may be the first version's model or the newest's, since a full version can change the shapes.
-void require_base_of_stream(const Source& base, std::shared_ptr<Store> store,
-                            const Deadline& deadline) {
-  StreamReader reader(std::move(store));
-  with_retries(deadline, [&](bool) {
-    const ManifestPtr head = reader.head(deadline);
-    if (!head) return;
-    const Differences from_head = TensorMap(base, *reader.schema(*head, deadline)).differences();
-    if (!from_head.any() ||
-        Schema::of(base.shards()) == *reader.schema(*reader.manifest(0, deadline), deadline))
-      return;
-    from_head.require_none(
-        {"the stream", "the base",
-         "Resume with the stream's own base, or start a new stream in another place."});
-  });
-}
+// Those of a stream's newest version, and a way to those of its first.
+class StoredSchemas {
+ public:
+  StoredSchemas(std::shared_ptr<Store> store, const Deadline& deadline)
+      : reader_(std::move(store)), deadline_(deadline) {
+    with_retries(deadline, [&](bool) {
+      if (const ManifestPtr head = reader_.head(deadline))
+        newest_ = reader_.schema(*head, deadline);
+    });
+  }
+
+  [[nodiscard]] const Schema* newest() const { return newest_.get(); }
+
+  // It may be the first version's model or the newest's, since a full version can change the
+  // shapes.
+  void require_base(const Schema& base) {
+    if (!newest_ || base == *newest_) return;
+    const auto first = with_retries(deadline_, [&](bool) {
+      return reader_.schema(*reader_.manifest(0, deadline_), deadline_);
+    });
+    if (base == *first) return;
+    match_shards(base.whole_shards(), {newest_.get()})
+        .differences.require_none(
+            {"the stream", "the base",
+             "Resume with the stream's own base, or start a new stream in another place.",
+             "Give the dtype and quantize that the stream was started with."});
+  }
+
+ private:
+  StreamReader reader_;
+  const Deadline& deadline_;
+  std::shared_ptr<const Schema> newest_;
+};
 
 }  // namespace
 
@@ -84,8 +109,10 @@ class Publisher::Impl {
     const CallLock lock(mutex_, call.deadline);
     const auto tracker_lock = begin_publish(options, false, call);
     Report report;
-    run_publish(call,
-                [&] { report = commit_now(read_version(weights, options, false, call), call); });
+    FittedWeights fitted;
+    run_publish(call, [&] {
+      report = commit_now(read_version(weights, fitted, options, false, call), call);
+    });
     return report;
   }
 
@@ -94,8 +121,10 @@ class Publisher::Impl {
     const CallLock lock(mutex_, call.deadline);
     const auto tracker_lock = begin_publish(options, true, call);
     std::function<Report()> upload;
-    run_publish(call,
-                [&] { upload = commit_later(read_version(weights, options, true, call), call); });
+    FittedWeights fitted;
+    run_publish(call, [&] {
+      upload = commit_later(read_version(weights, fitted, options, true, call), call);
+    });
     return uploads_.add(std::move(upload));
   }
 
@@ -111,6 +140,8 @@ class Publisher::Impl {
     uploads_.report_failure();
   }
 
+  std::vector<std::string> take_advice() { return advice_.take(); }
+
   [[nodiscard]] bool is_forked_copy() const { return ::getpid() != process_; }
 
  private:
@@ -120,18 +151,24 @@ class Publisher::Impl {
 
   void open(std::shared_ptr<Store> store, GroupCall& call) {
     // A base that cannot be used is refused before another publisher is fenced out.
-    const auto base = options_.base ? std::make_shared<Checkpoint>(*options_.base) : nullptr;
-    if (base) maker_.learn_base(*base);
-    if (base && options_.resume && call.ranks.leads())
-      require_base_of_stream(*base, store, call.deadline);
+    std::optional<StoredSchemas> stored;
+    if (options_.base && options_.resume) stored.emplace(store, call.deadline);
+    const std::shared_ptr<Checkpoint> base =
+        fitter_.emplace(options_, stored ? stored->newest() : nullptr, advice_).base();
+    if (base) maker_.learn_base(*fitter_->base_schema());
+    if (stored) stored->require_base(*fitter_->base_schema());
     call.ranks.barrier();
     committer_.emplace(std::move(store), base, options_, call);
     if (!base || committer_->settled_tip(call)) return;
     PendingVersion version{.kind =
                                options_.upload_base ? VersionKind::kAnchor : VersionKind::kBase};
     if (!base->listing().is_single_file)
-      version.side_files = read_side_files(base->listing().folder);
-    maker_.read_base(*base, call);
+      version.side_files = read_folder_files(base->listing().folder, advice_);
+    const FittedWeights fitted = fitter_->fit_base(call);
+    maker_.read_base(*fitted.source, call);
+    complete_files(version.side_files,
+                   {.weights = *base, .schema = *fitter_->base_schema(), .plan = plan_of(fitted)},
+                   nullptr, advice_);
     commit_now(std::move(version), call);
     if (!maker_.has_snapshot()) maker_.clear();
   }
@@ -161,53 +198,83 @@ class Publisher::Impl {
     }
   }
 
-  // All that needs the trainer's weights to stay still.
-  PendingVersion read_version(Source& weights, const PublishOptions& options, bool is_async,
-                              GroupCall& call) {
+  // All that needs the trainer's weights to stay still. `fitted` must last for as long as they do.
+  PendingVersion read_version(Source& weights, FittedWeights& fitted, const PublishOptions& options,
+                              bool is_async, GroupCall& call) {
     const BusMeter meter;
     require_valid_metadata(options.metadata);
     PendingVersion version{.metadata = options.metadata};
-    if (options.side_files) {
-      if (!is_folder(*options.side_files)) fail_io("list", *options.side_files, ENOENT);
-      version.side_files = read_side_files(*options.side_files);
-    }
+    if (options.side_files) version.side_files = read_folder_files(*options.side_files, advice_);
     // The committer is the upload thread's while it has work.
     const bool is_idle =
         await_uploads(is_async && !options.full ? UploadQueue::kDepth - 1 : 0, call.deadline);
     const ManifestPtr tip = is_idle ? committer_->settled_tip(call) : nullptr;
-    const bool is_full =
-        call.ranks.any(options.full || (is_idle && committer_->owes_full_version()));
+    bool is_full = call.ranks.any(options.full || (is_idle && committer_->owes_full_version()));
+
     const Seconds start = options_.runtime->now();
     // An upload that is under way will make the baseline the tip.
     const bool is_baseline_tip =
         !is_full && maker_.baseline() && (!is_idle || (tip && maker_.return_to(tip->digest)));
-    if (is_baseline_tip) {
-      choose_names(weights, maker_.baseline()->schema());
-    } else if (const auto schema = schema_of(tip, is_full, call.deadline)) {
-      choose_names(weights, *schema);
-    }
-    maker_.assign(weights, call);
-    if (call.ranks.any(!is_baseline_tip || !maker_.baseline())) {
-      start_afresh(weights, is_full, call);
+    const std::shared_ptr<const Schema> schema =
+        is_baseline_tip ? maker_.schema() : schema_of(tip, is_full, call.deadline);
+    if (schema) choose_names(weights, *schema);
+    const Occasion occasion = is_full                    ? Occasion::kFull
+                              : tip && tip->version == 0 ? Occasion::kAfterBase
+                                                         : Occasion::kDelta;
+    fitted = fitter_->fit(weights, schema, occasion, call);
+    if (occasion == Occasion::kAfterBase && options_.base)
+      is_full = call.ranks.any(fitted.needs_full_version());
+    maker_.assign(*fitted.source, call);
+    if (call.ranks.any(is_full || !is_baseline_tip || !maker_.baseline())) {
+      start_afresh(*fitted.source, is_full, facts_of(weights), call);
       if (is_full) version.kind = VersionKind::kAnchor;
     } else if (is_idle) {
       const Deadline of_upload = is_async ? Deadline({}, options_.runtime) : call.deadline;
       version.delta =
-          maker_.make_delta(weights, committer_->start_early_upload(of_upload, call), call);
+          maker_.make_delta(*fitted.source, committer_->start_early_upload(of_upload, call), call);
     } else {
       // The link is busy, and this version's number is unsure.
-      version.delta = maker_.make_delta(weights, nullptr, call);
+      version.delta = maker_.make_delta(*fitted.source, nullptr, call);
     }
     version.encode_time = options_.runtime->now() - start;
     version.device_use = meter.use() += maker_.take_tracker_use();
     version.warning = maker_.take_warning();
+
+    const DigestedWeights& read = *maker_.baseline();
+    fitter_->confirm(fitted, read, call);
+    if (version.delta) suggest_cast(read.schema(), version.delta->changed);
+    const auto read_tips = [&] {
+      return tip ? committer_->side_files(*tip, call.deadline) : SideFiles();
+    };
+    if (call.ranks.leads()) {
+      complete_files(version.side_files,
+                     {weights, read.schema(), schema.get(), is_full, plan_of(fitted), !has_read_},
+                     read_tips, advice_);
+    }
+    has_read_ = true;
     return version;
   }
 
-  void start_afresh(Source& weights, bool is_full, GroupCall& call) {
+  [[nodiscard]] const QuantizationPlan* plan_of(const FittedWeights& weights) const {
+    return weights.is_quantized() ? &fitter_.value().plan().value() : nullptr;
+  }
+
+  void suggest_cast(const Schema& schema, std::uint64_t changed) {
+    if (2 * changed < schema.total_cells()) return;
+    std::uint64_t f32_cells = 0;
+    for (const TensorSpec& tensor : schema.tensors()) {
+      if (tensor.dtype == DType::kF32) f32_cells += volume(tensor.shape);
+    }
+    if (2 * f32_cells <= schema.total_cells()) return;
+    advice_.add(
+        "nearly every FP32 weight changes in a step. If the workers run BF16, start a stream with "
+        "the dtype BF16 (--dtype BF16), whose deltas are far smaller.");
+  }
+
+  void start_afresh(Source& weights, bool is_full, const ModelFacts* facts, GroupCall& call) {
     await_uploads(0, call.deadline);
     const auto schema = schema_of(committer_->settled_tip(call), is_full, call.deadline);
-    maker_.start_from(weights, schema.get(), is_full, call);
+    maker_.start_from(weights, schema.get(), is_full, facts, call);
     if (is_full) committer_->owe_full_version();
   }
 
@@ -264,10 +331,13 @@ class Publisher::Impl {
   const PublisherOptions options_;
   const pid_t process_ = ::getpid();
   CallMutex mutex_;
+  Advice advice_;
+  std::optional<Fitter> fitter_;
   DeltaMaker maker_;
   std::optional<Committer> committer_;
   bool does_upload_read_snapshot_ = false;
   std::uint64_t publishes_ = 0;
+  bool has_read_ = false;  // Any weights but the base.
   bool is_closed_ = false;
   UploadQueue uploads_;  // Last, so that its thread ends before what it uses.
 };
@@ -288,6 +358,10 @@ Report Publisher::publish(Source& weights, const PublishOptions& options) {
 std::shared_ptr<PendingPublish> Publisher::publish_async(Source& weights,
                                                          const PublishOptions& options) {
   return impl_->publish_async(weights, options);
+}
+
+std::vector<std::string> Publisher::take_advice() {
+  return impl_->take_advice();
 }
 
 void Publisher::close(const CallOptions& call) {

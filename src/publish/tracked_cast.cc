@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "base/fail.h"
+#include "model/names.h"
 
 namespace sparsesync {
 namespace {
@@ -14,7 +15,8 @@ class TrackedCast {
         parts_(match_shards(working.shards(), {&schema_}).parts),
         job_{master, working, schema_, log} {
     if (!log.scope()) return;
-    for (const Part& part : log.scope()->parts_of(working.shards())) {
+    for (const Part& part :
+         log.scope()->parts_of(with_names_of(log.scope()->schema, working.shards()))) {
       job_.noted_as.emplace(job_.memory_of(part.shard), part.tensor);
     }
   }

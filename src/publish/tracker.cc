@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/snapshot.h"
 #include "base/fail.h"
+#include "model/names.h"
 #include "publish/tracked_cast.h"
 #include "publish/tracker_access.h"
 
@@ -83,7 +84,8 @@ class Tracker::Impl {
           "a step reads the weights twice, so they cannot come from an iterator.");
     }
     choose_names(weights, log.scope()->schema);
-    return cut_parts(log.scope()->parts_of(weights.shards()), log.scope()->cuts.get());
+    return cut_parts(log.scope()->parts_of(with_names_of(log.scope()->schema, weights.shards())),
+                     log.scope()->cuts.get());
   }
 
   int threads_;

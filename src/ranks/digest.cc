@@ -1,3 +1,4 @@
+#include "model/casts.h"
 #include "ranks/shard_assignment.h"
 #include "ranks/totals.h"
 #include "sparsesync/delta.h"
@@ -6,12 +7,16 @@ namespace sparsesync {
 
 std::string digest(Source& weights, const DigestOptions& options) {
   require_cast_dtype(options.dtype);
-  const DTypeChoice choice{.dtype = options.dtype};
+
   GroupCall call(options.threads, Deadline(options.call), options.group);
-  if (call.ranks.is_alone()) return to_hex(digest_weights(weights, call, choice).digest());
+  const ModelFacts* facts = facts_of(weights);
+  if (call.ranks.is_alone()) {
+    return to_hex(digest_weights(weights, call, choose_dtypes(options.dtype, facts)).digest());
+  }
   ModelDigests model;
   call.run("take a digest", [&] {
-    const Schema schema = cast_schema(assign_shards(weights, nullptr, call)->tensors, choice);
+    const std::vector<ShardInfo> tensors = assign_shards(weights, nullptr, call)->tensors;
+    const Schema schema = cast_schema(tensors, choose_dtypes(options.dtype, facts));
     model = digest_together(weights, {&schema, Casting::kFromAnyFloat, {}, Coverage::kPart},
                             nullptr, call);
   });

@@ -101,6 +101,10 @@ TensorDigests digest_together(const TensorMap& map, std::span<const std::size_t>
                   OnDoubt::kGiveNone, call);
 }
 
+TensorDigests add_up_together(std::vector<PartSum> mine, const Schema& schema, GroupCall& call) {
+  return total_of(std::move(mine), schema, schema.all(), OnDoubt::kThrow, call);
+}
+
 CutSums sum_blocks_together(const TensorMap& map, std::shared_ptr<const Cuts> cuts,
                             GroupCall& call) {
   std::vector<PartSum> mine = sum_parts(map, cut_parts(map.parts(map.held()), cuts.get()), call);

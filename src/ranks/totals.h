@@ -17,6 +17,8 @@ PassDigests add_up_together(PassSums mine, const UpdateBuilder& builder, GroupCa
 // are read in pieces that cross none of `cuts`, which may be null.
 TensorDigests digest_together(const TensorMap& map, std::span<const std::size_t> tensors,
                               const Cuts* cuts, GroupCall& call);
+// The digests of all the tensors, from each rank's sums.
+TensorDigests add_up_together(std::vector<PartSum> mine, const Schema& schema, GroupCall& call);
 // The sum of each block of the cuts.
 CutSums sum_blocks_together(const TensorMap& map, std::shared_ptr<const Cuts> cuts,
                             GroupCall& call);

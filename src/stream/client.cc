@@ -1,6 +1,7 @@
 #include "stream/client.h"
 
 #include "base/fail.h"
+#include "model/casts.h"
 #include "stream/stored_history.h"
 
 namespace sparsesync {
@@ -70,8 +71,9 @@ StreamClient::StreamClient(std::shared_ptr<Store> store, std::shared_ptr<const S
 FetchResult StreamClient::fetch(const FetchRequest& request, CallContext& context) {
   const std::uint64_t target = request.target->version;
   const std::shared_ptr<const Schema> schema = reader_.schema(*request.target, context.deadline);
-  const auto base =
-      base_ && request.may_use_base ? std::make_shared<const LocalCopy>(base_, schema) : nullptr;
+  const auto base = base_ && request.may_use_base
+                        ? std::make_shared<const LocalCopy>(cast_like(base_, *schema), schema)
+                        : nullptr;
   StoredHistory history(reader_, schema, request, base.get(), context);
   while (true) {
     const Plan plan = make_plan(*schema, target, request.tensors, request.live, history);

@@ -7,6 +7,7 @@
 #include "mirror/mirror_tiles.h"
 #include "ranks/totals.h"
 #include "stream/stream_tiles.h"
+#include "subscribe/worker_fit.h"
 
 namespace sparsesync {
 namespace {
@@ -37,7 +38,7 @@ struct Task : PrepareRequest {
   }
   [[nodiscard]] Position wanted() const { return {target, schema, table()->digests}; }
   [[nodiscard]] LivePtr open_live(const LiveOptions& options) const {
-    auto live = std::make_shared<LiveWeights>(*state.weights, schema, options);
+    LivePtr live = open_worker(state, schema, target->version, options, call);
     state.weights->vet(target->metadata);
     return live;
   }
@@ -61,10 +62,13 @@ Preparation build(const LivePtr& live, TileSource& tiles, BuildOptions options, 
     builder.verify(add_up_together(builder.run_pass(task.call), builder, task.call));
     if (!builder.matches_expected() && task.state.position()) task.state.invalidate();
   }
+  require_room_for_results(builder, task.call);
   Position position = builder.position_after(task.target);
   PendingWrite write = builder.finish();
   std::vector<std::string> changed = task.schema->names(write.changed_tensors());
-  return {std::move(write), std::move(position), std::move(changed)};
+  Preparation prepared{std::move(write), std::move(position), std::move(changed)};
+  prepared.loses_old_cells = holds_inexact_cells(*live);
+  return prepared;
 }
 
 BuildOptions build_options(const Task& task) {
@@ -257,10 +261,11 @@ void check_position(SubscriberState& state, GroupCall& call) {
   if (!state.engine) {
     refresh_for(*state.weights, *schema);
     const bool is_slice = !state.position()->partial_digests.empty();
+    const LiveOptions options =
+        is_slice ? partial_options(state) : state.live_options(call.ranks.coverage());
     return check_against(
-        {*state.weights, schema,
-         is_slice ? partial_options(state) : state.live_options(call.ranks.coverage())},
-        state, call);
+        *open_worker(state, schema, state.position()->manifest->version, options, call), state,
+        call);
   }
   if (!state.engine->reloaded(*schema)) return state.invalidate();
   GroupCall alone(call.threads(), call.deadline);

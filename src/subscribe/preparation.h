@@ -18,6 +18,7 @@ struct Preparation {
   // The copy that the commit reads, if it reads one. It must still be at the version then.
   bool reads_mirror = false;
   std::shared_ptr<const LocalCopy> private_copy;
+  bool loses_old_cells = false;  // They were in a wider dtype than the patch has.
 };
 
 struct PrepareRequest {

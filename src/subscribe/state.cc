@@ -37,14 +37,13 @@ SubscriberState::SubscriberState(std::shared_ptr<Store> store, std::shared_ptr<T
 }
 
 LiveOptions SubscriberState::live_options(Coverage coverage) const {
-  return {
-      {"the stream", "the worker",
-       "Give the worker the trainer's model in the stream's dtypes, or name a subset in 'only'. "
-       "If you passed a Hugging Face state_dict(), pass its module. "
-       "To keep some tensors in FP32, give the publisher a base."},
-      options.only,
-      options.patch_bytes,
-      coverage};
+  return {{"the stream", "the worker",
+           "Give the worker the trainer's model, or name a subset in 'only'. If you passed a "
+           "Hugging Face state_dict(), pass its module.",
+           "Load the worker in the stream's dtypes, or start the stream with the worker's."},
+          options.only,
+          options.patch_bytes,
+          coverage};
 }
 
 std::optional<std::uint64_t> SubscriberState::version() const {

@@ -39,9 +39,11 @@ class SubscriberState {
   // The ranks of a host share it in their cache_dir. An engine that has none gets a private one.
   std::optional<MirrorSync> mirror;
   std::optional<Engine> engine;
-  // Why this rank keeps a copy of any weights. It is said once, with the next update.
+  // Why this rank keeps a copy of any weights, and which it passes over. It is said once, with the
+  // next update.
   std::string warning;
   bool has_warned = false;
+  std::set<std::string> named_left_out;
   std::uint64_t generation = 0;  // An update is valid only in the generation that prepared it.
 
  private:

@@ -31,7 +31,8 @@ void require_common(const Manifest& target, GroupCall& call) {
   put_fixed(mine, target.checksum);
   if (call.ranks.agrees(std::move(mine))) return;
   fail<StoreError>(
-      "the ranks see different versions {}. If the store was just restored, try again in a minute.",
+      "the ranks disagree on what version {} is. If the store was just restored, try again in a "
+      "minute.",
       target.version);
 }
 
@@ -180,7 +181,8 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::make_update(const PrepareReque
     }
   }
   invalidate_unless_common(call);
-  const bool undoable = !call.ranks.any(!prepared.write.is_undoable() || prepared.load);
+  const bool undoable =
+      !call.ranks.any(!prepared.write.is_undoable() || prepared.load || prepared.loses_old_cells);
   client_.forget_all_but(target.version);
   if (state_->is_at(target)) return nullptr;
   return std::make_shared<PreparedUpdate>(state_, std::move(prepared),

@@ -62,6 +62,7 @@ ShardMatch match_batch(const std::vector<ShardInfo>& shards, const ExpectedSchem
     if (shard.shape == spec.shape && can_cast(shard.dtype, spec.dtype, expected.casting)) {
       match.parts.push_back({*tensor, shard.box, i});
     } else {
+      if (shard.shape == spec.shape) match.differences.has_other_dtypes = true;
       match.differences.unlike.push_back(
           fmt::format(" Tensor {} is {} where {} is expected.", quote(spec.name),
                       describe(shard.dtype, shard.shape), describe(spec.dtype, spec.shape)));
@@ -108,6 +109,8 @@ void Differences::require_none(const MismatchWording& wording) const {
     message += fmt::format(" Only in {}: {}.", wording.given, quote_some(unknown));
   for (std::size_t i = 0; i < std::min<std::size_t>(unlike.size(), 3); ++i) message += unlike[i];
   if (unlike.size() > 3) message += fmt::format(" {} more differ so.", unlike.size() - 3);
+  if (has_other_dtypes && !wording.dtype_remedy.empty())
+    message.append(" ").append(wording.dtype_remedy);
   fail<MismatchError>("{} {}", message, wording.remedy);
 }
 

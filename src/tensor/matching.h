@@ -43,6 +43,7 @@ struct MismatchWording {
   std::string_view expected;
   std::string_view given;
   std::string_view remedy;
+  std::string_view dtype_remedy;  // It comes first, if a tensor differs in its dtype alone.
 };
 
 // How weights differ from a schema.
@@ -50,6 +51,7 @@ struct Differences {
   std::vector<std::string> missing;
   std::vector<std::string> unknown;
   std::vector<std::string> unlike;  // Descriptions of other dtypes and shapes.
+  bool has_other_dtypes = false;
 
   [[nodiscard]] bool any() const { return !missing.empty() || !unknown.empty() || !unlike.empty(); }
   void require_none(const MismatchWording& wording) const;

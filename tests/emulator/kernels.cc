@@ -54,6 +54,8 @@ Function* find_function(std::string_view name) {
       {cuda::code_changes, shape_of(Kernel::kCode)},
       {cuda::locate_changes, shape_of(Kernel::kLocate)},
       {cuda::step_changes, shape_of(Kernel::kStep)},
+      {cuda::find_peaks, shape_of(Kernel::kPeaks)},
+      {cuda::quantize_cells, shape_of(Kernel::kQuantize)},
       {cuda::write_changes, shape_of(Kernel::kWrite)},
   }};
   for (Function& function : functions) {

@@ -21,6 +21,11 @@ def gloo_groups(size):
         return list(pool.map(join, range(size)))
 
 
+def on_ranks(size, act):
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(act, gloo_groups(size)))
+
+
 def broadcast_stores(size, **options):
     """The trainer's store, and then each worker's."""
     from sparsesync.torch import broadcast_store

@@ -7,8 +7,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fp8
 import sparsesync
-from basic_fixtures import on_gpu, when_moved
+from basic_fixtures import on_gpu, when_computing, when_moved
 from models import bits, make_model, train_step
 from sparsesync import _arrays
 from sparsesync.torch._device import DeviceCopier
@@ -239,3 +240,27 @@ def test_reads_follow_the_callers_stream_and_a_commit_follows_every_stream(devic
     update.commit()
     torch.cuda.synchronize()
     assert (seen_by_the_engine.item(), worker["w"].sum().item()) == (0, 1 << 20)
+
+
+@pytest.mark.parametrize("scheme", fp8.SCHEMES)
+def test_weights_are_quantized_where_they_lie(scheme, device, store):
+    weights = {name: t.to(device) for name, t in fp8.awkward_weights(scheme).items()}
+    with sparsesync.Publisher(store, quantize=scheme, snapshot="device") as publisher:
+        for seed in range(3):
+            given = {name: fp8.cut_up(t, seed) for name, t in weights.items()} if seed else weights
+            report = publisher.publish(given)
+            assert report.digest == sparsesync.digest(fp8.expected(weights, scheme))
+            for tensor in weights.values():
+                tensor.view(-1)[seed::61] *= 0.97
+
+
+@when_computing
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])
+def test_quantizing_sends_only_the_change_over_the_bus(scheme, device, store):
+    weights = {"layers.0.up_proj.weight": torch.randn(1024, 1024, device=device).bfloat16()}
+    with sparsesync.Publisher(store, quantize=scheme, snapshot="device") as publisher:
+        publisher.publish(weights)
+        weights["layers.0.up_proj.weight"].view(-1)[::997] *= 0.9
+        report = publisher.publish(weights)
+    assert report.backend == "cuda"
+    assert 0 < report.bus_bytes < report.dense_bytes / 50

@@ -9,13 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import sparsesync
-from groups import gloo_groups
+from groups import gloo_groups, on_ranks
 from helpers import ROOT, make_weights, run, run_python
-
-
-def on_ranks(size, act):
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(act, gloo_groups(size)))
 
 
 def test_the_megatron_example_gives_the_checkpoint_that_a_gather_would(store, tmp_path):

@@ -22,7 +22,7 @@ def test_every_kernel_compiles_with_no_spills(cuda, architecture):
     # In a process of its own, since a compiler that hangs cannot be interrupted.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         kernels = pool.apply_async(measure, (architecture, cuda)).get(300)
-    assert len(kernels) == 8
+    assert len(kernels) == 10
     for kernel in kernels:
         assert 0 < kernel.registers <= 128
         assert kernel.spilled_bytes == 0

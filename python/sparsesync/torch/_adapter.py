@@ -121,10 +121,26 @@ class _Base(WeightsView):
         return _BaseProvider(self._owner)
 
 
+class _NoFacts:
+    """The digest of a base is stored with each version, so all its floats are cast, as ever."""
+
+    def is_exact(self, name: str) -> bool:
+        return False
+
+    is_unused = is_optional = is_exact
+
+    def shard_names(self, name: str) -> list[str]:
+        return [name]
+
+    def config_files(self) -> dict[str, str]:
+        return {}
+
+
 class _BaseProvider(ModuleProvider):
     def __init__(self, owner: _Adapter) -> None:
         super().__init__(owner.model, is_live=False, root=owner.root)
         self._owner = owner
+        self.facts = _NoFacts()
 
     def tensors(self) -> NamedTensors:
         def of_layer(layer: Any, prefix: str) -> NamedTensors:

@@ -24,6 +24,8 @@ class CheckpointNames:
         self._unsaved: set[str] = set()
         self._wanted: set[str] = set()
         self._unconverted: set[str] = set()
+        self.names_in_memory: list[str] = []
+        self._origins: tuple[object, dict[str, str]] = (None, {})  # Of these slices.
 
     def learn(self, tensors: Sequence[tuple[str, Any]]) -> None:
         """Comes first. A tensor is anything with a shape and a dtype."""
@@ -31,6 +33,7 @@ class CheckpointNames:
         if self._model not in _traces or _traces[self._model][0] != signature:
             _traces[self._model] = (signature, trace(self._model, signature))
         self._slices = _traces[self._model][1]
+        self.names_in_memory = [name for name, _ in tensors]
         self._unsaved = set(self._model._keys_to_ignore_on_save or ())
         if not self._keeps_ties:
             self._unsaved |= _second_names(self._model, tensors)
@@ -45,6 +48,18 @@ class CheckpointNames:
         self._wanted = {n for n in self._unsaved if is_known(n) or is_known_converted(n)}
         self._unconverted = {n for n in self._slices if is_known(n) and not is_known_converted(n)}
         return before != (self._wanted, self._unconverted)
+
+    def saved_names(self, name: str) -> list[str]:
+        """What becomes of a tensor that has this name in memory."""
+        if name not in self._slices or name in self._unconverted:
+            return [name]
+        return [piece.name for piece in self._slices[name]]
+
+    def name_in_memory(self, saved: str) -> str:
+        if self._origins[0] is not self._slices:
+            pairs = ((piece.name, own) for own, pieces in self._slices.items() for piece in pieces)
+            self._origins = self._slices, dict(pairs)
+        return self._origins[1].get(saved, saved)
 
     def convert(self, block: Block) -> Iterator[Block]:
         if block.name in self._unsaved and block.name not in self._wanted:

@@ -11,6 +11,8 @@ from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
 from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._checkpoint_names import CheckpointNames
+from sparsesync.torch._pretrained import PretrainedFacts
+from sparsesync.torch._wholeness import require_whole
 
 
 class ModuleProvider(BlockProvider):
@@ -26,6 +28,7 @@ class ModuleProvider(BlockProvider):
         is_pretrained = transformers and isinstance(model, transformers.PreTrainedModel)
         is_renamed = is_pretrained and has_checkpoint_names
         self._names = CheckpointNames(model, keeps_ties=is_live) if is_renamed else None
+        self.facts = PretrainedFacts(model, self._names) if self._names else None
         self._is_live = is_live
         self._tensors: list[tuple[str, Any]] | None = None
 
@@ -37,6 +40,7 @@ class ModuleProvider(BlockProvider):
                     f"{path!r} is a PEFT layer. Pass sparsesync.torch.adapter(model) to sync the "
                     "adapter alone, or sparsesync.torch.merged(model) for the merged weights."
                 )
+            require_whole(module, path)
             yield from own_tensors(module, f"{path}." if path else "")
 
     def stand_ins(self, tensors: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
@@ -53,7 +57,10 @@ class ModuleProvider(BlockProvider):
         return self.stand_ins(self._tensors)
 
     def blocks(self) -> list[Block]:
-        blocks = [block for pair in self.arrays() for block in blocks_of(*pair)]
+        return self.converted(self.arrays())
+
+    def converted(self, pairs: Iterable[tuple[str, Any]]) -> list[Block]:
+        blocks = [block for pair in pairs for block in blocks_of(*pair)]
         if self._names is None:
             return blocks
         return [cut for block in blocks for cut in self._names.convert(block)]

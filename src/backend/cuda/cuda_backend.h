@@ -16,6 +16,7 @@ class CudaBackend final : public Backend {
                                    CallContext& context) override;
   void note(const NoteJob& job, Parts parts, CallContext& context) override;
   void cast(const CastJob& job, Parts parts, CallContext& context) override;
+  void find_peaks(const PeakJob& job, Parts parts, CallContext& context) override;
 
  private:
   Device& device_;

@@ -52,7 +52,7 @@ class Strided {
   static Strided numbering(const Shape& cells);
 
   [[nodiscard]] const Region& block() const { return block_; }
-  // `region` lies within the block and within one tile.
+  // `region` lies within the block, and has fewer than 2^32 cells.
   [[nodiscard]] View view(const Region& region) const;
 
  private:

@@ -12,7 +12,9 @@ namespace sparsesync::cuda {
 Operand::Operand(const Device& device, const Source& from, std::size_t number, DType as)
     : source(from), shard(number), dtype(as), residence(residence_of(from, number)) {
   if (residence && residence->device != &device) residence.reset();
-  if (residence) cells.emplace(*residence, source.shards()[shard], dtype);
+  if (!residence) return;
+  cells.emplace(*residence, source.shards()[shard],
+                residence->quantized != nullptr ? DType::kBF16 : dtype);
 }
 
 View Inputs::view(const Operand& operand, std::size_t tensor, const TileRegion& place) {
@@ -28,7 +30,18 @@ View Inputs::view(const Operand& operand, std::size_t tensor, const TileRegion& 
     return copy(operand, rewound, tensor, place);
   }
   queue_.follow(operand.residence->stream);
-  return operand.cells->view(place.chunk);
+  const View cells = operand.cells->view(place.chunk);
+  const QuantizedCells* quantized = operand.residence->quantized;
+  if (quantized == nullptr) return cells;
+  const std::size_t width = cell_bytes(operand.dtype);
+  QuantizeTask& task =
+      quantizations_.emplace_back(QuantizeTask{cells,
+                                               {},
+                                               quantized->how.format,
+                                               address_of(quantized->peaks),
+                                               queue_.reserve(cells.cells * width)});
+  if (task.peaks != 0) task.grid = quantized->how.locate(place.chunk.box(), quantized->blocks);
+  return Strided(task.to, place.chunk, width).view(place.chunk);
 }
 
 View Inputs::copy(const Operand& operand, const ChangeLog* rewound, std::size_t tensor,
@@ -98,6 +111,7 @@ void Inputs::flush_uploads(ThreadPool& pool) {
 
 void Inputs::flush(ThreadPool& pool) {
   flush_uploads(pool);
+  queue_.run<QuantizeTask>(Kernel::kQuantize, std::exchange(quantizations_, {}));
   queue_.run<CopyTask>(Kernel::kCopy, copies_);
   copies_.clear();
   for (const std::vector<WriteTask>& round : restorations_) {

@@ -54,6 +54,7 @@ class Inputs {
   Queue& queue_;
   std::vector<Upload> uploads_;
   std::uint64_t host_bytes_ = 0;
+  std::vector<QuantizeTask> quantizations_;
   std::vector<CopyTask> copies_;
   std::vector<std::vector<WriteTask>> restorations_;  // A chunk has at most one in each round.
 };

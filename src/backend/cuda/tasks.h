@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "codec/boundaries.h"
+#include "kernels/fp8.h"
 #include "kernels/sum_keys.h"
 #include "tensor/cell_format.h"
 
@@ -123,6 +124,23 @@ struct WriteTask {
 // kRestore writes the old bits over whatever is there.
 enum class WriteMode : std::uint8_t { kForward, kBackward, kRestore };
 
+// Sets the peak of each block of a grid that `cells` touch. They begin in the grid's first block.
+struct PeakTask {
+  View cells;
+  kernels::BlockGrid grid;
+  Address peaks = 0;
+};
+
+// Writes the codes of `cells` to `to`, packed. With no peaks, the cells are themselves peaks, and
+// it writes their scales.
+struct QuantizeTask {
+  View cells;
+  kernels::BlockGrid grid;
+  kernels::Fp8Format format;
+  Address peaks = 0;
+  Address to = 0;
+};
+
 // Every kernel's one argument.
 struct Launch {
   Address tasks = 0;
@@ -131,7 +149,18 @@ struct Launch {
   WriteMode mode = WriteMode::kForward;
 };
 
-enum class Kernel : std::uint8_t { kCopy, kScan, kList, kRank, kCode, kLocate, kStep, kWrite };
+enum class Kernel : std::uint8_t {
+  kCopy,
+  kScan,
+  kList,
+  kRank,
+  kCode,
+  kLocate,
+  kStep,
+  kPeaks,
+  kQuantize,
+  kWrite
+};
 
 inline constexpr std::uint32_t kBlockThreads = 256;
 
@@ -142,7 +171,7 @@ struct KernelShape {
   std::uint32_t shared_bytes;
 };
 
-inline constexpr std::size_t kKernelCount = 8;
+inline constexpr std::size_t kKernelCount = 10;
 
 constexpr KernelShape shape_of(Kernel kernel) {
   constexpr std::uint32_t kKiB = 1024;
@@ -161,6 +190,10 @@ constexpr KernelShape shape_of(Kernel kernel) {
       return {"locate_changes", kBlockThreads, 1, 59 * kKiB};
     case Kernel::kStep:
       return {"step_changes", kBlockThreads, 1, 1 * kKiB};
+    case Kernel::kPeaks:
+      return {"find_peaks", kBlockThreads, 1, 0};
+    case Kernel::kQuantize:
+      return {"quantize_cells", kBlockThreads, 1, 0};
     case Kernel::kWrite:
       break;
   }

@@ -13,6 +13,7 @@ class HostBackend final : public Backend {
                                    CallContext& context) override;
   void note(const NoteJob& job, Parts parts, CallContext& context) override;
   void cast(const CastJob& job, Parts parts, CallContext& context) override;
+  void find_peaks(const PeakJob& job, Parts parts, CallContext& context) override;
 };
 
 }  // namespace sparsesync

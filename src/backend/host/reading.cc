@@ -1,6 +1,7 @@
 #include "backend/host/reading.h"
 
 #include "backend/host/host_backend.h"
+#include "base/lent_buffer.h"
 #include "kernels/cast.h"
 
 namespace sparsesync {
@@ -8,15 +9,21 @@ namespace sparsesync {
 Bytes cast_to(DType to, DType from, Bytes cells, Buffer& scratch) {
   if (to == from) return cells;
   const std::size_t count = cells.size() / cell_bytes(from);
-  kernels::cast_cells(from, cells.data(), count, to, room_for(scratch, count * cell_bytes(to)));
+  std::uint8_t* out = room_for(scratch, count * cell_bytes(to));
+  if (to == DType::kF32) {
+    kernels::widen_cells(from, cells.data(), count, out);
+  } else {
+    kernels::cast_cells(from, cells.data(), count, to, out);
+  }
   return {scratch.data(), count * cell_bytes(to)};
 }
 
 Bytes read_as(const Source& source, std::size_t shard, const Box& box, DType dtype,
               Buffer& scratch) {
   const DType given = source.shards()[shard].dtype;
-  thread_local Buffer uncast;
-  return cast_to(dtype, given, source.read(shard, box, given == dtype ? scratch : uncast), scratch);
+  if (given == dtype) return source.read(shard, box, scratch);
+  const LentBuffer uncast;
+  return cast_to(dtype, given, source.read(shard, box, *uncast), scratch);
 }
 
 std::vector<Sum> HostBackend::read(const ReadJob& job, Parts parts, CallContext& context) {

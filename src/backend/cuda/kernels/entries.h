@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels/compare.h"
 #include "backend/cuda/kernels/decode.h"
 #include "backend/cuda/kernels/encode.h"
+#include "backend/cuda/kernels/quantize.h"
 #include "backend/cuda/kernels/write.h"
 
 // The kernels. Each takes tasks of any dtype, so that one launch serves a whole model.
@@ -54,6 +55,15 @@ SPARSESYNC_KERNEL(step_changes, Kernel::kStep, 4) {
   auto& result = at<Stepped>(launch.results, blockIdx.x);
   with_coded_cell(decode.format.bytes,
                   [&](auto cell) { step<decltype(cell)>(decode, task.changes, result); });
+}
+
+SPARSESYNC_KERNEL(find_peaks, Kernel::kPeaks, 4) {
+  set_peaks(at<PeakTask>(launch.tasks, blockIdx.x));
+}
+
+SPARSESYNC_KERNEL(quantize_cells, Kernel::kQuantize, 4) {
+  const auto& task = at<QuantizeTask>(launch.tasks, blockIdx.x);
+  task.peaks != 0 ? write_codes(task) : write_scales(task);
 }
 
 SPARSESYNC_KERNEL(write_changes, Kernel::kWrite, 8) {

@@ -1,21 +1,6 @@
-#include "publish/tracked_sources.h"
-
-#include "backend/host/reading.h"
+#include "publish/rewound_source.h"
 
 namespace sparsesync {
-
-CastSource::CastSource(const Source& source, const ExpectedSchema& expected) : source_(source) {
-  for (const Part& part : require_match(source.shards(), expected)) {
-    if (part.is_replica) continue;
-    const TensorSpec& tensor = (*expected.schema)[part.tensor];
-    shards_.push_back({tensor.name, tensor.dtype, tensor.shape, part.box});
-    origins_.push_back(part.shard);
-  }
-}
-
-Bytes CastSource::read(std::size_t shard, const Box& box, Buffer& scratch) const {
-  return read_as(source_, origins_[shard], box, shards_[shard].dtype, scratch);
-}
 
 RewoundSource::RewoundSource(const TensorMap& live, const ChangeLog& log)
     : live_(live.source()), log_(log) {

@@ -1,4 +1,4 @@
-#include "analyze/roles.h"
+#include "model/roles.h"
 
 #include <algorithm>
 #include <vector>
@@ -29,8 +29,12 @@ LayerKind kind_of(std::string_view name) {
   const std::string text = "." + lower_case(name) + ".";
   const auto has = [&](auto... words) { return ((text.find(words) != std::string::npos) || ...); };
   if (has("norm", ".ln_", ".ln.")) return LayerKind::kNorm;
-  if (has("lm_head", ".output_layer.", ".embed_out.")) return LayerKind::kHead;
-  if (has("embed", ".wte.", ".wpe.")) return LayerKind::kEmbedding;
+  if (has("lm_head", ".output_layer.", ".embed_out.", ".predictions.decoder.") ||
+      name == "output.weight" || name == "proj_out.weight") {
+    return LayerKind::kHead;
+  }
+  if (has("embed", ".wte.", ".wpe.", ".shared.weight.", "_bias.weight."))
+    return LayerKind::kEmbedding;
   if (has("router", ".gate.", "expert_gate")) return LayerKind::kRouter;
   if (has("shared_expert")) return LayerKind::kSharedExpert;
   if (has(".experts.", ".local_experts.")) return LayerKind::kExpert;

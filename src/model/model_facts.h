@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/records.h"
+#include "sparsesync/weights.h"
+
+namespace sparsesync {
+
+enum class Trait : std::uint8_t {
+  kExact,     // The model keeps the tensor in FP32, whatever dtype it is loaded in.
+  kUnused,    // The model has no such tensor, and its loader drops one without harm.
+  kOptional,  // The model has the tensor, and its loader accepts a checkpoint without it.
+};
+
+// A Source that is also one of these can say what a Hugging Face model knows of itself.
+class ModelFacts {
+ public:
+  virtual ~ModelFacts() = default;
+
+  [[nodiscard]] virtual bool is_model() const = 0;
+  [[nodiscard]] virtual bool has_trait(const std::string& name, Trait trait) const = 0;
+  // The shards' names for a tensor that the model has under this name in memory.
+  [[nodiscard]] virtual std::vector<std::string> shard_names(const std::string& name) const = 0;
+  // What save_pretrained would write beside the weights.
+  [[nodiscard]] virtual SideFiles config_files() const = 0;
+};
+
+// Null unless the weights are such a model.
+inline const ModelFacts* facts_of(const Source& weights) {
+  const auto* facts = dynamic_cast<const ModelFacts*>(&weights);
+  return facts != nullptr && facts->is_model() ? facts : nullptr;
+}
+
+inline bool has_trait(const Source& weights, const std::string& name, Trait trait) {
+  const ModelFacts* facts = facts_of(weights);
+  return facts != nullptr && facts->has_trait(name, trait);
+}
+
+}  // namespace sparsesync

@@ -1,0 +1,139 @@
+#include "publish/fitter.h"
+
+#include "base/fail.h"
+#include "base/folder.h"
+#include "model/casts.h"
+#include "model/config.h"
+#include "model/model_facts.h"
+#include "ranks/peaks.h"
+#include "ranks/totals.h"
+
+namespace sparsesync {
+namespace {
+
+Json quantization_config_of(const Checkpoint& checkpoint) {
+  const std::optional<File> file = File::open_if_present(checkpoint.listing().folder / kConfigName);
+  return file ? quantization_config_in(file->read_all(limits::kSideFileBytes)) : Json();
+}
+
+}  // namespace
+
+std::optional<DType> dtype_for(const PublisherOptions& options) {
+  return options.quantize ? options.dtype.value_or(DType::kBF16) : options.dtype;
+}
+
+Casting casting_for(const PublisherOptions& options) {
+  if (dtype_for(options)) return Casting::kFromAnyFloat;
+  return options.base ? Casting::kFromF32 : Casting::kNone;
+}
+
+Fitter::Fitter(const PublisherOptions& options, const Schema* stream, Advice& advice)
+    : options_(options), advice_(advice) {
+  if (options.quantize) plan_.emplace(*options.quantize, options.quantize_skip);
+  if (options.base) open_base(*options.base, stream);
+}
+
+void Fitter::open_base(const fs::path& path, const Schema* stream) {
+  base_ = std::make_shared<Checkpoint>(path);
+  if (stream != nullptr) choose_names(*base_, *stream);
+  Schema schema = Schema::of(base_->shards());
+  const std::optional<DType> dtype = dtype_for(options_);
+  if (!honours_dtype(schema, dtype))
+    schema = cast_schema(schema.whole_shards(), choose_dtypes(dtype));
+  if (QuantizationPlan::of_checkpoint(schema, Json())) {
+    plan_ = QuantizationPlan::of_checkpoint(schema, quantization_config_of(*base_));
+    if (options_.quantize &&
+        (options_.quantize != plan_.value().scheme() || !options_.quantize_skip.empty())) {
+      fail<MismatchError>(
+          "the base is quantized already, as {}, and that decides what is quantized and how. Leave "
+          "out quantize.",
+          quantization_name(plan_.value().scheme()));
+    }
+  } else if (plan_) {
+    if (!options_.upload_base) {
+      fail<std::invalid_argument>(
+          "version 0 is the base once it is quantized, which the workers do not have. Upload it, "
+          "or give a base that is quantized");
+    }
+    schema = plan_->quantized(schema);
+    plan_->require_effect(schema);
+  }
+  base_schema_ = std::move(schema);
+}
+
+void Fitter::quantize(FittedWeights& weights, Coverage coverage, CallContext& context) const {
+  if (!plan_) return;
+  weights.quantized =
+      std::make_unique<QuantizedSource>(*weights.source, std::cref(*plan_), coverage, context);
+  weights.source = weights.quantized.get();
+}
+
+FittedWeights Fitter::fit_base(CallContext& context) {
+  FittedWeights weights{base_.get()};
+  quantize(weights, Coverage::kWhole, context);
+  return weights;
+}
+
+FittedWeights Fitter::fit(Source& given, std::shared_ptr<const Schema> stream, Occasion occasion,
+                          GroupCall& call) {
+  FittedWeights weights{&given, std::move(stream)};
+  // A full version is the weights as they are, unless they have been fitted so far.
+  const bool was_fitted = was_renamed_ || (kept_ && !kept_->empty());
+  if (base_ && weights.schema && (occasion != Occasion::kFull || was_fitted)) {
+    if (!call.ranks.is_alone()) given_ = assign_shards(given, given_, call);
+    const FitOptions options{
+        .schema = *weights.schema,
+        .base = *base_,
+        .additions = additions_on(occasion),
+        .accepts_other_floats = facts_of(given) != nullptr && !dtype_for(options_),
+        .keepable = kept_ ? &*kept_ : nullptr,
+        .is_full = occasion == Occasion::kFull,
+        .tensors = given_ ? &given_->tensors : nullptr,
+        .rank = static_cast<std::size_t>(call.ranks.rank()),
+        .ranks = static_cast<std::size_t>(call.ranks.size())};
+    weights.fitted = std::make_unique<FittedSource>(given, options, call);
+    weights.source = &weights.fitted->source();
+  }
+  quantize(weights, call.ranks.coverage(), call);
+  if (!weights.quantized) return weights;
+  if (weights.is_quantized() && options_.tracker) {
+    fail<UnsupportedError>(
+        "a tracker cannot serve weights that are quantized here, since one change can move the "
+        "scale of "
+        "a whole block. Leave it out: the snapshot is in FP8.");
+  }
+  merge_peaks_together(*weights.quantized, call);
+  return weights;
+}
+
+void Fitter::require_fit(Source& given, const Schema& stream, Occasion occasion,
+                         const MismatchWording& wording, CallContext& context) {
+  choose_names(given, stream);
+  std::optional<FittedSource> fitted;
+  if (base_) fitted.emplace(given, FitOptions{stream, *base_, additions_on(occasion)}, context);
+  if (fitted && fitted->fit().needs_full_version) return;
+  const std::vector<ShardInfo>& shards = (fitted ? fitted->source() : given).shards();
+  match_shards(plan_ ? plan_->quantized(Schema::of(shards)).whole_shards() : shards,
+               {&stream, casting_for(options_)})
+      .differences.require_none(wording);
+}
+
+void Fitter::confirm(const FittedWeights& weights, const DigestedWeights& read, GroupCall& call) {
+  if (options_.quantize && vetted_ != read.schema()) {
+    plan_.value().require_effect(read.schema());
+    advice_.add_all(plan_.value().advice_on(read.schema()));
+    vetted_ = read.schema();
+  }
+  const Fit fit = weights.fitted ? weights.fitted->fit() : Fit();
+  if (const Schema copies = weights.fitted ? weights.fitted->copies() : Schema();
+      copies.size() != 0) {
+    weights.fitted->require_true_copies(
+        add_up_together(weights.fitted->sums_of_copies(), copies, call), read.schema(),
+        read.digests());
+  }
+  advice_.add_all(fit.advice("the base", "the weights"));
+  kept_ = fit.kept;
+  was_renamed_ = fit.is_renamed;
+}
+
+}  // namespace sparsesync
