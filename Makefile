@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
 	test-install test-engines test-models test-aarch64 bench bench-pause \
-	bench-requests bench-sharding bench-split bench-spans bench-link lint format sanitize simulate soak fuzz clean packages \
+	bench-requests bench-sharding bench-split bench-spans bench-fp8 bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
 
@@ -108,6 +108,9 @@ bench-sharding: setup .venv/.test
 
 bench-split: setup .venv/.demo .venv/.bench $(CHAIN)/.done
 	$(BIN)/python benchmarks/split.py $(CHAIN) $(CHAINS)
+
+bench-fp8: setup .venv/.demo .venv/.bench $(CHAIN)/.done
+	$(BIN)/python benchmarks/quantized.py $(CHAIN)
 
 bench-spans: setup .venv/.demo $(LONG_CHAIN)/.done
 	$(BIN)/python benchmarks/spans.py $(LONG_CHAIN)

@@ -131,9 +131,8 @@ class PythonArrays : public Target,
     return with_gil([&] { return !facts().is_none(); });
   }
   [[nodiscard]] bool has_trait(const std::string& name, Trait trait) const override {
-    const char* question = trait == Trait::kExact    ? "is_exact"
-                           : trait == Trait::kUnused ? "is_unused"
-                                                     : "is_optional";
+    constexpr std::array kQuestions = {"is_exact", "is_unused", "is_optional", "is_rearranged"};
+    const char* question = kQuestions.at(static_cast<std::size_t>(trait));
     return with_gil([&] { return nb::cast<bool>(facts().attr(question)(name)); });
   }
   [[nodiscard]] std::vector<std::string> shard_names(const std::string& name) const override {

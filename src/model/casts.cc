@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "backend/host/reading.h"
 #include "backend/shard_views.h"
 #include "model/names.h"
 
@@ -36,6 +37,31 @@ std::optional<DType> main_dtype(const std::vector<ShardInfo>& tensors) {
   const auto most =
       std::ranges::max_element(cells, {}, [](const auto& entry) { return entry.second; });
   return most == cells.end() ? std::nullopt : std::optional(most->first);
+}
+
+std::vector<std::string> find_rounded(const Source& weights, const Schema& schema) {
+  std::vector<std::string> rounded;
+  if (main_dtype(weights.shards()) == DType::kF32) return rounded;
+  std::array<Buffer, 3> scratch;
+  for (std::size_t shard = 0; shard < weights.shards().size(); ++shard) {
+    const ShardInfo& given = weights.shards()[shard];
+    const auto tensor =
+        given.dtype == DType::kF32 ? schema.find(checkpoint_name(given.name)) : std::nullopt;
+    if (!tensor || schema[*tensor].dtype == given.dtype ||
+        !can_cast(given.dtype, schema[*tensor].dtype, Casting::kFromF32))
+      continue;
+    const DType sent = schema[*tensor].dtype;
+    bool is_exact = true;
+    TileGrid(given.shape).for_each_chunk(given.box, [&](std::uint64_t /*tile*/, const Box& box) {
+      if (!is_exact) return;
+      const Bytes cells = weights.read(shard, box, scratch[0]);
+      is_exact = std::ranges::equal(
+          cells,
+          cast_to(DType::kF32, sent, cast_to(sent, DType::kF32, cells, scratch[1]), scratch[2]));
+    });
+    if (!is_exact) rounded.push_back(given.name);
+  }
+  return rounded;
 }
 
 std::shared_ptr<const Source> cast_like(std::shared_ptr<const Source> base, const Schema& schema) {

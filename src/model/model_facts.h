@@ -10,9 +10,11 @@
 namespace sparsesync {
 
 enum class Trait : std::uint8_t {
-  kExact,     // The model keeps the tensor in FP32, whatever dtype it is loaded in.
-  kUnused,    // The model has no such tensor, and its loader drops one without harm.
-  kOptional,  // The model has the tensor, and its loader accepts a checkpoint without it.
+  kExact,       // The model keeps the tensor in FP32, whatever dtype it is loaded in.
+  kUnused,      // The model has no such tensor, and its loader drops one without harm.
+  kOptional,    // The model has the tensor, and its loader accepts a checkpoint without it.
+  kRearranged,  // Saving does more to the tensor than a view can show, so it goes as it is in
+                // memory.
 };
 
 // A Source that is also one of these can say what a Hugging Face model knows of itself.
@@ -38,5 +40,9 @@ inline bool has_trait(const Source& weights, const std::string& name, Trait trai
   const ModelFacts* facts = facts_of(weights);
   return facts != nullptr && facts->has_trait(name, trait);
 }
+
+// Throws MismatchError if one of these tensors of the weights is Trait::kRearranged.
+void require_as_saved(const Source& weights, std::span<const std::string> names,
+                      std::string_view remedy);
 
 }  // namespace sparsesync

@@ -79,11 +79,12 @@ std::shared_ptr<const Schema> Committer::schema(const Manifest& manifest,
   return with_retries(deadline, [&](bool) { return reader_.schema(manifest, deadline); });
 }
 
-SideFiles Committer::side_files(const Manifest& manifest, const Deadline& deadline) {
+SideFiles Committer::side_files(const Deadline& deadline) {
   SideFiles files;
+  if (!tip_) return files;
   catch_damage([&] {
-    files = with_retries(deadline,
-                         [&](bool) { return reader_.side_files(manifest, nullptr, deadline); });
+    files =
+        with_retries(deadline, [&](bool) { return reader_.side_files(*tip_, nullptr, deadline); });
   });
   return files;
 }

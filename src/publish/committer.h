@@ -22,8 +22,8 @@ class Committer {
   // The newest version, after any commit that was in doubt. Null while the stream is empty.
   ManifestPtr settled_tip(GroupCall& call);
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
-  // Empty if they are damaged, which a full version may be meant to mend.
-  SideFiles side_files(const Manifest& manifest, const Deadline& deadline);
+  // Those of the tip. Empty if they are damaged, which a full version may be meant to mend.
+  SideFiles side_files(const Deadline& deadline);
 
   // Starts to upload a delta from the tip that is still to be encoded, and returns where its
   // buckets go. `deadline` is the upload's.

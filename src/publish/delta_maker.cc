@@ -106,17 +106,18 @@ bool DeltaMaker::fits(const Source& weights, const Schema& schema) const {
   return !match_shards(shards, {&schema, casting_for(options_)}).differences.any();
 }
 
-void DeltaMaker::start_from(Source& weights, const Schema* stream, bool is_full,
-                            const ModelFacts* facts, GroupCall& call) {
-  if (stream != nullptr && !is_full && !honours_dtype(*stream, dtype_for(options_))) {
+void DeltaMaker::start_from(Source& weights, const Schema* stream, const FreshStart& start,
+                            GroupCall& call) {
+  if (start.keeps_dtypes) stream = nullptr;
+  if (stream != nullptr && !start.is_full && !honours_dtype(*stream, dtype_for(options_))) {
     fail<MismatchError>("dtype is {}, but the stream has no such tensor. Publish a full version.",
                         dtype_name(dtype_for(options_).value()));
   }
-  DTypeChoice choice = choose_dtypes(dtype_for(options_), facts);
-  choice.preferred = base_schema_ ? &*base_schema_ : nullptr;
+  DTypeChoice choice = choose_dtypes(dtype_for(options_), start.facts);
+  choice.preferred = base_schema_ && !start.keeps_dtypes ? &*base_schema_ : nullptr;
   choice.casting = casting_for(options_);
   const Schema* schema =
-      stream != nullptr && (!is_full || fits(weights, *stream)) ? stream : nullptr;
+      stream != nullptr && (!start.is_full || fits(weights, *stream)) ? stream : nullptr;
   Schema own;
   if (schema == nullptr && assignment_) schema = &(own = cast_schema(assignment_->tensors, choice));
   const ExpectedSchema expected = expect(schema);

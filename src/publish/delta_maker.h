@@ -10,6 +10,12 @@
 
 namespace sparsesync {
 
+struct FreshStart {
+  bool is_full = false;
+  bool keeps_dtypes = false;  // Neither the base's nor the stream's are taken.
+  const ModelFacts* facts = nullptr;
+};
+
 // Reads the trainer's weights, and encodes how they differ from its baseline: the weights as they
 // were at the last read. It has those in a snapshot, or else from the tracker's log. It can take
 // the baseline back over versions that may still fail.
@@ -47,8 +53,7 @@ class DeltaMaker {
                                          GroupCall& call);
   // Makes `weights` the baseline with no delta. `stream` is the stream's schema, if it has one,
   // from which the weights of a full version may depart.
-  void start_from(Source& weights, const Schema* stream, bool is_full, const ModelFacts* facts,
-                  GroupCall& call);
+  void start_from(Source& weights, const Schema* stream, const FreshStart& start, GroupCall& call);
 
   // Each gives what has come up since it was last called.
   DeviceUse take_tracker_use();

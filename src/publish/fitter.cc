@@ -28,7 +28,7 @@ Casting casting_for(const PublisherOptions& options) {
 }
 
 Fitter::Fitter(const PublisherOptions& options, const Schema* stream, Advice& advice)
-    : options_(options), advice_(advice) {
+    : options_(options), advice_(advice), is_resumed_(stream != nullptr) {
   if (options.quantize) plan_.emplace(*options.quantize, options.quantize_skip);
   if (options.base) open_base(*options.base, stream);
 }
@@ -74,12 +74,43 @@ FittedWeights Fitter::fit_base(CallContext& context) {
   return weights;
 }
 
+// A 16-bit model that from_pretrained gave some FP32 tensors computes with those, so they are no
+// masters, and a worker must get all their bits.
+void Fitter::decide_on_full_version(const Source& given, FittedWeights& weights, GroupCall& call) {
+  const bool is_sent_as_it_is =
+      facts_of(given) != nullptr && !given.is_one_pass() && !dtype_for(options_) && !plan_;
+  const std::vector<std::string> rounded = is_sent_as_it_is && !has_named_rounded_
+                                               ? find_rounded(*weights.source, *weights.schema)
+                                               : std::vector<std::string>();
+  // A stream that is resumed keeps its dtypes, and a link that cannot take the base is spared it.
+  const bool may_widen = !is_resumed_ && options_.upload_base;
+  if (!rounded.empty()) {
+    advice_.add(
+        fmt::format("{}: FP32 in the model and 16 bits in the base. {}", quote_some(rounded),
+                    may_widen ? "This version is therefore sent in full, with them in FP32."
+                              : "The workers get them rounded. To send them exactly, start a "
+                                "stream with the model's own save_pretrained as its base."));
+    has_named_rounded_ = !may_widen;
+  }
+  const bool adds = weights.fitted && weights.fitted->fit().needs_full_version;
+  for (const Buffer& wants : call.ranks.gather({adds, may_widen && !rounded.empty()})) {
+    weights.keeps_dtypes = weights.keeps_dtypes || wants.at(1) != 0;
+    weights.needs_full_version =
+        weights.needs_full_version || wants.at(0) != 0 || weights.keeps_dtypes;
+  }
+}
+
 FittedWeights Fitter::fit(Source& given, std::shared_ptr<const Schema> stream, Occasion occasion,
                           GroupCall& call) {
   FittedWeights weights{&given, std::move(stream)};
   // A full version is the weights as they are, unless they have been fitted so far.
   const bool was_fitted = was_renamed_ || (kept_ && !kept_->empty());
   if (base_ && weights.schema && (occasion != Occasion::kFull || was_fitted)) {
+    if (occasion == Occasion::kAfterBase && facts_of(given) != nullptr) {
+      const Schema own = Schema::of(given.shards());
+      require_as_saved(given, own.names(own.all()),
+                       "Leave out the base, or publish saved checkpoints.");
+    }
     if (!call.ranks.is_alone()) given_ = assign_shards(given, given_, call);
     const FitOptions options{
         .schema = *weights.schema,
@@ -94,6 +125,7 @@ FittedWeights Fitter::fit(Source& given, std::shared_ptr<const Schema> stream, O
     weights.fitted = std::make_unique<FittedSource>(given, options, call);
     weights.source = &weights.fitted->source();
   }
+  if (base_ && weights.schema) decide_on_full_version(given, weights, call);
   quantize(weights, call.ranks.coverage(), call);
   if (!weights.quantized) return weights;
   if (weights.is_quantized() && options_.tracker) {

@@ -24,10 +24,10 @@ struct FittedWeights {
   std::shared_ptr<const Schema> schema;  // That they are fitted to.
   std::unique_ptr<FittedSource> fitted;
   std::unique_ptr<QuantizedSource> quantized;
+  // Both are the same on every rank.
+  bool needs_full_version = false;
+  bool keeps_dtypes = false;  // In that version, whatever those of the base are.
 
-  [[nodiscard]] bool needs_full_version() const {
-    return fitted && fitted->fit().needs_full_version;
-  }
   [[nodiscard]] bool is_quantized() const { return quantized && quantized->is_used(); }
 };
 
@@ -64,10 +64,13 @@ class Fitter {
 
  private:
   void open_base(const fs::path& path, const Schema* stream);
+  void decide_on_full_version(const Source& given, FittedWeights& weights, GroupCall& call);
   void quantize(FittedWeights& weights, Coverage coverage, CallContext& context) const;
 
   const PublisherOptions& options_;
   Advice& advice_;
+  bool is_resumed_;
+  bool has_named_rounded_ = false;
   std::shared_ptr<Checkpoint> base_;
   std::optional<Schema> base_schema_;
   std::optional<QuantizationPlan> plan_;

@@ -222,11 +222,10 @@ class Publisher::Impl {
                               : tip && tip->version == 0 ? Occasion::kAfterBase
                                                          : Occasion::kDelta;
     fitted = fitter_->fit(weights, schema, occasion, call);
-    if (occasion == Occasion::kAfterBase && options_.base)
-      is_full = call.ranks.any(fitted.needs_full_version());
+    is_full = is_full || fitted.needs_full_version;
     maker_.assign(*fitted.source, call);
     if (call.ranks.any(is_full || !is_baseline_tip || !maker_.baseline())) {
-      start_afresh(*fitted.source, is_full, facts_of(weights), call);
+      start_afresh(*fitted.source, {is_full, fitted.keeps_dtypes, facts_of(weights)}, call);
       if (is_full) version.kind = VersionKind::kAnchor;
     } else if (is_idle) {
       const Deadline of_upload = is_async ? Deadline({}, options_.runtime) : call.deadline;
@@ -243,9 +242,7 @@ class Publisher::Impl {
     const DigestedWeights& read = *maker_.baseline();
     fitter_->confirm(fitted, read, call);
     if (version.delta) suggest_cast(read.schema(), version.delta->changed);
-    const auto read_tips = [&] {
-      return tip ? committer_->side_files(*tip, call.deadline) : SideFiles();
-    };
+    const auto read_tips = [&] { return committer_->side_files(call.deadline); };
     if (call.ranks.leads()) {
       complete_files(version.side_files,
                      {weights, read.schema(), schema.get(), is_full, plan_of(fitted), !has_read_},
@@ -271,11 +268,11 @@ class Publisher::Impl {
         "the dtype BF16 (--dtype BF16), whose deltas are far smaller.");
   }
 
-  void start_afresh(Source& weights, bool is_full, const ModelFacts* facts, GroupCall& call) {
+  void start_afresh(Source& weights, const FreshStart& start, GroupCall& call) {
     await_uploads(0, call.deadline);
-    const auto schema = schema_of(committer_->settled_tip(call), is_full, call.deadline);
-    maker_.start_from(weights, schema.get(), is_full, facts, call);
-    if (is_full) committer_->owe_full_version();
+    const auto schema = schema_of(committer_->settled_tip(call), start.is_full, call.deadline);
+    maker_.start_from(weights, schema.get(), start, call);
+    if (start.is_full) committer_->owe_full_version();
   }
 
   // Null without a tip. A full version writes the schema again, so it mends a damaged one.

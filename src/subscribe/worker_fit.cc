@@ -18,6 +18,8 @@ std::set<std::string> find_left_out(const Source& weights, const Schema& schema,
   if (facts == nullptr) return left_out;
   const Differences differences =
       match_shards(with_names_of(schema, weights.shards()), {&schema}).differences;
+  require_as_saved(weights, differences.unknown,
+                   "Have the trainer publish its model with no base, or load a mirror.");
   for (const std::string& name : differences.missing) {
     if (facts->has_trait(name, Trait::kUnused)) left_out.insert(name);
   }

@@ -24,7 +24,9 @@ def fsdp1():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     for keeps_names in (False, True):
-        model = FullyShardedDataParallel(layers(), device_id=torch.device("cpu"), use_orig_params=keeps_names)
+        model = FullyShardedDataParallel(
+            layers(), device_id=torch.device("cpu"), use_orig_params=keeps_names
+        )
         assert_refused(model, "summon_full_params")
         with FullyShardedDataParallel.summon_full_params(model):
             assert sparsesync.digest(model) == sparsesync.digest(layers())
@@ -36,7 +38,9 @@ def zero3():
     deepspeed.comm.torch.build_shm_op = lambda: None
     config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}}
     model = layers()
-    deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    deepspeed.initialize(
+        model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config
+    )
     assert_refused(model, "GatheredParameters")
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         assert sparsesync.digest(model) == sparsesync.digest(layers())
@@ -51,7 +55,13 @@ def megatron():
     from megatron.core.transformer import TransformerConfig
 
     parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
-    config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=2, tensor_model_parallel_size=2, use_cpu_initialization=True)
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=16,
+        num_attention_heads=2,
+        tensor_model_parallel_size=2,
+        use_cpu_initialization=True,
+    )
     model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=32, max_sequence_length=8)
     assert_refused(model, "tensor_model_parallel_size is 2")
 

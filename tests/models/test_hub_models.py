@@ -49,7 +49,9 @@ def test_the_loaded_model_is_published_followed_and_mirrored(name, dtype, cast, 
             assert memory_bits(worker) == memory_bits(trainer)
     assert report.bytes < report.dense_bytes / 30
     run("pull", folder / "store", folder / "mirror")
-    assert memory_bits(load(folder / "mirror", dtype="auto" if cast else dtype)) == memory_bits(trainer)
+    assert memory_bits(load(folder / "mirror", dtype="auto" if cast else dtype)) == memory_bits(
+        trainer
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -75,7 +77,11 @@ def test_so_is_a_class_with_another_head(name, kind, folder):
         publisher.publish(trainer)
     subscriber.sync()
     run("pull", folder / "store", folder / "mirror")
-    assert memory_bits(worker) == memory_bits(kind.from_pretrained(folder / "mirror")) == memory_bits(trainer)
+    assert (
+        memory_bits(worker)
+        == memory_bits(kind.from_pretrained(folder / "mirror"))
+        == memory_bits(trainer)
+    )
 
 
 @pytest.mark.parametrize("scheme", ["fp8-channel", "mxfp8"])
@@ -86,7 +92,9 @@ def test_an_fp8_mirror_loads_in_transformers_and_predicts_alike(scheme, folder):
     run("pull", folder / "store", folder / "mirror")
     served = hf.AutoModelForCausalLM.from_pretrained(folder / "mirror")
     text = "The capital of France is Paris, and the capital of Italy is Rome."
-    tokens = hf.AutoTokenizer.from_pretrained(folder / "mirror")(text, return_tensors="pt").input_ids
+    tokens = hf.AutoTokenizer.from_pretrained(folder / "mirror")(
+        text, return_tensors="pt"
+    ).input_ids
     with torch.no_grad():
         losses = [float(model(tokens, labels=tokens).loss) for model in (trainer, served)]
     assert losses[1] != losses[0]

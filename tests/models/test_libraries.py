@@ -25,10 +25,17 @@ def mirror_of(checkpoint, folder, *words):
 
 @pytest.mark.parametrize("framework", ["fsdp1", "zero3", "megatron"])
 def test_a_rank_does_not_pass_its_half_for_the_model(framework, tmp_path):
-    words = [sys.executable, Path(__file__).with_name("sharded_rank.py"), framework, tmp_path / "meet"]
+    words = [
+        sys.executable,
+        Path(__file__).with_name("sharded_rank.py"),
+        framework,
+        tmp_path / "meet",
+    ]
     loopback = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "DS_ACCELERATOR": "cpu"}
     ranks = [
-        subprocess.Popen([*words, rank], env=os.environ | loopback | {"RANK": rank, "LOCAL_RANK": rank})
+        subprocess.Popen(
+            [*words, rank], env=os.environ | loopback | {"RANK": rank, "LOCAL_RANK": rank}
+        )
         for rank in "01"
     ]
     try:
@@ -46,7 +53,9 @@ def test_bitsandbytes_layers_are_refused_and_their_checkpoints_keep_their_scales
     for layer, words in ((four_bits, "absmax"), (eight_bits, "SCB")):
         with pytest.raises(sparsesync.UnsupportedError, match=words):
             sparsesync.Subscriber(tmp_path, layer)
-        saved = {f"a.{name}": tensor for name, tensor in layer.state_dict().items() if name != "bias"}
+        saved = {
+            f"a.{name}": tensor for name, tensor in layer.state_dict().items() if name != "bias"
+        }
         assert sparsesync.digest(saved, dtype="BF16") == sparsesync.digest(saved)
 
 
@@ -55,7 +64,9 @@ def test_a_torchao_mirror_loads(tmp_path):
 
     make_model("dense", dtype=torch.bfloat16).save_pretrained(tmp_path / "base")
     load = hf.AutoModelForCausalLM.from_pretrained
-    model = load(tmp_path / "base", quantization_config=hf.TorchAoConfig(Int8WeightOnlyConfig(version=2)))
+    model = load(
+        tmp_path / "base", quantization_config=hf.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    )
     with pytest.raises(sparsesync.UnsupportedError, match="hides its memory"):
         sparsesync.digest(model)
     model.save_pretrained(tmp_path / "saved")
@@ -77,7 +88,9 @@ def test_a_diffusers_mirror_loads(file_size, tmp_path):
 def test_an_offloaded_model_is_told_so(tmp_path):
     import accelerate
 
-    model = accelerate.cpu_offload(torch.nn.Sequential(torch.nn.Linear(8, 8)), execution_device="cpu")
+    model = accelerate.cpu_offload(
+        torch.nn.Sequential(torch.nn.Linear(8, 8)), execution_device="cpu"
+    )
     with pytest.raises(sparsesync.UnsupportedError, match="offloaded"):
         sparsesync.Subscriber(tmp_path, model)
 

@@ -16,12 +16,8 @@ from sparsesync.torch._module import ModuleProvider
 from tiny import build, logits_of
 
 CLASSES = {
-    name: model_type
-    for table in (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    )
-    for model_type, name in reversed(table.items())
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
 }
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -41,8 +37,13 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+def differing(one, other):
+    bits = memory_bits(one)
+    return [name for name, wanted in memory_bits(other).items() if bits[name] != wanted]
+
+
 def loaded_twice(name, base, outcomes):
-    if (model := build(CLASSES[name], name)) is None:
+    if (model := build(name)) is None:
         outcomes["cannot be built small"] += 1
         pytest.skip("it cannot be built small")
     try:
@@ -61,19 +62,26 @@ def test_it_syncs_to_equal_outputs_or_is_refused(name, folder, outcomes):
             parameter.data.view(-1)[::7] += 0.01
     try:
         sparsesync.Publisher(folder / "store", base=folder / "base").publish(trainer)
-    except sparsesync.UnsupportedError as error:
-        outcomes[f"refused: {error}"] += 1
-        return
-    sparsesync.Subscriber(folder / "store", worker).sync()
+    except sparsesync.MismatchError as error:
+        if "transformers rearranges" not in str(error):
+            raise
+        # Both of the remedies that it names must work.
+        sparsesync.Publisher(folder / "bare").publish(trainer)
+        sparsesync.Subscriber(folder / "bare", worker).sync()
+        trainer.save_pretrained(folder / "saved")
+        run("publish", folder / "store", folder / "saved", "--full")
+        outcome = "refused with a base, since loading rearranges tensors, and then "
+    else:
+        sparsesync.Subscriber(folder / "store", worker).sync()
+        outcome = ""
     run("pull", folder / "store", folder / "mirror")
     mirrored = type(trainer).from_pretrained(folder / "mirror")
-    assert memory_bits(worker) == memory_bits(trainer)
-    assert memory_bits(mirrored) == memory_bits(trainer)
+    assert differing(worker, trainer) == differing(mirrored, trainer) == []
     if (logits := logits_of(trainer)) is not None:
         assert torch.equal(logits_of(worker), logits)
         assert torch.equal(logits_of(mirrored), logits)
     assert_quantizes_only_linear_layers(trainer, folder)
-    outcomes["equal tensors" if logits is None else "equal tensors and logits"] += 1
+    outcomes[outcome + ("equal tensors" if logits is None else "equal tensors and logits")] += 1
 
 
 def assert_quantizes_only_linear_layers(model, folder):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from transformers import core_model_loading as loading
 
 import sparsesync
 from groups import on_ranks
@@ -314,3 +315,39 @@ def test_a_models_config_gives_way_to_one_that_the_folder_has(store, tmp_path):
     for _ in range(2):
         run("pull", store, tmp_path / "own")
     assert (tmp_path / "own/config.json").read_text() == "mine"
+
+
+def with_fp32_norm(folder):
+    """As from_pretrained gives a model that keeps some modules in FP32."""
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    model.model.norm.float()
+    return model
+
+
+@pytest.mark.parametrize("upload_base", [True, False])
+def test_fp32_tensors_of_a_16_bit_model_are_not_rounded_in_silence(upload_base, store, tmp_path):
+    make_model("dense", dtype=BF16).save_pretrained(base := tmp_path / "base")
+    (base / "vocab.txt").write_text("words")
+    trainer, worker = with_fp32_norm(base), with_fp32_norm(base)
+    with sparsesync.Publisher(store, base=base, upload_base=upload_base) as publisher:
+        first = publisher.publish_async(trainer)
+        trainer.model.norm.weight.data += 1e-4
+        said = said_by(lambda: publisher.publish_async(trainer))
+        trainer.model.norm.weight.data += 1e-4
+        assert [first.result().full, publisher.publish(trainer).full] == [False, False]
+    assert "'model.norm.weight': FP32 in the model" in said
+    assert ("rounded" in said) != upload_base
+    sparsesync.Subscriber(store, worker).sync()
+    assert (memory_bits(worker) == memory_bits(trainer)) == upload_base
+    run("pull", store, tmp_path / "mirror", "--base", base)
+    assert (tmp_path / "mirror/vocab.txt").exists()
+
+
+def test_tensors_that_loading_rearranges_are_not_matched_with_a_checkpoint(store, tmp_path):
+    make_model("dense").save_pretrained(tmp_path / "base")
+    model = make_model("dense")
+    steps = [loading.Interleave(dim=0)]
+    model._weight_conversions = [loading.WeightConverter("up_proj.weight", "up_proj.weight", steps)]
+    with pytest.raises(sparsesync.MismatchError, match=r"rearranges 'model.layers.0.mlp.up_proj"):
+        sparsesync.Publisher(store, base=tmp_path / "base").publish(model)
+    assert "for a mirror" in said_by(lambda: sparsesync.Publisher(tmp_path / "bare").publish(model))

@@ -7,11 +7,9 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._arrays import Block
-from sparsesync.torch._conversion import Signature, Slice, trace
+from sparsesync.torch._conversion import Conversion, Signature, Slice, trace
 
-_traces: weakref.WeakKeyDictionary[Any, tuple[Signature, dict[str, list[Slice]]]] = (
-    weakref.WeakKeyDictionary()
-)
+_traces: weakref.WeakKeyDictionary[Any, tuple[Signature, Conversion]] = weakref.WeakKeyDictionary()
 
 
 class CheckpointNames:
@@ -25,6 +23,7 @@ class CheckpointNames:
         self._wanted: set[str] = set()
         self._unconverted: set[str] = set()
         self.names_in_memory: list[str] = []
+        self.rearranged: set[str] = set()
         self._origins: tuple[object, dict[str, str]] = (None, {})  # Of these slices.
 
     def learn(self, tensors: Sequence[tuple[str, Any]]) -> None:
@@ -32,7 +31,7 @@ class CheckpointNames:
         signature = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
         if self._model not in _traces or _traces[self._model][0] != signature:
             _traces[self._model] = (signature, trace(self._model, signature))
-        self._slices = _traces[self._model][1]
+        self._slices, self.rearranged = _traces[self._model][1]
         self.names_in_memory = [name for name, _ in tensors]
         self._unsaved = set(self._model._keys_to_ignore_on_save or ())
         if not self._keeps_ties:

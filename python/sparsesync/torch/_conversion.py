@@ -25,15 +25,19 @@ class Slice(NamedTuple):
         return not self.start
 
 
-def trace(model: Any, signature: Signature) -> dict[str, list[Slice]]:
-    """Runs the library's own conversion on tensors that have no memory, and looks at its views.
+class Conversion(NamedTuple):
+    """By the names in memory. A tensor that saving leaves alone is in neither."""
 
-    A tensor that it leaves alone, or does more to than cut, join and transpose, is left out.
-    """
+    slices: dict[str, list[Slice]]
+    rearranged: set[str]  # It does more to these than cut, join and transpose them.
+
+
+def trace(model: Any, signature: Signature) -> Conversion:
+    """Runs the library's own conversion on tensors that have no memory, and looks at its views."""
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
-        return {}  # Before transformers 5, memory and checkpoint were alike.
+        return Conversion({}, set())  # Before transformers 5, memory and checkpoint were alike.
     inputs = {
         name: torch.empty(shape, dtype=kind, device="meta") for name, shape, kind in signature
     }
@@ -49,11 +53,12 @@ def trace(model: Any, signature: Signature) -> dict[str, list[Slice]]:
                 traced.setdefault(origin, []).append(piece)
     while incomplete := _incomplete(traced, inputs):
         traced = {origin: traced[origin] for origin in traced if origin not in incomplete}
-    return {
+    changed = {
         origin: slices
         for origin, slices in traced.items()
         if slices[0].name != origin or not slices[0].is_rename
     }
+    return Conversion(changed, inputs.keys() - traced.keys())
 
 
 class _WithoutCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

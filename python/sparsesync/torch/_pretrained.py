@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from sparsesync import _core
 from sparsesync._errors import advise
 from sparsesync.torch._checkpoint_names import CheckpointNames
 
@@ -45,10 +46,21 @@ class PretrainedFacts:
         is_tied = _matches(self._model._tied_weights_keys or (), own)
         return not is_tied and not any(map(str.isdigit, own.split(".")))
 
+    def is_rearranged(self, name: str) -> bool:
+        return name in self._names.rearranged
+
     def shard_names(self, name: str) -> list[str]:
         return self._names.saved_names(name)
 
     def config_files(self) -> dict[str, str]:
+        if self._names.rearranged:
+            names = _core.quote_some(sorted(self._names.rearranged))
+            advise(
+                f"{names}: sent as in memory, and not as save_pretrained rearranges them. Models can "
+                "follow this stream, but for a mirror, publish saved checkpoints.",
+                stacklevel=4,
+            )
+            return {}
         config = copy.deepcopy(self._model.config)
         config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
         config.dtype = self._model.dtype
