@@ -177,8 +177,9 @@ class PublishVerb {
     std::optional<FittedSource> fitted;
     if (first_ && schema) {
       choose_names(checkpoint, *schema);
-      fitted.emplace(checkpoint, FitOptions{*schema, *first_, additions_on(occasion)}, context)
-          .require_true_copies();
+      FitOptions how = fitting_to(*first_, *schema, additions_on(occasion));
+      if (from_first_) how.keepable = &*from_first_;
+      fitted.emplace(checkpoint, how, context).require_true_copies();
       is_full_ = fitted->fit().needs_full_version;
     }
     Source& weights = fitted ? fitted->source() : checkpoint;
@@ -198,7 +199,10 @@ class PublishVerb {
     if (!checkpoint.listing().is_single_file) options.side_files = checkpoint.listing().folder;
     Report report = publisher_->publish(weights, options);
     is_full_ = false;
-    if (fitted) advise(fitted->fit().advice("the first checkpoint", "the later ones"));
+    if (fitted) {
+      advise(fitted->fit().advice("the first checkpoint", "the later ones"));
+      from_first_ = fitted->fit().from_base();
+    }
     advise(publisher_->take_advice());
     return report;
   }
@@ -238,6 +242,7 @@ class PublishVerb {
   Advice advice_;
   std::optional<Fitter> fitter_;
   std::optional<Checkpoint> first_;  // Without a base, it supplies what later checkpoints lack.
+  std::optional<std::set<std::string>> from_first_;
   std::optional<Publisher> publisher_;
   bool is_full_;
 };

@@ -131,7 +131,8 @@ class PythonArrays : public Target,
     return with_gil([&] { return !facts().is_none(); });
   }
   [[nodiscard]] bool has_trait(const std::string& name, Trait trait) const override {
-    constexpr std::array kQuestions = {"is_exact", "is_unused", "is_optional", "is_rearranged"};
+    constexpr std::array kQuestions = {"is_own",    "is_exact",    "is_wide",
+                                       "is_unused", "is_optional", "is_rearranged"};
     const char* question = kQuestions.at(static_cast<std::size_t>(trait));
     return with_gil([&] { return nb::cast<bool>(facts().attr(question)(name)); });
   }

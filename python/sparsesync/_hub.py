@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from sparsesync._errors import NotFoundError, StoreError
+from sparsesync._errors import NotFoundError
 
 _ID = re.compile(r"(?P<model>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 _SIDE_FILES = [f"*.{end}" for end in "json txt model jinja tiktoken py spm vocab md".split()]
@@ -37,14 +37,9 @@ def find_checkpoint(text: str) -> str:
             if any(Path(folder).glob("*.safetensors")):
                 return folder
     except Exception as error:  # Those of its HTTP library too, which differs between releases.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, ValueError) or status in (401, 403, 404):
-            raise NotFoundError(
-                f"{missing}, and the Hugging Face Hub shows no such model. Check the name, or run "
-                "'hf auth login' if the model is private or gated."
-            ) from error
         reason = str(error).strip().partition("\n")[0]
-        raise StoreError(
-            f"{missing}, and the Hugging Face Hub did not give it: {reason}"
+        raise NotFoundError(
+            f"{missing}, and the Hugging Face Hub gave no such model. If it is private or gated, run "
+            f"'hf auth login'. The Hub's client said: {reason}"
         ) from error
     raise NotFoundError(f"the model {text!r} has no .safetensors file. Save it with one.")

@@ -122,7 +122,8 @@ class CheckpointSteps final : public TrainingSteps {
   struct Saved {
     Saved(CheckpointSteps& steps, const fs::path& path, CallContext& context)
         : checkpoint(path),
-          fitted(checkpoint, {steps.schema_, steps.first_, Additions::kLeftOut}, context) {
+          fitted(checkpoint, fitting_to(steps.first_, steps.schema_, Additions::kLeftOut),
+                 context) {
       const std::string first_name = quote_path(steps.paths_[0]);
       const std::string name = quote_path(path);
       const MismatchWording wording{first_name, name,

@@ -33,9 +33,9 @@ class StreamSteps final : public TrainingSteps {
       std::uint64_t bytes = 0;
       for (const DataRef& span : spans_) bytes += span.bytes;
       notes.push_back(
-          fmt::format("The store also has spans that end at these versions: {}, of {} in all. Only "
+          fmt::format("The store also has {} span{} within these versions, of {} in all. Only "
                       "a worker that is behind downloads them, so the figures leave them out.",
-                      spans_.size(), format_bytes(bytes)));
+                      spans_.size(), spans_.size() == 1 ? "" : "s", format_bytes(bytes)));
     }
     return notes;
   }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/fail.h"
+#include "model/config.h"
 #include "tensor/box.h"
 #include "tensor/dtype.h"
 #include "tensor/patch.h"
@@ -118,6 +119,15 @@ std::int64_t saved_at_ns(const Checkpoint& checkpoint) {
     newest = std::max(newest, member.stamp.written_ns);
   }
   return newest;
+}
+
+Buffer read_config(const Checkpoint& checkpoint) {
+  const std::optional<File> file = File::open_if_present(checkpoint.listing().folder / kConfigName);
+  return file ? file->read_all(limits::kSideFileBytes) : Buffer();
+}
+
+FitOptions fitting_to(Checkpoint& base, const Schema& schema, Additions additions) {
+  return {schema, base, additions, !denies_ties(read_config(base))};
 }
 
 }  // namespace sparsesync

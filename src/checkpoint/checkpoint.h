@@ -4,6 +4,7 @@
 
 #include "checkpoint/listing.h"
 #include "checkpoint/safetensors.h"
+#include "model/fitted_source.h"
 
 namespace sparsesync {
 
@@ -52,5 +53,11 @@ class Checkpoint final : public Target {
 
 // When its weights were last written.
 std::int64_t saved_at_ns(const Checkpoint& checkpoint);
+
+// The config.json of its folder. Empty if there is none.
+Buffer read_config(const Checkpoint& checkpoint);
+
+// For fitting weights to a schema that this checkpoint set.
+FitOptions fitting_to(Checkpoint& base, const Schema& schema, Additions additions);
 
 }  // namespace sparsesync

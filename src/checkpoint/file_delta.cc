@@ -107,7 +107,8 @@ FileDelta diff_files(const fs::path& old_path, const fs::path& new_path, const f
   std::uint64_t written = 0;
   const Schema schema = Schema::of(old_weights.shards());
   CallContext context(options.threads, Deadline(options.call));
-  FittedSource fitted(new_weights, {schema, old_weights, Additions::kLeftOutIfIdle}, context);
+  FittedSource fitted(new_weights, fitting_to(old_weights, schema, Additions::kLeftOutIfIdle),
+                      context);
   fitted.require_true_copies();
   const DeltaSummary summary = write_delta(old_weights, fitted.source(), options, [&](Bytes bytes) {
     draft.file().write_at(written, bytes);

@@ -21,20 +21,20 @@ struct Fp8Format {
 };
 
 inline constexpr float kLargestE4M3 = 448.0F;
+inline constexpr std::int32_t kLargestE4M3Bits = 0x43E00000;
+inline constexpr std::int32_t kSmallestNormalE4M3Bits = 0x3C800000;
+// Adding it leaves a subnormal's three bits, rounded, at the low end of a float.
+inline constexpr float kSubnormalAligner = 0x1p14F;
 
-// To nearest even, and saturating. It has no branch, so that the compiler vectorises it.
+// From F32 bits, to nearest even, and saturating.
 inline std::uint8_t to_e4m3(std::uint32_t bits) {
-  constexpr std::int32_t kLargest = 0x43E00000;
-  constexpr std::int32_t kSmallestNormal = 0x3C800000;
-  // Adding it leaves a subnormal's three bits, rounded, at the low end of a float.
-  constexpr float kAligner = 0x1p14F;
   const auto given = static_cast<std::int32_t>(bits & 0x7FFFFFFF);
-  const std::int32_t magnitude = std::min(given, kLargest);
+  const std::int32_t magnitude = std::min(given, std::int32_t{kLargestE4M3Bits});
   const std::int32_t subnormal =
-      std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + kAligner) -
-      std::bit_cast<std::int32_t>(kAligner);
+      std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + kSubnormalAligner) -
+      std::bit_cast<std::int32_t>(kSubnormalAligner);
   const std::int32_t normal = (magnitude - (120 << 23) + 0x7FFFF + (magnitude >> 20 & 1)) >> 20;
-  const std::int32_t is_small = magnitude < kSmallestNormal ? -1 : 0;
+  const std::int32_t is_small = magnitude < kSmallestNormalE4M3Bits ? -1 : 0;
   // Processors differ in the sign that they give a NaN.
   const std::int32_t is_nan = given > 0x7F800000 ? -1 : 0;
   return static_cast<std::uint8_t>((subnormal & is_small) | (normal & ~is_small) | (is_nan & 0x7F) |

@@ -8,7 +8,6 @@
 
 #include "kernels/simd-inl.h"
 
-// Plain loops, which the compiler vectorises for each target.
 HWY_BEFORE_NAMESPACE();
 namespace sparsesync::kernels::HWY_NAMESPACE {
 
@@ -37,12 +36,46 @@ void raise_all(const std::uint8_t* cells, const BlockGrid& grid, std::uint16_t* 
   });
 }
 
+#if SPARSESYNC_VECTORS
+// to_e4m3() of each lane.
+template <typename V>
+HWY_INLINE V to_codes(V bits) {
+  const hn::DFromV<V> d;
+  const hn::RebindToFloat<decltype(d)> floats;
+  const V given = hn::And(bits, hn::Set(d, 0x7FFFFFFF));
+  const V magnitude = hn::Min(given, hn::Set(d, kLargestE4M3Bits));
+  const auto aligner = hn::Set(floats, kSubnormalAligner);
+  const V subnormal = hn::Sub(hn::BitCast(d, hn::Add(hn::BitCast(floats, magnitude), aligner)),
+                              hn::BitCast(d, aligner));
+  const V is_odd = hn::And(hn::ShiftRight<20>(magnitude), hn::Set(d, 1));
+  const V normal =
+      hn::ShiftRight<20>(hn::Add(hn::Add(magnitude, is_odd), hn::Set(d, 0x7FFFF - (120 << 23))));
+  const V code =
+      hn::IfThenElse(hn::Lt(magnitude, hn::Set(d, kSmallestNormalE4M3Bits)), subnormal, normal);
+  const V sign = hn::And(hn::ShiftRight<24>(bits), hn::Set(d, 0x80));
+  return hn::IfThenElse(hn::Gt(given, hn::Set(d, 0x7F800000)), hn::Set(d, 0x7F),
+                        hn::Or(code, sign));
+}
+#endif
+
 template <bool kDivides>
-HWY_INLINE void quantize_run(const std::uint8_t* HWY_RESTRICT cells, std::size_t count,
-                             float operand, std::uint8_t* HWY_RESTRICT codes) {
-  for (std::size_t i = 0; i < count; ++i) {
-    codes[i] = code_of(load<std::uint16_t>(cells, i), operand, kDivides);
+HWY_INLINE void quantize_run(const std::uint8_t* cells, std::size_t count, float operand,
+                             std::uint8_t* codes) {
+  std::size_t i = 0;
+#if SPARSESYNC_VECTORS
+  const hn::ScalableTag<std::int32_t> d;
+  const hn::RebindToFloat<decltype(d)> floats;
+  const hn::Rebind<std::uint16_t, decltype(d)> halves;
+  const hn::Rebind<std::uint8_t, decltype(d)> bytes;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    const auto values = hn::BitCast(
+        floats, hn::ShiftLeft<16>(hn::PromoteTo(d, load_vector(halves, cells + 2 * i))));
+    const auto scaled = kDivides ? hn::Div(values, hn::Set(floats, operand))
+                                 : hn::Mul(values, hn::Set(floats, operand));
+    hn::StoreU(hn::DemoteTo(bytes, to_codes(hn::BitCast(d, scaled))), bytes, codes + i);
   }
+#endif
+  for (; i < count; ++i) codes[i] = code_of(load<std::uint16_t>(cells, i), operand, kDivides);
 }
 
 void quantize_all(const std::uint8_t* cells, const BlockGrid& grid, const std::uint8_t* peaks,

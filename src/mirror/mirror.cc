@@ -38,6 +38,12 @@ void give_own_copy(const fs::path& path, const fs::path& drafts) {
 
 }  // namespace
 
+std::unique_ptr<Checkpoint> open_folder(const fs::path& folder, File::Mode mode) {
+  auto weights = std::make_unique<Checkpoint>(folder, mode);
+  choose_all_names(*weights);
+  return weights;
+}
+
 MirrorState parse_mirror_state(Bytes text, std::string_view what) {
   const Json object = parse_json_object(text_of(text), what);
   const JsonFields fields(object, what);
@@ -137,9 +143,9 @@ void Mirror::recover() {
 
 void Mirror::adopt(const SideFiles& files) {
   MirrorState state{std::nullopt, state_.owned};
-  const Listing listing = list_checkpoint(folder_);
+  const Listing listing = open_folder(folder_)->listing();
   for (const std::string& name : list_weights_files(folder_)) {
-    const bool is_used = std::binary_search(listing.files.begin(), listing.files.end(), name);
+    const bool is_used = std::ranges::find(listing.files, name) != listing.files.end();
     if (!is_utf8(name) || (!is_used && !name.ends_with(".json"))) {
       fail<ConflictError>("{} would go stale beside the mirror's weights. Move it away.",
                           quote_path(folder_ / name));
@@ -154,12 +160,12 @@ void Mirror::adopt(const SideFiles& files) {
 
 std::unique_ptr<Checkpoint> Mirror::open_for_patching() const {
   try {
-    const std::vector<std::string> names = list_checkpoint(folder_).files;
+    const std::vector<std::string> names = open_folder(folder_)->listing().files;
     for (const std::string& name : names) {
       if (!state_.owned.contains(name)) return nullptr;
     }
     for (const std::string& name : names) give_own_copy(folder_ / name, private_folder_);
-    return std::make_unique<Checkpoint>(folder_, File::Mode::kUpdate);
+    return open_folder(folder_, File::Mode::kUpdate);
   } catch (const StoreError&) {
     throw;
   } catch (const Error&) {

@@ -32,6 +32,10 @@ struct MirrorFiles {
   FileStyle style;
 };
 
+// The weights of a mirror, which are in all of its files even if a loader would read only one.
+std::unique_ptr<Checkpoint> open_folder(const fs::path& folder,
+                                        File::Mode mode = File::Mode::kRead);
+
 MirrorState parse_mirror_state(Bytes text, std::string_view what);
 
 // A checkpoint folder that is kept at a version, and survives a crash at any write. Reading needs

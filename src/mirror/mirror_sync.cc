@@ -83,7 +83,7 @@ HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool
 }
 
 std::shared_ptr<const LocalCopy> MirrorSync::open(std::shared_ptr<const Schema> schema) const {
-  return std::make_shared<const LocalCopy>(open_checkpoint(folder_), std::move(schema));
+  return std::make_shared<const LocalCopy>(open_folder(folder_), std::move(schema));
 }
 
 void MirrorSync::discard_if_private() const {
@@ -158,9 +158,8 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
 bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
   const SideFiles files = files_of(manifest, context.deadline).side_files;
   try {
-    Checkpoint weights(folder_);
     return mirror_->holds(files) &&
-           to_hex(digest_weights(weights, context).digest()) == manifest.digest;
+           to_hex(digest_weights(*open_folder(folder_), context).digest()) == manifest.digest;
   } catch (const TimeoutError&) {
     throw;
   } catch (const Error&) {
@@ -234,10 +233,7 @@ std::optional<Position> MirrorSync::claimed(const Manifest& target, const Deadli
 void MirrorSync::adopt(CallContext& context) {
   StreamReader& reader = client_.reader();
   std::string digest;
-  catch_damage([&] {
-    Checkpoint weights(folder_);
-    digest = to_hex(digest_weights(weights, context).digest());
-  });
+  catch_damage([&] { digest = to_hex(digest_weights(*open_folder(folder_), context).digest()); });
   const std::uint64_t newest = reader.require_head(context.deadline)->version;
   for (std::uint64_t version = 0; version <= newest && !digest.empty(); ++version) {
     ManifestPtr manifest;

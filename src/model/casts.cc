@@ -39,9 +39,10 @@ std::optional<DType> main_dtype(const std::vector<ShardInfo>& tensors) {
   return most == cells.end() ? std::nullopt : std::optional(most->first);
 }
 
-std::vector<std::string> find_rounded(const Source& weights, const Schema& schema) {
+std::vector<std::string> find_rounded(const Source& weights, const Schema& schema,
+                                      const ModelFacts& facts) {
   std::vector<std::string> rounded;
-  if (main_dtype(weights.shards()) == DType::kF32) return rounded;
+
   std::array<Buffer, 3> scratch;
   for (std::size_t shard = 0; shard < weights.shards().size(); ++shard) {
     const ShardInfo& given = weights.shards()[shard];
@@ -50,6 +51,7 @@ std::vector<std::string> find_rounded(const Source& weights, const Schema& schem
     if (!tensor || schema[*tensor].dtype == given.dtype ||
         !can_cast(given.dtype, schema[*tensor].dtype, Casting::kFromF32))
       continue;
+    if (!facts.has_trait(given.name, Trait::kWide)) continue;
     const DType sent = schema[*tensor].dtype;
     bool is_exact = true;
     TileGrid(given.shape).for_each_chunk(given.box, [&](std::uint64_t /*tile*/, const Box& box) {

@@ -16,8 +16,9 @@ DTypeChoice choose_dtypes(std::optional<DType> dtype, const ModelFacts* facts = 
 // The float dtype that most of the cells have, of those that are not scales.
 std::optional<DType> main_dtype(const std::vector<ShardInfo>& tensors);
 
-// The FP32 tensors of mostly 16-bit weights whose values the schema's dtypes would round.
-std::vector<std::string> find_rounded(const Source& weights, const Schema& schema);
+// The tensors with Trait::kWide whose values the schema's dtypes would round.
+std::vector<std::string> find_rounded(const Source& weights, const Schema& schema,
+                                      const ModelFacts& facts);
 
 // A base whose floats are cast to the dtypes that the schema has for them.
 std::shared_ptr<const Source> cast_like(std::shared_ptr<const Source> base, const Schema& schema);

@@ -10,40 +10,57 @@ namespace {
 
 constexpr const char* kQuantizationKey = "quantization_config";
 
-// Absent unless the text has the key.
-std::optional<Json> parse_if_quantized(const std::string& text) {
-  if (text.find(kQuantizationKey) == std::string::npos) return std::nullopt;
-  return parse_json_object(text, kConfigName);
+// Around Infinity or NaN, they make a string that no config has.
+constexpr std::string_view kOpening = R"("\u0000<)";
+constexpr std::string_view kClosing = R"(>\u0000")";
+
+Json parse_config(Bytes config) {
+  const std::string text = decode_text_file(config, kConfigName);
+  std::string strict;
+  bool is_in_string = false;
+  for (std::string_view rest = text; !rest.empty();) {
+    std::string_view piece = rest.substr(0, is_in_string && rest[0] == '\\' ? 2 : 1);
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      if (!is_in_string && rest.starts_with(word)) piece = word;
+    }
+    strict +=
+        piece.size() > 2 ? fmt::format("{}{}{}", kOpening, piece, kClosing) : std::string(piece);
+    is_in_string = is_in_string != (piece == "\"");
+    rest.remove_prefix(piece.size());
+  }
+  return parse_json_object(strict, kConfigName);
 }
 
-void set_text(Buffer& config, const std::string& text) {
-  config.assign(text.begin(), text.end());
+Buffer dump_config(const Json& config) {
+  std::string text = config.dump(2) + "\n";
+  for (const std::string_view mark : {kOpening, kClosing}) {
+    for (std::size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at))
+      text.erase(at, mark.size());
+  }
+  return {text.begin(), text.end()};
+}
+
+Json member_of(Bytes config, const char* key) {
+  Json member;
+  catch_damage([&] { member = parse_config(config).value(key, Json()); });
+  return member;
 }
 
 }  // namespace
 
 Json quantization_config_in(Bytes config) {
-  const std::optional<Json> parsed = parse_if_quantized(decode_text_file(config, kConfigName));
-  return parsed ? parsed->value(kQuantizationKey, Json()) : Json();
+  return member_of(config, kQuantizationKey);
+}
+
+bool denies_ties(Bytes config) {
+  return member_of(config, "tie_word_embeddings") == false;
 }
 
 void set_quantization_config(Buffer& config, const Json& wanted) {
-  std::string text = decode_text_file(config, kConfigName);
-  if (std::optional<Json> parsed = parse_if_quantized(text)) {
-    if (std::exchange((*parsed)[kQuantizationKey], wanted) != wanted)
-      set_text(config, parsed->dump(2) + "\n");
-    return;
-  }
-  const std::size_t end = text.rfind('}');
-  const std::size_t last = text.find_last_not_of(" \t\r\n", end - 1);
-  if (end == std::string::npos || last >= end) {
-    fail<CorruptError>(
-        "{} is not a JSON object, so it cannot say how the weights are quantized. Correct it.",
-        kConfigName);
-  }
-  // The member, indented, with the closing brace.
-  const std::string member = Json{{kQuantizationKey, wanted}}.dump(2).substr(1);
-  set_text(config, text.substr(0, last + 1) + (text[last] == '{' ? "" : ",") + member + "\n");
+  Json parsed = parse_config(config);
+  if (std::exchange(parsed[kQuantizationKey], wanted) == wanted) return;
+  if (wanted.is_null()) parsed.erase(kQuantizationKey);
+  config = dump_config(parsed);
 }
 
 void set_config_dtype(Buffer& config, DType dtype) {
@@ -54,7 +71,7 @@ void set_config_dtype(Buffer& config, DType dtype) {
                                             : "float32";
   const std::string text = decode_text_file(config, kConfigName);
   const std::string edited = std::regex_replace(text, kEntry, fmt::format("$1{}\"", name));
-  if (edited != text) set_text(config, edited);
+  if (edited != text) config.assign(edited.begin(), edited.end());
 }
 
 }  // namespace sparsesync

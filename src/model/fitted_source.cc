@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "model/model_facts.h"
 #include "model/padding.h"
+#include "model/roles.h"
 
 namespace sparsesync {
 namespace {
@@ -36,6 +37,12 @@ bool hold_same_cells(const Source& source, std::size_t one, std::size_t other) {
 
 }  // namespace
 
+std::set<std::string> Fit::from_base() const {
+  std::set<std::string> names = kept;
+  names.insert(shortened.begin(), shortened.end());
+  return names;
+}
+
 std::vector<std::string> Fit::advice(std::string_view base, std::string_view weights) const {
   std::vector<std::string> said;
   const auto say = [&](const std::set<std::string>& names, std::string_view text) {
@@ -43,6 +50,9 @@ std::vector<std::string> Fit::advice(std::string_view base, std::string_view wei
     said.push_back(fmt::format(fmt::runtime(text),
                                quote_some(std::vector(names.begin(), names.end())), base, weights));
   };
+  if (!prefix.empty())
+    say({prefix}, "{0}: a prefix in only one of {1} and {2}. The names of {1} are used.");
+  say(tied, "{0}: only in {1}, where it equals the embedding. It is taken to be tied to that.");
   say(kept, "{0}: only in {1}, and not in {2}. The values of {1} are kept.");
   say(added, needs_full_version
                  ? "{0}: only in {2}, and not in {1}. This version is therefore sent in full."
@@ -103,7 +113,13 @@ void FittedSource::fit_batch() {
 }
 
 void FittedSource::decide(const std::vector<ShardInfo>& tensors) {
-  bridge_.claim(tensors);
+  if (base_shards_.empty()) {
+    for (std::size_t shard = 0; shard < options_.base.shards().size(); ++shard) {
+      base_shards_[checkpoint_name(options_.base.shards()[shard].name)] = shard;
+    }
+  }
+  bridge_.learn(tensors);
+  fit_.prefix = bridge_.prefix();
   std::set<std::size_t> known_memory;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const std::optional<std::size_t> found = bridge_.find(tensors[i]);
@@ -115,8 +131,11 @@ void FittedSource::decide(const std::vector<ShardInfo>& tensors) {
     known_memory.insert(tensors[i].tied_to.value_or(i));
     fit_.is_renamed = fit_.is_renamed || name != tensor.name;
     if (options_.is_full) continue;
-    if (differ_in_rows(tensor, tensors[i].shape) && tensors[i].dtype != DType::kF64) {
+    const bool is_short = tensors[i].shape < tensor.shape;
+    if (differ_in_rows(tensor, tensors[i].shape) && tensors[i].dtype != DType::kF64 &&
+        (!is_short || base_supplies(tensor))) {
       fit_.padded.insert(tensor.name);
+      if (is_short) fit_.shortened.insert(tensor.name);
     } else if (tensor.shape != tensors[i].shape) {
       has_other_shapes_ = true;
     }
@@ -135,8 +154,8 @@ void FittedSource::decide(const std::vector<ShardInfo>& tensors) {
 FittedSource::Fate FittedSource::fate_of_unknown(const ShardInfo& tensor) {
   const std::string name = checkpoint_name(tensor.name);
   if (options_.is_full) return {};
-  // A model's own ties show in its memory.
-  if (facts_of(weights_) == nullptr && is_vocabulary({name, tensor.dtype, tensor.shape})) {
+  if (is_vocabulary({name, tensor.dtype, tensor.shape}) &&
+      !has_trait(weights_, name, Trait::kOptional)) {
     for (const TensorSpec& other : options_.schema.tensors()) {
       if (!could_be_tied(other, tensor.shape) ||
           !can_cast(tensor.dtype, DType::kBF16, Casting::kFromAnyFloat) ||
@@ -179,15 +198,11 @@ void FittedSource::sum_copy(std::size_t shard, const TensorSpec& copy) {
 
 void FittedSource::add_missing() {
   const Schema& schema = options_.schema;
-  for (std::size_t shard = 0; shard < options_.base.shards().size(); ++shard) {
-    base_shards_[checkpoint_name(options_.base.shards()[shard].name)] = shard;
-  }
   // Names that are only on one side, and others only on the other, are more likely a mistake than
   // a new head. A model can vouch for its own.
   const auto is_vouched_for = [&](const std::string& name) {
     return is_training_only(name) || has_trait(weights_, name, Trait::kOptional);
   };
-
   if (given_.empty() ||
       (given_.size() < schema.size() && !std::ranges::all_of(fit_.added, is_vouched_for)))
     return;
@@ -196,13 +211,8 @@ void FittedSource::add_missing() {
       (!fit_.added.empty() || (options_.accepts_other_floats && !fit_.unlike.empty()));
   for (std::size_t number = 0; number < schema.size(); ++number) {
     const TensorSpec& tensor = schema[number];
-    const auto base = base_shards_.find(tensor.name);
-    if (base == base_shards_.end() || options_.base.shards()[base->second].shape != tensor.shape)
-      continue;
-    if (const auto given = given_.find(number); given != given_.end()) {
-      const bool is_short =
-          fit_.padded.contains(tensor.name) && given->second.shape[0] < tensor.shape[0];
-      if (is_short) add_from_base(tensor, given->second.shape[0]);
+    if (given_.contains(number)) {
+      if (fit_.shortened.contains(tensor.name)) add_from_base(tensor, given_.at(number).shape[0]);
     } else if (!add_as_tied(tensor) && may_keep(tensor)) {
       fit_.kept.insert(tensor.name);
       add_from_base(tensor, 0);
@@ -210,36 +220,53 @@ void FittedSource::add_missing() {
   }
 }
 
+bool FittedSource::base_supplies(const TensorSpec& tensor) const {
+  const auto base = base_shards_.find(tensor.name);
+  return base != base_shards_.end() && options_.base.shards()[base->second].shape == tensor.shape &&
+         (options_.keepable == nullptr || options_.keepable->contains(tensor.name));
+}
+
 bool FittedSource::may_keep(const TensorSpec& tensor) const {
-  if (options_.keepable != nullptr) return options_.keepable->contains(tensor.name);
+  if (!base_supplies(tensor)) return false;
+  if (options_.keepable != nullptr) return true;
+  // A model that lacks a part of the base's layers computes something else than the base does.
+  const ModelFacts* facts = facts_of(weights_);
+  if (facts != nullptr && !facts->has_trait(tensor.name, Trait::kUnused) &&
+      !facts->has_trait(tensor.name, Trait::kOwn) &&
+      !is_scale({tensor.name, tensor.dtype, tensor.shape}, options_.base.shards())) {
+    return false;
+  }
   // Codes and their scales change together, and the scales of floats are computed.
-  const ShardInfo as_shard{tensor.name, tensor.dtype, tensor.shape};
-  const std::string_view last = std::string_view(tensor.name).substr(module_of(tensor.name).size());
-  const bool is_weight_scale = (last.find("weight") != std::string_view::npos ||
-                                last.find("_scale") == std::string_view::npos) &&
-                               is_scale(as_shard, options_.base.shards());
-  if (!is_weight_scale) return true;
+  if (!is_weight_scale({tensor.name, tensor.dtype, tensor.shape}, options_.base.shards()))
+    return true;
   std::string_view module = module_of(tensor.name);
   if (module.ends_with(".weight")) module = module_of(module);
   const std::string prefix = std::string(module) + ".";
   const std::vector<TensorSpec>& all = options_.schema.tensors();
   const auto first = std::ranges::lower_bound(all, prefix, {}, &TensorSpec::name) - all.begin();
-  const auto given = given_.lower_bound(static_cast<std::size_t>(first));
-  return given == given_.end() || !all[given->first].name.starts_with(prefix);
+  for (auto given = given_.lower_bound(static_cast<std::size_t>(first));
+       given != given_.end() && all[given->first].name.starts_with(prefix); ++given) {
+    if (!all[given->first].name.ends_with("bias")) return false;
+  }
+  return true;
 }
 
 // A base may have both names of a tied tensor, where save_pretrained writes one. The other must not
 // stay behind. It returns whether the base has the tensor tied to one that is given.
 bool FittedSource::add_as_tied(const TensorSpec& tensor) {
-  if (!is_vocabulary(tensor) || tensor.shape.size() != 2) return false;
+  if (!options_.may_be_tied || !is_vocabulary(tensor) || tensor.shape.size() != 2 ||
+      !base_shards_.contains(tensor.name))
+    return false;
   for (const auto& [number, given] : given_) {
     const TensorSpec& other = options_.schema[number];
-    if (!are_alike(tensor, other) || !is_vocabulary(other) || !base_shards_.contains(other.name) ||
+    if (!are_alike(tensor, other) || !is_vocabulary(other) ||
+        role_of(other).kind != LayerKind::kEmbedding || !base_shards_.contains(other.name) ||
         !hold_same_cells(options_.base, base_shards_.at(tensor.name),
                          base_shards_.at(other.name))) {
       continue;
     }
     if (is_one_pass()) return true;
+    fit_.tied.insert(tensor.name);
     if (fit_.padded.contains(other.name)) fit_.padded.insert(tensor.name);
     if (fit_.widened.contains(other.name)) fit_.widened.insert(tensor.name);
     const std::string name = checkpoint_name(given.name);
@@ -247,8 +274,7 @@ bool FittedSource::add_as_tied(const TensorSpec& tensor) {
       if (checkpoint_name(weights_.shards()[shard].name) == name)
         add_view(shard, tensor, tensor.name);
     }
-    if (given.shape[0] < tensor.shape[0] && fit_.padded.contains(other.name))
-      add_from_base(tensor, given.shape[0]);
+    if (fit_.shortened.contains(other.name)) add_from_base(tensor, given.shape[0]);
     return true;
   }
   return false;

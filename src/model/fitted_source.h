@@ -22,6 +22,7 @@ struct FitOptions {
   const Schema& schema;
   Source& base;  // Supplies what the weights lack.
   Additions additions = Additions::kRefused;
+  bool may_be_tied = true;            // The base's config does not deny it.
   bool accepts_other_floats = false;  // Beside additions, for a full version.
   // The only tensors that the base may supply, or null for any. One that has been given before must
   // not go back to the base's values.
@@ -36,14 +37,19 @@ struct FitOptions {
 
 // How some weights were found to differ from a schema, by the schema's names where it has them.
 struct Fit {
-  std::set<std::string> kept;  // They have the base's values.
+  std::set<std::string> kept;       // They have the base's values.
+  std::set<std::string> shortened;  // So have their last rows.
+  std::set<std::string> tied;       // They have the values of another tensor.
   std::set<std::string> added;
   std::set<std::string> padded;  // One side has more rows.
   std::set<std::string> widened;
   std::set<std::string> unlike;  // Their floats could be cast only by rounding.
+  std::string prefix;            // That only one side has.
   bool is_renamed = false;
   bool needs_full_version = false;
 
+  // All that has any values of the base.
+  [[nodiscard]] std::set<std::string> from_base() const;
   [[nodiscard]] std::vector<std::string> advice(std::string_view base,
                                                 std::string_view weights) const;
 };
@@ -55,6 +61,7 @@ class FittedSource final : public Viewing<Source> {
  public:
   FittedSource(Source& weights, FitOptions options, CallContext& context);
 
+  [[nodiscard]] const Source& weights() const { return weights_; }
   [[nodiscard]] const Fit& fit() const { return fit_; }
   // What is to be read: this, or the weights themselves if they fit as they are.
   [[nodiscard]] Source& source() { return is_needless_ ? weights_ : *this; }
@@ -84,6 +91,7 @@ class FittedSource final : public Viewing<Source> {
   void add_view(std::size_t shard, const TensorSpec& tensor, std::string name);
   void sum_copy(std::size_t shard, const TensorSpec& copy);
   void add_missing();
+  [[nodiscard]] bool base_supplies(const TensorSpec& tensor) const;
   [[nodiscard]] bool may_keep(const TensorSpec& tensor) const;
   bool add_as_tied(const TensorSpec& tensor);
   void add_from_base(const TensorSpec& tensor, std::int64_t first_row);

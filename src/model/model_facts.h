@@ -10,11 +10,12 @@
 namespace sparsesync {
 
 enum class Trait : std::uint8_t {
-  kExact,       // The model keeps the tensor in FP32, whatever dtype it is loaded in.
-  kUnused,      // The model has no such tensor, and its loader drops one without harm.
-  kOptional,    // The model has the tensor, and its loader accepts a checkpoint without it.
-  kRearranged,  // Saving does more to the tensor than a view can show, so it goes as it is in
-                // memory.
+  kOwn,         // The model has the tensor.
+  kExact,       // It declares that it keeps the tensor in FP32, whatever dtype it is loaded in.
+  kWide,        // It has 16 bits, and its loader gave it the tensor in FP32, declared or not.
+  kUnused,      // It has no such tensor, and its loader drops one without harm.
+  kOptional,    // It has the tensor, and its loader accepts a checkpoint without it.
+  kRearranged,  // Saving does more to the tensor than a view can show, so it goes as in memory.
 };
 
 // A Source that is also one of these can say what a Hugging Face model knows of itself.

@@ -61,14 +61,24 @@ bool is_scale(const ShardInfo& tensor, const std::vector<ShardInfo>& others) {
                        "_weight_zero_point", "weight_zero_point"})) {
     return true;
   }
-  // Norms have a "scale" too, but it is no matrix, and has no codes beside it.
+  // Other layers have a "scale" too, but no codes beside it. A tensor that comes alone cannot show
+  // that, and counts if it is a matrix.
   if (last != "scale") return false;
   const std::string weight = tensor.name.substr(0, tensor.name.size() - last.size()) + "weight";
-  return tensor.shape.size() == 2 || module_of(tensor.name).ends_with(".weight") ||
+  const bool is_alone = std::ranges::all_of(
+      others, [&](const ShardInfo& other) { return other.name == tensor.name; });
+  return (is_alone && tensor.shape.size() == 2) || module_of(tensor.name).ends_with(".weight") ||
          std::ranges::any_of(others, [&](const ShardInfo& other) {
            return other.name == weight &&
                   !can_cast(other.dtype, DType::kBF16, Casting::kFromAnyFloat);
          });
+}
+
+bool is_weight_scale(const ShardInfo& tensor, const std::vector<ShardInfo>& others) {
+  const std::string_view last = last_piece(tensor.name);
+  return (!last.ends_with("_scale") || last.find("weight") != std::string_view::npos ||
+          last.ends_with("_proj_scale")) &&
+         is_scale(tensor, others);
 }
 
 bool is_router_bias(std::string_view name) {
@@ -90,9 +100,36 @@ bool is_training_only(std::string_view name) {
   return is_one_of(last_piece(name), {"masked_spec_embed", "num_batches_tracked"});
 }
 
-void NameBridge::claim(const std::vector<ShardInfo>& shards) {
+void NameBridge::learn(const std::vector<ShardInfo>& shards) {
+  std::set<std::string> unknown;
   for (const ShardInfo& shard : shards) {
-    if (const auto tensor = schema_.find(checkpoint_name(shard.name))) is_claimed_[*tensor] = true;
+    std::string name = checkpoint_name(shard.name);
+    if (const auto tensor = schema_.find(name)) {
+      known_ += is_claimed_[*tensor] ? 0 : 1;
+      is_claimed_[*tensor] = true;
+    } else {
+      unknown.insert(std::move(name));
+    }
+  }
+  if (!change_ && !unknown.empty()) choose_change(unknown);
+}
+
+// A model's prefix is on most of its names, or on none. A head that only resembles a part of the
+// model must not pass for that part.
+void NameBridge::choose_change(const std::set<std::string>& unknown) {
+  std::set<std::string> prefixes;
+  for (const TensorSpec& tensor : schema_.tensors()) prefixes.insert(prefix_of(tensor.name));
+  std::map<Change, std::size_t> votes;
+  for (const std::string& name : unknown) {
+    if (const Change drop(prefix_of(name), ""); search(name, drop)) ++votes[drop];
+    for (const std::string& prefix : prefixes) {
+      if (const Change add("", prefix); search(name, add)) ++votes[add];
+    }
+  }
+  std::size_t most = known_ + votes[Change()];
+  for (const auto& [change, count] : votes) {
+    if (count >= most) change_ = count > most ? std::optional(change) : std::nullopt;
+    most = std::max(most, count);
   }
 }
 
@@ -100,34 +137,26 @@ std::optional<std::size_t> NameBridge::find(const ShardInfo& shard) {
   const std::string name = checkpoint_name(shard.name);
   if (const auto tensor = schema_.find(name)) return tensor;
   if (const auto earlier = bridged_.find(name); earlier != bridged_.end()) return earlier->second;
-  const std::optional<std::size_t> tensor = search(name, shard);
+  std::optional<std::size_t> tensor = search(name, {});
+  if (!tensor && change_) tensor = search(name, *change_);
   if (!tensor) return std::nullopt;
   is_claimed_[*tensor] = true;
   return bridged_[name] = *tensor;
 }
 
-// A name that could stand for several tensors stands for none.
-std::optional<std::size_t> NameBridge::search(const std::string& name, const ShardInfo& shard) {
-  if (prefixes_.empty()) {
-    prefixes_.emplace();
-    for (const TensorSpec& tensor : schema_.tensors()) prefixes_.insert(prefix_of(tensor.name));
+std::optional<std::size_t> NameBridge::search(const std::string& name, const Change& change) const {
+  if (!name.starts_with(change.first)) return std::nullopt;
+  for (const std::string& spelling :
+       spellings_of(change.second + name.substr(change.first.size()))) {
+    const std::optional<std::size_t> tensor = schema_.find(spelling);
+    if (tensor && !is_claimed_[*tensor]) return tensor;
   }
-  std::set<std::size_t> found;
-  const auto consider = [&](const std::string& candidate) {
-    const std::optional<std::size_t> tensor = schema_.find(candidate);
-    if (tensor && !is_claimed_[*tensor] && schema_[*tensor].shape.size() == shard.shape.size())
-      found.insert(*tensor);
-  };
-  for (const std::string& spelling : spellings_of(name)) {
-    consider(spelling.substr(prefix_of(spelling).size()));
-    for (const std::string& prefix : prefixes_) consider(prefix + spelling);
-  }
-  return found.size() == 1 ? std::optional(*found.begin()) : std::nullopt;
+  return std::nullopt;
 }
 
 std::vector<ShardInfo> with_names_of(const Schema& schema, std::vector<ShardInfo> shards) {
   NameBridge bridge(schema);
-  bridge.claim(shards);
+  bridge.learn(shards);
   for (ShardInfo& shard : shards) {
     if (const std::optional<std::size_t> tensor = bridge.find(shard))
       shard.name = schema[*tensor].name;

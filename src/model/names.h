@@ -15,6 +15,8 @@ namespace sparsesync {
 std::string_view module_of(std::string_view name);
 // Rounding one would change every value that it scales.
 [[nodiscard]] bool is_scale(const ShardInfo& tensor, const std::vector<ShardInfo>& others);
+// One that goes with a weight, and not with activations.
+[[nodiscard]] bool is_weight_scale(const ShardInfo& tensor, const std::vector<ShardInfo>& others);
 // Such a bias picks experts by differences that 16 bits lose.
 [[nodiscard]] bool is_router_bias(std::string_view name);
 // An embedding of tokens or a head, which may be tied to another or have rows of padding.
@@ -29,16 +31,25 @@ class NameBridge {
   // The schema must outlive this.
   explicit NameBridge(const Schema& schema) : schema_(schema) {}
 
-  // Those that the schema has as they are take their own names, before any other can.
-  void claim(const std::vector<ShardInfo>& shards);
+  // Comes before any of these shards is looked for.
+  void learn(const std::vector<ShardInfo>& shards);
   // Absent if no name fits that is still free.
   std::optional<std::size_t> find(const ShardInfo& shard);
+  // Empty unless a prefix is added or dropped.
+  [[nodiscard]] std::string prefix() const {
+    return change_ ? change_->first + change_->second : "";
+  }
 
  private:
-  std::optional<std::size_t> search(const std::string& name, const ShardInfo& shard);
+  using Change = std::pair<std::string, std::string>;  // What is dropped, or else what is added.
+
+  [[nodiscard]] std::optional<std::size_t> search(const std::string& name,
+                                                  const Change& change) const;
+  void choose_change(const std::set<std::string>& unknown);
 
   const Schema& schema_;
-  std::set<std::string> prefixes_;
+  std::optional<Change> change_;
+  std::size_t known_ = 0;  // The names that need no change.
   std::map<std::string, std::size_t> bridged_;
   std::vector<bool> is_claimed_ = std::vector<bool>(schema_.size());
 };

@@ -79,6 +79,11 @@ std::shared_ptr<const Schema> Committer::schema(const Manifest& manifest,
   return with_retries(deadline, [&](bool) { return reader_.schema(manifest, deadline); });
 }
 
+TensorDigests Committer::tip_digests(const Deadline& deadline) {
+  return with_retries(deadline,
+                      [&](bool) { return reader_.table(*tip_, tip_->data, deadline)->digests; });
+}
+
 SideFiles Committer::side_files(const Deadline& deadline) {
   SideFiles files;
   if (!tip_) return files;

@@ -22,6 +22,7 @@ class Committer {
   // The newest version, after any commit that was in doubt. Null while the stream is empty.
   ManifestPtr settled_tip(GroupCall& call);
   std::shared_ptr<const Schema> schema(const Manifest& manifest, const Deadline& deadline);
+  TensorDigests tip_digests(const Deadline& deadline);
   // Those of the tip. Empty if they are damaged, which a full version may be meant to mend.
   SideFiles side_files(const Deadline& deadline);
 

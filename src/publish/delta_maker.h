@@ -61,6 +61,8 @@ class DeltaMaker {
 
   // Takes the baseline back to the weights of this digest. False if it never was those.
   bool return_to(const std::string& digest);
+  // Takes it back over the delta that was made last.
+  void undo_last();
   // Keeps the means to go back over the newest `deltas` only.
   void forget_all_but(std::size_t deltas);
   void clear();
@@ -85,7 +87,6 @@ class DeltaMaker {
   EncodedDelta encode_change(Source& weights, EncodeOptions how, const KeptBucketSink& sink,
                              GroupCall& call);
   EncodedDelta encode_tracked(Source& weights, const KeptBucketSink& sink, GroupCall& call);
-  void undo_last();
 
   const PublisherOptions& options_;
   const Coverage coverage_;

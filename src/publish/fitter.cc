@@ -11,9 +11,21 @@
 namespace sparsesync {
 namespace {
 
-Json quantization_config_of(const Checkpoint& checkpoint) {
-  const std::optional<File> file = File::open_if_present(checkpoint.listing().folder / kConfigName);
-  return file ? quantization_config_in(file->read_all(limits::kSideFileBytes)) : Json();
+// An earlier publisher may have trained what this one takes from the base.
+void require_unchanged(const std::set<std::string>& kept, const Schema& stream,
+                       const TensorDigests& digests, const DigestedWeights& read) {
+  std::vector<std::string> changed;
+  for (const std::string& name : kept) {
+    const std::size_t tensor = stream.find(name).value();
+    const std::size_t now = read.schema().find(name).value();
+    if (are_alike(stream[tensor], read.schema()[now]) && digests.at(tensor) != read.digests()[now])
+      changed.push_back(name);
+  }
+  if (changed.empty()) return;
+  fail<MismatchError>(
+      "the weights lack {}, which the stream has with other values than the base. Publish those "
+      "too.",
+      quote_some(changed));
 }
 
 }  // namespace
@@ -41,7 +53,7 @@ void Fitter::open_base(const fs::path& path, const Schema* stream) {
   if (!honours_dtype(schema, dtype))
     schema = cast_schema(schema.whole_shards(), choose_dtypes(dtype));
   if (QuantizationPlan::of_checkpoint(schema, Json())) {
-    plan_ = QuantizationPlan::of_checkpoint(schema, quantization_config_of(*base_));
+    plan_ = QuantizationPlan::of_checkpoint(schema, quantization_config_in(read_config(*base_)));
     if (options_.quantize &&
         (options_.quantize != plan_.value().scheme() || !options_.quantize_skip.empty())) {
       fail<MismatchError>(
@@ -59,6 +71,7 @@ void Fitter::open_base(const fs::path& path, const Schema* stream) {
     plan_->require_effect(schema);
   }
   base_schema_ = std::move(schema);
+  may_be_tied_ = !denies_ties(read_config(*base_));
 }
 
 void Fitter::quantize(FittedWeights& weights, Coverage coverage, CallContext& context) const {
@@ -79,9 +92,10 @@ FittedWeights Fitter::fit_base(CallContext& context) {
 void Fitter::decide_on_full_version(const Source& given, FittedWeights& weights, GroupCall& call) {
   const bool is_sent_as_it_is =
       facts_of(given) != nullptr && !given.is_one_pass() && !dtype_for(options_) && !plan_;
-  const std::vector<std::string> rounded = is_sent_as_it_is && !has_named_rounded_
-                                               ? find_rounded(*weights.source, *weights.schema)
-                                               : std::vector<std::string>();
+  const std::vector<std::string> rounded =
+      is_sent_as_it_is && !has_named_rounded_
+          ? find_rounded(*weights.source, *weights.schema, *facts_of(given))
+          : std::vector<std::string>();
   // A stream that is resumed keeps its dtypes, and a link that cannot take the base is spared it.
   const bool may_widen = !is_resumed_ && options_.upload_base;
   if (!rounded.empty()) {
@@ -116,6 +130,7 @@ FittedWeights Fitter::fit(Source& given, std::shared_ptr<const Schema> stream, O
         .schema = *weights.schema,
         .base = *base_,
         .additions = additions_on(occasion),
+        .may_be_tied = may_be_tied_,
         .accepts_other_floats = facts_of(given) != nullptr && !dtype_for(options_),
         .keepable = kept_ ? &*kept_ : nullptr,
         .is_full = occasion == Occasion::kFull,
@@ -142,7 +157,7 @@ void Fitter::require_fit(Source& given, const Schema& stream, Occasion occasion,
                          const MismatchWording& wording, CallContext& context) {
   choose_names(given, stream);
   std::optional<FittedSource> fitted;
-  if (base_) fitted.emplace(given, FitOptions{stream, *base_, additions_on(occasion)}, context);
+  if (base_) fitted.emplace(given, fitting_to(*base_, stream, additions_on(occasion)), context);
   if (fitted && fitted->fit().needs_full_version) return;
   const std::vector<ShardInfo>& shards = (fitted ? fitted->source() : given).shards();
   match_shards(plan_ ? plan_->quantized(Schema::of(shards)).whole_shards() : shards,
@@ -150,7 +165,8 @@ void Fitter::require_fit(Source& given, const Schema& stream, Occasion occasion,
       .differences.require_none(wording);
 }
 
-void Fitter::confirm(const FittedWeights& weights, const DigestedWeights& read, GroupCall& call) {
+void Fitter::confirm(const FittedWeights& weights, const DigestedWeights& read,
+                     const std::function<TensorDigests()>& tip_digests, GroupCall& call) {
   if (options_.quantize && vetted_ != read.schema()) {
     plan_.value().require_effect(read.schema());
     advice_.add_all(plan_.value().advice_on(read.schema()));
@@ -163,8 +179,10 @@ void Fitter::confirm(const FittedWeights& weights, const DigestedWeights& read, 
         add_up_together(weights.fitted->sums_of_copies(), copies, call), read.schema(),
         read.digests());
   }
+  if (is_resumed_ && !kept_ && !fit.kept.empty())
+    require_unchanged(fit.kept, *weights.schema, tip_digests(), read);
   advice_.add_all(fit.advice("the base", "the weights"));
-  kept_ = fit.kept;
+  kept_ = fit.from_base();
   was_renamed_ = fit.is_renamed;
 }
 

@@ -60,7 +60,8 @@ class Fitter {
   void require_fit(Source& given, const Schema& stream, Occasion occasion,
                    const MismatchWording& wording, CallContext& context);
   // Comes after the weights have been read, and throws if they must not be published.
-  void confirm(const FittedWeights& weights, const DigestedWeights& read, GroupCall& call);
+  void confirm(const FittedWeights& weights, const DigestedWeights& read,
+               const std::function<TensorDigests()>& tip_digests, GroupCall& call);
 
  private:
   void open_base(const fs::path& path, const Schema* stream);
@@ -70,6 +71,7 @@ class Fitter {
   const PublisherOptions& options_;
   Advice& advice_;
   bool is_resumed_;
+  bool may_be_tied_ = true;
   bool has_named_rounded_ = false;
   std::shared_ptr<Checkpoint> base_;
   std::optional<Schema> base_schema_;

@@ -58,6 +58,18 @@ std::string describe_opening(const PublisherOptions& options) {
       quote_some(options.quantize_skip));
 }
 
+void suggest_cast(const Schema& schema, std::uint64_t changed, Advice& advice) {
+  if (2 * changed < schema.total_cells()) return;
+  std::uint64_t f32_cells = 0;
+  for (const TensorSpec& tensor : schema.tensors()) {
+    if (tensor.dtype == DType::kF32) f32_cells += volume(tensor.shape);
+  }
+  if (2 * f32_cells <= schema.total_cells()) return;
+  advice.add(
+      "nearly every FP32 weight changes in a step. If the workers run BF16, start a stream with "
+      "the dtype BF16 (--dtype BF16), whose deltas are far smaller.");
+}
+
 // Those of a stream's newest version, and a way to those of its first.
 class StoredSchemas {
  public:
@@ -239,33 +251,35 @@ class Publisher::Impl {
     version.device_use = meter.use() += maker_.take_tracker_use();
     version.warning = maker_.take_warning();
 
-    const DigestedWeights& read = *maker_.baseline();
-    fitter_->confirm(fitted, read, call);
-    if (version.delta) suggest_cast(read.schema(), version.delta->changed);
-    const auto read_tips = [&] { return committer_->side_files(call.deadline); };
+    try {
+      finish_reading(version, fitted,
+                     {weights, maker_.baseline()->schema(), schema.get(), is_full, plan_of(fitted),
+                      !has_read_},
+                     call);
+    } catch (...) {
+      // The next delta must lead from the version that may be on its way.
+      if (version.delta) maker_.undo_last();
+      throw;
+    }
+    return version;
+  }
+
+  // What can be checked and decided only once the weights have been read.
+  void finish_reading(PendingVersion& version, const FittedWeights& fitted,
+                      const VersionFacts& facts, GroupCall& call) {
+    fitter_.value().confirm(
+        fitted, *maker_.baseline(), [&] { return committer_->tip_digests(call.deadline); }, call);
+    if (version.delta) suggest_cast(facts.schema, version.delta->changed, advice_);
     if (call.ranks.leads()) {
-      complete_files(version.side_files,
-                     {weights, read.schema(), schema.get(), is_full, plan_of(fitted), !has_read_},
-                     read_tips, advice_);
+      complete_files(
+          version.side_files, facts, [&] { return committer_->side_files(call.deadline); },
+          advice_);
     }
     has_read_ = true;
-    return version;
   }
 
   [[nodiscard]] const QuantizationPlan* plan_of(const FittedWeights& weights) const {
     return weights.is_quantized() ? &fitter_.value().plan().value() : nullptr;
-  }
-
-  void suggest_cast(const Schema& schema, std::uint64_t changed) {
-    if (2 * changed < schema.total_cells()) return;
-    std::uint64_t f32_cells = 0;
-    for (const TensorSpec& tensor : schema.tensors()) {
-      if (tensor.dtype == DType::kF32) f32_cells += volume(tensor.shape);
-    }
-    if (2 * f32_cells <= schema.total_cells()) return;
-    advice_.add(
-        "nearly every FP32 weight changes in a step. If the workers run BF16, start a stream with "
-        "the dtype BF16 (--dtype BF16), whose deltas are far smaller.");
   }
 
   void start_afresh(Source& weights, const FreshStart& start, GroupCall& call) {

@@ -32,12 +32,18 @@ void advise_on_losses(const Schema& schema, const Schema& before, Advice& advice
                            quote_some(lost)));
 }
 
-void edit_config(Buffer& config, const VersionFacts& version, bool has_changed) {
+void edit_config(Buffer& config, const VersionFacts& version, bool has_changed, bool is_inherited) {
   const std::optional<DType> sent = main_dtype(version.schema.whole_shards());
   if (sent && (has_changed || sent != main_dtype(version.weights.shards())))
     set_config_dtype(config, *sent);
-  if (version.plan != nullptr)
+  const auto is_fp8 = [](const Schema& schema) {
+    return QuantizationPlan::of_checkpoint(schema, Json()).has_value();
+  };
+  if (version.plan != nullptr) {
     set_quantization_config(config, version.plan->config_for(version.schema));
+  } else if (has_changed && is_inherited && is_fp8(*version.before) && !is_fp8(version.schema)) {
+    set_quantization_config(config, Json());
+  }
 }
 
 }  // namespace
@@ -56,7 +62,9 @@ void complete_files(SideFiles& files, const VersionFacts& version,
   const bool starts = version.is_full || version.before == nullptr;
   const bool has_changed =
       version.is_full && version.before != nullptr && *version.before != version.schema;
-  const auto* checkpoint = dynamic_cast<const Checkpoint*>(&version.weights);
+  const auto* fitted = dynamic_cast<const FittedSource*>(&version.weights);
+  const auto* checkpoint =
+      dynamic_cast<const Checkpoint*>(fitted != nullptr ? &fitted->weights() : &version.weights);
   const ModelFacts* model = starts ? facts_of(version.weights) : nullptr;
   const FileStyle style = starts && checkpoint != nullptr ? style_of(*checkpoint) : FileStyle();
   if (checkpoint != nullptr && !checkpoint->listing().others.empty()) {
@@ -81,7 +89,7 @@ void complete_files(SideFiles& files, const VersionFacts& version,
   }
   for (const std::string& name : {std::string(kConfigName), default_name(kConfigName)}) {
     if (!files.contains(name)) continue;
-    edit_config(files[name], version, has_changed);
+    edit_config(files[name], version, has_changed, inherits);
     if (inherits && has_changed && model == nullptr &&
         has_other_shapes(version.schema, *version.before)) {
       advice.add(

@@ -18,7 +18,9 @@ struct FetchResult {
 
 // Null without a path.
 inline std::shared_ptr<const Source> open_base(const std::optional<fs::path>& path) {
-  return path ? open_checkpoint(*path) : nullptr;
+  const std::shared_ptr<Source> base = path ? open_checkpoint(*path) : nullptr;
+  if (base) choose_all_names(*base);
+  return base;
 }
 
 // Reads a stream: it plans and fetches what leads to a version, around objects that are lost or

@@ -65,4 +65,9 @@ void require_same_tensor(const ShardInfo& first, const ShardInfo& second);
 void require_tensor_count(std::uint64_t count);
 [[noreturn]] void fail_name_clash(std::string_view first, std::string_view second);
 
+// Lets them show every tensor that they can, such as those of all the files in a folder.
+inline void choose_all_names(Source& weights) {
+  weights.choose_names([](std::string_view /*name*/) { return true; });
+}
+
 }  // namespace sparsesync

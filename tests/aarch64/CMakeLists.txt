@@ -8,7 +8,7 @@ include(${top}/cmake/kernels.cmake)
 include(${top}/cmake/embedded_kernels.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS ${top}/src/kernels/*.cc)
-foreach(layer base tensor codec format backend backend/host backend/cuda delta ranks checkpoint)
+foreach(layer base tensor codec format backend backend/host backend/cuda delta model ranks checkpoint)
   file(GLOB files CONFIGURE_DEPENDS ${top}/src/${layer}/*.cc)
   cmake_path(GET layer FILENAME group)
   set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${group})

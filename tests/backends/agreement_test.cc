@@ -1,6 +1,7 @@
 #include "support/drawing.h"
 #include "support/placed_stream.h"
 #include "support/scattered.h"
+#include "support/thread_group.h"
 
 // Seeded random cases, in which the CUDA back end must give the host's very bytes.
 namespace sparsesync::test {
@@ -29,6 +30,41 @@ TEST(Agreement, OnAnyShapesStridesAndShards) {
     sparsesync::apply(*patched.target(), delta);
     patched.pull();
     RC_ASSERT(receiver.holds(next["w"].bytes));
+  });
+}
+
+TEST(Agreement, OnQuantizingAnyShapesStridesAndShards) {
+  expect_holds(40, [] {
+    Random random(draw(0, 1'000'000));
+    emulator::reseed(random());
+    const PublisherOptions options{.snapshot = SnapshotPlace::kDevice,
+                                   .quantize = static_cast<Quantization>(draw(0, 3))};
+    const std::int64_t columns =
+        options.quantize == Quantization::kMxfp8 ? 32 * draw(1, 12) : draw(1, 400);
+    const std::string name = "layers.0.up_proj.weight";
+    Model model;
+    model.add(name, *rc::gen::element(DType::kBF16, DType::kF16, DType::kF32),
+              {draw(1, 400), columns}, random);
+    const auto publish = [&](Source& weights, std::shared_ptr<Store> store,
+                             std::shared_ptr<Group> group) {
+      PublisherOptions mine = options;
+      mine.group = std::move(group);
+      return Publisher(std::move(store), mine).publish(weights).digest;
+    };
+    const auto new_store = [&] { return open_store("memory://" + std::to_string(random())); };
+    const std::string wanted = publish(*model.open(), new_store(), nullptr);
+
+    Scattered scattered(model[name], random, true);
+    std::vector<Shard> shards = scattered.shards();
+    for (Shard& shard : shards) shard.name = name;
+    RC_ASSERT(publish(*Placed(shards, kOnDevice).target(), new_store(), nullptr) == wanted);
+    const std::shared_ptr<Store> store = new_store();
+    run_ranks(3, [&](const std::shared_ptr<Group>& group) {
+      std::vector<Shard> mine;
+      for (auto i = static_cast<std::size_t>(group->rank()); i < shards.size(); i += 3)
+        mine.push_back(shards[i]);
+      EXPECT_EQ(publish(*open_arrays(mine), store, group), wanted);
+    });
   });
 }
 

@@ -1,6 +1,7 @@
 #include "fuzz/targets.h"
 
 #include "base/compress.h"
+#include "checkpoint/file_style.h"
 #include "codec/chunk.h"
 #include "delta/delta_file.h"
 #include "delta/split.h"
@@ -11,6 +12,7 @@
 #include "fuzz/network_targets.h"
 #include "mirror/journal.h"
 #include "mirror/mirror.h"
+#include "model/config.h"
 #include "ranks/shard_assignment.h"
 #include "ranks/totals.h"
 #include "sparsesync/error.h"
@@ -325,14 +327,24 @@ void require_plain(std::string_view name) {
   }
 }
 
-// The two JSON files in a folder: a checkpoint's index, and a mirror's state.
+// The JSON files in a folder: a checkpoint's index, a mirror's state, a style and a config.
 void parse_folder_file(Bytes input) {
   WireReader reader(input, kWhat);
-  if (reader.fixed<std::uint8_t>() % 2 == 0) {
-    for (const auto& entry : parse_weight_map(reader.rest(), kWhat)) require_plain(entry.second);
+  const int kind = reader.fixed<std::uint8_t>() % 4;
+  Buffer content(reader.rest().begin(), reader.rest().end());
+  if (kind == 0) {
+    for (const auto& entry : parse_weight_map(content, kWhat)) require_plain(entry.second);
+  } else if (kind == 1) {
+    for (const std::string& name : parse_mirror_state(content, kWhat).owned) {
+      for (const fs::path& piece : side_file_path(name)) require_plain(piece.native());
+    }
+  } else if (kind == 2) {
+    SideFiles files = {{kStyleFileName, content}};
+    require_plain(take_style_file(files).file_name);
   } else {
-    for (const std::string& name : parse_mirror_state(reader.rest(), kWhat).owned)
-      require_plain(name);
+    quantization_config_in(content);
+    set_config_dtype(content, DType::kBF16);
+    set_quantization_config(content, {{"quant_method", "fp8"}});
   }
 }
 
@@ -341,7 +353,11 @@ std::vector<Buffer> valid_folder_files() {
   std::string wide = "0\xFF\xFE";
   for (const char character : index) wide += {character, '\0'};
   return {
-      buffer_of("0" + index), buffer_of(wide),
+      buffer_of("0" + index),
+      buffer_of(wide),
+      buffer_of(R"(2{"file": "a.safetensors", "metadata": {"a": "b"}})"),
+      buffer_of(R"(3{"dtype": "float32", "limit": Infinity})"),
+      buffer_of(R"(3{"quantization_config": {"scale_fmt": "ue8m0"}})"),
       buffer_of(
           R"(1{"format": 1, "version": 3, "stream": "0123456789abcdef", "digest": "", "files": ["config.json"]})")};
 }

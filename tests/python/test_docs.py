@@ -17,6 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.fsdp import fully_shard
 
 import services
@@ -170,6 +171,30 @@ def test_python(examples, reader):
     old, new = make_weights(), trained(make_weights())
     names = reader.python(example, sparsesync=sparsesync, old=old, new=new, weights=copy_of(old))
     assert bits_of(names["weights"]) == bits_of(new)
+
+
+@runs("models", 0)
+def test_models(examples, reader):
+    [example] = examples
+    # A folder of the same name stands in for the Hub.
+    make_model("dense").save_pretrained("openai-community/gpt2")
+    auto = transformers.AutoModelForCausalLM
+    names = reader.python(example, sparsesync=sparsesync, torch=torch, AutoModelForCausalLM=auto)
+    assert sparsesync.digest(names["worker"]) == digest_of_stream()
+
+
+@runs("fp8", 0, 1)
+def test_fp8(examples, reader):
+    for seed, folder in enumerate(["start", "checkpoints/step-1", "checkpoints/step-2"]):
+        (model := make_model("dense", seed)).save_pretrained(folder)
+    reader.python(examples[0], sparsesync=sparsesync, model=model)
+    assert "weight_scale_inv" in run("analyze", "run", "--json")
+    reader.shell(examples[1])
+    saved = load_bits(Path("fp8-model"))
+    assert [f"model.layers.0.self_attn.{kind}_proj.weight_scale" in saved for kind in "qo"] == [
+        True,
+        False,
+    ]
 
 
 @runs("pytorch", 0)

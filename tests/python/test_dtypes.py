@@ -24,9 +24,10 @@ SCALES = [
 
 
 def test_a_cast_leaves_the_scales_of_every_quantizer_alone():
-    exact = {name: torch.full((4,), 1.001) for name in SCALES} | {"b.scale": torch.rand(2, 2)}
+    exact = {name: torch.full((4,), 1.001) for name in SCALES}
     exact["q.weight"] = torch.ones(4, 4, dtype=torch.int8)
     others = {name: torch.full((4,), 1.001) for name in ("a.weight", "norm.scale", "logit_scale")}
+    others["layer.scale"] = torch.rand(2, 2)
     wanted = exact | {name: tensor.to(BF16) for name, tensor in others.items()}
     assert sparsesync.digest(exact | others, dtype=BF16) == sparsesync.digest(wanted)
 

@@ -97,6 +97,9 @@ def test_a_stream_that_has_both_files_tensors_goes_on_with_both(store, tmp_path)
         assert run_json("publish", store, later, *more)[0]["digest"] == sparsesync.digest(
             {"w": W, "v": 2 * W}
         )
+    for words in ([tmp_path / "base"], [tmp_path / "base"], [tmp_path / "new", "--base", later]):
+        run("pull", store, *words)
+    assert load_bits(tmp_path / "base/value_head.safetensors") == {"v": (2 * W).tobytes()}
 
 
 @pytest.fixture

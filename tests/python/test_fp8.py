@@ -132,7 +132,7 @@ def test_a_quantized_base_sets_the_scheme_the_names_and_the_layers(layout, store
     (base := tmp_path / "base").mkdir()
     save_file(saved(weights), base / "model.safetensors")
     config = {"quantization_config": {"scale_fmt": "ue8m0"} if "3.1" in layout else {"x": 1}}
-    (base / "config.json").write_text(json.dumps(config))
+    (base / "config.json").write_text(json.dumps(config | {"limit": [0, float("inf")]}))
     with sparsesync.Publisher(store, base=base, upload_base=False) as publisher:
         assert publisher.publish(weights).changed == 0
         step(weights)
@@ -169,6 +169,8 @@ def test_a_resumed_stream_needs_the_option_and_its_config_follows_it(store):
     assert "ue8m0" in (mirror_of(store) / "config.json").read_text()
     assert not sparsesync.Publisher(store, resume=True, quantize="fp8-block").publish(model).full
     assert "ue8m0" not in (mirror_of(store) / "config.json").read_text()
+    sparsesync.Publisher(store, resume=True).publish(model.state_dict(), full=True)
+    assert "quant" not in (mirror_of(store) / "config.json").read_text()
 
 
 @pytest.mark.parametrize(

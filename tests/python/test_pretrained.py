@@ -320,6 +320,7 @@ def test_a_models_config_gives_way_to_one_that_the_folder_has(store, tmp_path):
 def with_fp32_norm(folder):
     """As from_pretrained gives a model that keeps some modules in FP32."""
     model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    model._keep_in_fp32_modules_strict = {"model.norm"}
     model.model.norm.float()
     return model
 
@@ -351,3 +352,75 @@ def test_tensors_that_loading_rearranges_are_not_matched_with_a_checkpoint(store
     with pytest.raises(sparsesync.MismatchError, match=r"rearranges 'model.layers.0.mlp.up_proj"):
         sparsesync.Publisher(store, base=tmp_path / "base").publish(model)
     assert "for a mirror" in said_by(lambda: sparsesync.Publisher(tmp_path / "bare").publish(model))
+
+
+def test_a_trainers_own_fp32_tensors_are_masters_and_are_rounded(store, tmp_path):
+    (trainer := make_model("dense", dtype=BF16)).save_pretrained(tmp_path / "base")
+    trainer.model.norm.float().weight.data += 1e-2
+    report = sparsesync.Publisher(store, base=tmp_path / "base").publish(trainer)
+    assert (report.full, report.digest) == (False, sparsesync.digest(trainer.to(BF16)))
+
+
+def without_last_layer(model):
+    del model.model.layers[-1]
+    return model
+
+
+def with_wrapped_head(model):
+    model.lm_head = torch.nn.Sequential(model.lm_head)
+    return model
+
+
+def with_misnamed_head(model):
+    tensors = model.state_dict()
+    return renamed(model, respelt(tensors, ("lm_head.", "output_layer.")))
+
+
+def with_a_look_alike(model):
+    return {
+        "lm_head.weight": model.lm_head.weight,
+        "critic.model.norm.weight": model.model.norm.weight,
+    }
+
+
+@pytest.mark.parametrize(
+    "change", [without_last_layer, with_wrapped_head, with_misnamed_head, with_a_look_alike]
+)
+def test_the_base_never_stands_in_for_what_the_trainer_has_otherwise(change, store, tmp_path):
+    (model := make_model("moe")).save_pretrained(tmp_path / "base")
+    with pytest.raises(sparsesync.MismatchError, match="Only in the stream"):
+        sparsesync.Publisher(store, base=tmp_path / "base").publish(change(model))
+
+
+def test_a_renamed_head_that_has_come_untied_is_refused(store, tmp_path):
+    (model := make_model("dense")).save_pretrained(tmp_path / "base")
+    tensors = model.state_dict() | {"lm_head.weight": model.lm_head.weight + 1}
+    with sparsesync.Publisher(store, base=tmp_path / "base") as publisher:
+        for _ in range(5):
+            model.model.norm.weight.data += 1
+            pending = publisher.publish_async(renamed(model, model.state_dict()))
+            with pytest.raises(sparsesync.MismatchError, match="untied"):
+                publisher.publish_async(
+                    renamed(model, tensors | {"model.norm.weight": torch.rand(24)})
+                )
+        assert pending.result().digest == sparsesync.digest(model)
+
+
+def test_a_head_that_only_starts_equal_to_the_embedding_is_not_tied(store, tmp_path):
+    (base := tmp_path / "base").mkdir()
+    tensors = {name: torch.ones(8, 4) for name in ("embed_tokens.weight", "lm_head.weight")}
+    save_file(tensors, base / "model.safetensors")
+    (base / "config.json").write_text('{"tie_word_embeddings": false}')
+    trained = {"embed_tokens.weight": torch.zeros(8, 4)}
+    assert sparsesync.Publisher(store, base=base).publish(trained).digest == sparsesync.digest(
+        tensors | trained
+    )
+
+
+def test_what_has_been_trained_never_goes_back_to_the_base(store, tmp_path):
+    paths = [tmp_path / f"{number}.safetensors" for number in range(3)]
+    for number, names in enumerate(["ab", "ab", "a"]):
+        save_file({name: torch.full((4,), 1.0 + number) for name in names}, paths[number])
+    assert "'b'" in run("publish", tmp_path / "listed", *paths, status=1)
+    run("publish", store, paths[1], "--base", paths[0])
+    assert "lack 'b'" in run("publish", store, paths[2], "--base", paths[0], status=1)

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
+#include <numeric>
 
 #include "kernels/cast.h"
+#include "kernels/quantize.h"
 #include "kernels/targets.h"
 #include "sparsesync/delta.h"
 #include "support/model.h"
@@ -58,6 +60,24 @@ TEST_F(Simd, EveryTargetAndThreadCountWritesAndReadsTheSameDelta) {
         return delta;
       });
     }
+  }
+}
+
+TEST_F(Simd, EveryTargetQuantizesEveryValueAlike) {
+  std::vector<std::uint16_t> values(1 << 16);
+  std::iota(values.begin(), values.end(), 0);
+  const auto* cells = reinterpret_cast<const std::uint8_t*>(values.data());
+  const kernels::BlockGrid grid{3, 37, 29, 1, 5, 64, 1024};
+  for (const auto rule : {kernels::ScaleRule::kBlock, kernels::ScaleRule::kChannel,
+                          kernels::ScaleRule::kMicroscaling}) {
+    expect_scalar_result_everywhere([&](int /*threads*/) {
+      std::vector<std::uint16_t> peaks(std::size_t{22} * grid.pitch);
+      kernels::raise_peaks(cells, grid, peaks.data());
+      Buffer codes(values.size());
+      kernels::quantize_cells(cells, grid, reinterpret_cast<const std::uint8_t*>(peaks.data()),
+                              {rule}, codes.data());
+      return std::pair(peaks, codes);
+    });
   }
 }
 

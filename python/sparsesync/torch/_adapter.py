@@ -127,7 +127,7 @@ class _NoFacts:
     def is_exact(self, name: str) -> bool:
         return False
 
-    is_unused = is_optional = is_rearranged = is_exact
+    is_own = is_wide = is_unused = is_optional = is_rearranged = is_exact
 
     def shard_names(self, name: str) -> list[str]:
         return [name]

@@ -1,10 +1,14 @@
 """What a transformers model declares about its own tensors, and about those of its checkpoints."""
 
+import contextlib
 import copy
 import re
+import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from sparsesync import _core
 from sparsesync._errors import advise
@@ -12,6 +16,7 @@ from sparsesync.torch._checkpoint_names import CheckpointNames
 
 # from_pretrained drops these of any model, which once saved them.
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
+_fp32_names: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 class PretrainedFacts:
@@ -20,17 +25,26 @@ class PretrainedFacts:
     def __init__(self, model: Any, names: CheckpointNames) -> None:
         self._model, self._names = model, names
 
+    def is_own(self, name: str) -> bool:
+        return self._without_prefix(name) in self._saved_names
+
     def is_exact(self, name: str) -> bool:
         declared = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
         patterns = [glob.replace("*", ".*") for glob in declared]
         return bool(patterns) and _matches(patterns, self._names.name_in_memory(name))
+
+    def is_wide(self, name: str) -> bool:
+        if self._model.dtype == torch.float32:
+            return False
+        own = self._names.name_in_memory(name)
+        return self.is_exact(name) or self._without_prefix(own) in _built_in_fp32(self._model)
 
     def is_unused(self, name: str) -> bool:
         """Another part of a layer would change what the layer computes, so that must be declared."""
         declared = self._model._keys_to_ignore_on_load_unexpected or ()
         if _matches([*declared, *_OLD_BUFFERS], name):
             return True
-        *path, _ = name.removeprefix(f"{self._model.base_model_prefix}.").split(".")
+        *path, _ = self._without_prefix(name).split(".")
         for depth, piece in enumerate(path):
             if ".".join(path[: depth + 1]) not in self._saved_modules:
                 if piece.isdigit():
@@ -41,6 +55,8 @@ class PretrainedFacts:
     def is_optional(self, name: str) -> bool:
         """It is not in a numbered layer, and no other tensor stands for it."""
         own = self._names.name_in_memory(name)
+        if not self.is_own(name):
+            return False
         if _matches(self._model._keys_to_ignore_on_load_missing or (), own):
             return True
         is_tied = _matches(self._model._tied_weights_keys or (), own)
@@ -77,14 +93,19 @@ class PretrainedFacts:
                 )
         return files
 
+    def _without_prefix(self, name: str) -> str:
+        return name.removeprefix(f"{self._model.base_model_prefix}.")
+
+    @cached_property
+    def _saved_names(self) -> set[str]:
+        names = self._names
+        return {
+            self._without_prefix(n) for own in names.names_in_memory for n in names.saved_names(own)
+        }
+
     @cached_property
     def _saved_modules(self) -> set[str]:
-        prefix = f"{self._model.base_model_prefix}."
-        paths = [
-            saved.removeprefix(prefix).split(".")
-            for name in self._names.names_in_memory
-            for saved in self._names.saved_names(name)
-        ]
+        paths = [name.split(".") for name in self._saved_names]
         return {".".join(path[:depth]) for path in paths for depth in range(1, len(path))}
 
     def _is_draft_layer(self, number: int) -> bool:
@@ -92,6 +113,21 @@ class PretrainedFacts:
         config = self._model.config.get_text_config()
         first = getattr(config, "num_hidden_layers", 0)
         return bool(first <= number < first + (getattr(config, "num_nextn_predict_layers", 0) or 0))
+
+
+def _built_in_fp32(model: Any) -> set[str]:
+    """What the class itself makes FP32 in a 16-bit model, as opposed to a trainer's own upcasts."""
+    if model not in _fp32_names:
+        kind = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+        tensors = {}
+        # A class with a constructor of its own cannot be asked.
+        with contextlib.suppress(Exception), torch.device("meta"):
+            tensors = kind._from_config(copy.deepcopy(model.config), dtype=model.dtype).state_dict()
+        prefix = f"{model.base_model_prefix}."
+        _fp32_names[model] = {
+            n.removeprefix(prefix) for n, t in tensors.items() if t.dtype == torch.float32
+        }
+    return _fp32_names[model]
 
 
 def _matches(patterns: Iterable[str], name: str) -> bool:

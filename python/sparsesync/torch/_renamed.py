@@ -26,21 +26,25 @@ class _Renamed(WeightsView):
 
     def provider(self, *, is_live: bool) -> BlockProvider:
         if isinstance(self._tensors, Mapping):
-            return _MappingProvider(self._model, self._tensors, is_live=is_live)
+            return _MappingProvider(self._model, self._tensors)
         if is_live:
             raise TypeError("tensors that are updated in place must come as a mapping")
         return _BatchProvider(self._model, iter(self._tensors))
 
 
 class _NamingProvider(ModuleProvider):
+    def __init__(self, model: Any) -> None:
+        # As for live weights, a tied tensor's second name is passed on: its copy may not be equal.
+        super().__init__(model, is_live=True)
+
     def tensors(self) -> Iterator[tuple[str, Any]]:
         for path, module in self.module.named_modules(remove_duplicate=False):
             yield from own_tensors(module, f"{path}." if path else "")
 
 
 class _MappingProvider(_NamingProvider):
-    def __init__(self, model: Any, tensors: Mapping[str, Any], *, is_live: bool) -> None:
-        super().__init__(model, is_live=is_live)
+    def __init__(self, model: Any, tensors: Mapping[str, Any]) -> None:
+        super().__init__(model)
         self._given = tensors
 
     def stand_ins(self, tensors: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
@@ -51,7 +55,7 @@ class _BatchProvider(_NamingProvider):
     comes_in_batches = True
 
     def __init__(self, model: Any, pairs: Iterator[tuple[str, Any]]) -> None:
-        super().__init__(model, is_live=False)
+        super().__init__(model)
         self._pairs = pairs
         self._has_begun = False
         self.arrays()

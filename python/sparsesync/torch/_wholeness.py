@@ -76,11 +76,11 @@ def _other_state(module: Any) -> list[str]:
 
 
 def _holds_values(state: object) -> bool:
-    """Settings are no weights, and Transformer Engine saves an empty tensor unless it runs FP8."""
+    """Names and counts are no weights, and Transformer Engine saves an empty tensor unless it runs FP8."""
     if isinstance(state, dict):
         return any(map(_holds_values, state.values()))
     if isinstance(state, list | tuple):
         return any(map(_holds_values, state))
     if isinstance(state, torch.Tensor):
         return bool(state.numel())
-    return not isinstance(state, str | bool | torch.dtype | None)
+    return not isinstance(state, str | int | torch.dtype | None)
