@@ -10,6 +10,8 @@ CXX_FILES = $(shell find include src cli python tests benchmarks examples -name 
 LIBRARY_FILES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src cli python/bindings python/CMakeLists.txt tests/emulator)
 ENGINES := build/engines
+OLDEST_VLLM := build/oldest-vllm
+SGLANG := build/sglang
 MODELS := build/models
 CHAIN := build/chains/pretrained
 LONG_CHAIN := build/chains/long
@@ -21,7 +23,7 @@ FUZZ_SECONDS ?= 600
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
-	test-install test-engines test-models test-aarch64 bench bench-pause \
+	test-install test-engines test-vllm test-sglang test-models test-aarch64 bench bench-pause \
 	bench-requests bench-sharding bench-split bench-spans bench-fp8 bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
@@ -76,9 +78,19 @@ test-install: setup .venv/.test
 	@tools/install_packages git
 	$(BIN)/pytest --quiet -m from_scratch
 
-test-engines: wheel $(ENGINES)/.engines
+test-engines: test-vllm test-sglang
+
+test-vllm: wheel $(ENGINES)/.engines $(OLDEST_VLLM)/.engines
 	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall build/wheel/*.whl
-	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines
+	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines --ignore-glob '*sglang*'
+	$(BIN)/uv pip install --quiet --python $(OLDEST_VLLM)/bin/python --reinstall build/wheel/*.whl
+	$(OLDEST_VLLM)/bin/pytest --quiet -rsfE tests/engines/test_vllm_models.py \
+		tests/engines/test_vllm_replicas.py
+
+test-sglang: wheel $(SGLANG)/.engines
+	$(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python --no-deps sglang==1.0.1
+	$(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python --no-deps --reinstall build/wheel/*.whl
+	$(SGLANG)/bin/pytest --quiet -rsfE tests/engines/test_sglang_*.py
 
 test-models: wheel $(MODELS)/.models
 	$(BIN)/uv pip install --quiet --python $(MODELS)/bin/python --reinstall build/wheel/*.whl
@@ -193,7 +205,7 @@ $(BIN)/uv: | packages
 		-C 'build.targets=_core;sparsesync_emulator' -C 'install.components=python;emulator'
 	@touch $@
 
-$(ENGINES)/.engines $(MODELS)/.models: pyproject.toml | $(BIN)/uv
+$(ENGINES)/.engines $(OLDEST_VLLM)/.engines $(SGLANG)/.engines $(MODELS)/.models: pyproject.toml | $(BIN)/uv
 	test -d $(@D) || $(BIN)/uv venv --quiet --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group $(notdir $(@D))
 	@touch $@

@@ -5,7 +5,7 @@
 #include "base/number.h"
 #include "base/raw.h"
 #include "base/secrets.h"
-#include "follow/follower.h"
+#include "follow/servers.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -17,9 +17,11 @@ struct FollowArguments : StoreArguments {
   std::optional<std::string> mirror;
   std::string in_flight = "keep";
   std::optional<std::string> ready_file;
+  std::optional<std::uint64_t> version;
+  std::optional<std::uint64_t> max_paused;
 };
 
-// Exists only while the servers are ready, and holds the last version that all of them took.
+// Exists only while the servers are ready, and holds the oldest version that one of them serves.
 class ReadyFile {
  public:
   explicit ReadyFile(std::optional<fs::path> path) : path_(std::move(path)) {
@@ -60,35 +62,40 @@ class ReadyFile {
   std::optional<std::uint64_t> shown_;
 };
 
-void announce_switches(const FollowerReport& report, Console& console) {
-  for (const Switched& server : report.switched) {
-    const std::string url = hide_secrets(server.url);
-    console.print({{"server", url},
-                   {"version", report.manifest->version},
-                   {"digest", report.manifest->digest},
-                   {"pause_seconds", server.pause.count()}},
-                  fmt::format("version {}: {} paused for {:.0f} ms", report.manifest->version,
-                              printable(url), 1000 * server.pause.count()));
-  }
+void announce_switch(const std::string& server, const Switched& switched, Console& console) {
+  const std::string url = hide_secrets(server);
+  const double seconds = switched.pause.count();
+  console.print(
+      {{"server", url},
+       {"version", switched.version->version},
+       {"digest", switched.version->digest},
+       {"pause_seconds", seconds},
+       {"resumed", !switched.was_stopped}},
+      fmt::format("version {}: {} {} {:.0f} ms", switched.version->version, printable(url),
+                  switched.was_stopped ? "stays paused as it was found, after" : "paused for",
+                  1000 * seconds));
 }
 
 void run_follow(const FollowArguments& arguments, Console& console) {
-  Follower follower(open_named_store(arguments.store, arguments), arguments.servers,
-                    {arguments.engine,
-                     arguments.in_flight,
-                     arguments.mirror,
-                     {.base = arguments.base, .threads = arguments.threads}});
+  const std::shared_ptr<Store> store = open_named_store(arguments.store, arguments);
+  const EngineOptions options{arguments.engine,
+                              arguments.in_flight,
+                              arguments.mirror,
+                              {.base = arguments.base, .threads = arguments.threads}};
+  const std::size_t count = arguments.servers.size();
+  Fleet fleet(
+      store, open_servers(store, arguments.servers, options),
+      {static_cast<int>(std::min<std::uint64_t>(arguments.max_paused.value_or(count), count))});
   ReadyFile ready(arguments.ready_file);
+  const FleetListener listener{[&](std::string_view message) { console.warn(message); },
+                               [&](const std::string& server, const Switched& one) {
+                                 announce_switch(server, one, console);
+                               },
+                               [&](std::optional<std::uint64_t> version) {
+                                 version ? ready.show(*version) : ready.withdraw();
+                               }};
   console.follow([&] {
-    try {
-      const FollowerReport report = follower.sync(std::nullopt, Deadline(console.call()));
-      ready.show(report.manifest->version);
-      announce_switches(report, console);
-    } catch (const Error&) {
-      if (!follower.is_ready()) ready.withdraw();
-      throw;
-    }
-    follower.await_newer(console.untimed());
+    fleet.follow(arguments.version, console.call().timeout, console.untimed(), listener);
   });
 }
 
@@ -98,14 +105,19 @@ void add_follow(Verbs& verbs) {
   const auto [verb, arguments] =
       verbs.add_for_store("follow", "Keep running vLLM or SGLang servers up to date", run_follow);
   add_path(verb, "SERVER", arguments.servers,
-           "Such as http://127.0.0.1:8000. An API key goes in SPARSESYNC_SERVER_KEY")
+           "Such as http://127.0.0.1:8000. An API key goes in SPARSESYNC_SERVER_KEY, and SGLang's "
+           "admin key in SPARSESYNC_ADMIN_KEY")
       ->required()
       ->type_name("URL");
-  add_choice(verb, "--engine", {"vllm", "sglang"},
-             "vLLM needs the plug-in, and SGLang a mirror (default: vllm)",
+  add_choice(verb, "--engine", {"vllm", "sglang"}, "What the servers run (default: vllm)",
              [&engine = arguments.engine](const std::string& name) { engine = name; });
-  add_path(verb, "--mirror", arguments.mirror,
-           "The folder to patch in place for SGLang, which must see it at the same path");
+  add_path(
+      verb, "--mirror", arguments.mirror,
+      "The folder for an SGLang without the plug-in to reload. It must see it at the same path");
+  add_number(verb, "--version", arguments.version,
+             "Keep the servers at this version, and not at the newest", 0);
+  add_number(verb, "--max-paused", arguments.max_paused,
+             "Pause at most this many servers at once (default: all)", 1);
   add_choice(verb, "--in-flight", {"keep", "abort", "wait"},
              "What a pause does with running requests. Kept ones go on with the new weights "
              "(default: keep)",

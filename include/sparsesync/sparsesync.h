@@ -2,6 +2,7 @@
 
 #include "sparsesync/delta.h"
 #include "sparsesync/error.h"
+#include "sparsesync/follower.h"
 #include "sparsesync/group.h"
 #include "sparsesync/publisher.h"
 #include "sparsesync/quantization.h"

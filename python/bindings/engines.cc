@@ -37,9 +37,10 @@ class PythonEngine final : public PythonArrays, public Loader {
     return with_gil(
         [&] { return nb::cast<std::vector<std::string>>(provider().attr("read_by_reload")); });
   }
-  void reload(const std::shared_ptr<TensorReader>& tensors) override {
+  void reload(const std::shared_ptr<TensorReader>& tensors,
+              const std::vector<std::string>& changed) override {
     drain();
-    with_gil([&] { provider().attr("reload")(tensors); });
+    with_gil([&] { provider().attr("reload")(tensors, changed); });
   }
 
  private:

@@ -34,6 +34,10 @@ class UnsupportedError(Error):
     """The input is past a limit, or of a kind that this release does not handle."""
 
 
+class Refused(MismatchError):
+    """An engine's loader turned a version down, and the engine is as it was before the commit."""
+
+
 def advise(text: str, stacklevel: int) -> None:
     """It never raises, since the other ranks go on, and a version may be committed already."""
     try:

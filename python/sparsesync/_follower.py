@@ -2,38 +2,44 @@ from collections.abc import Iterable
 from typing import Literal
 
 from sparsesync import _core
+from sparsesync._errors import advise
 from sparsesync._options import Path, checkpoint, count, path, thread_count
 from sparsesync._store import as_store
+from sparsesync.adapters import EngineServer
 
 
 class Follower:
-    """Brings running vLLM or SGLang servers to a version of a stream, as `sparsesync follow` does.
+    """Brings running servers to a version of a stream, as `sparsesync follow` does.
 
-    vLLM needs the plug-in, and SGLang a `mirror` folder that the servers see at the same path.
+    Each server is the URL of one that runs `engine`, or an EngineServer for any other engine.
     `in_flight` says what a pause does with running requests. docs/engines.md has the rest.
     """
 
     def __init__(
         self,
         store: Path | _core.Store,
-        servers: Iterable[str],
+        servers: Iterable[str | EngineServer],
         *,
         engine: Literal["vllm", "sglang"] = "vllm",
         in_flight: Literal["keep", "abort", "wait"] = "keep",
         mirror: Path | None = None,
         base: Path | None = None,
         threads: int | None = None,
+        max_paused: int | None = None,
     ) -> None:
         if isinstance(servers, str):
             raise TypeError("servers must be a list of URLs, even of one")
+        servers = list(servers)
         self._core = _core.Follower(
             as_store(store),
-            list(servers),
+            [server for server in servers if not isinstance(server, EngineServer)],
+            [server for server in servers if isinstance(server, EngineServer)],
             engine,
             in_flight,
             path("mirror", mirror),
             checkpoint("base", base),
             thread_count(threads),
+            count("max_paused", max_paused),
         )
 
     @property
@@ -45,6 +51,7 @@ class Follower:
         """Returns the version, by default the newest, once every server serves it.
 
         It waits for a version that is still to come. If a server fails, the others are still
-        switched and resumed, and then this raises.
+        switched and resumed, and then this raises. A server that somebody else has paused is
+        switched, and stays paused.
         """
-        return self._core.sync(count("version", version), timeout)
+        return self._core.sync(count("version", version), timeout, lambda text: advise(text, 3))

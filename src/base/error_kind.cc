@@ -46,6 +46,10 @@ std::optional<ErrorKind> kind_named(std::string_view name) {
   return kind_at(std::ranges::find(kKinds, name, &KindTraits::name));
 }
 
+std::string_view name_of(ErrorKind kind) {
+  return kKinds.at(static_cast<std::size_t>(kind)).name;
+}
+
 std::exception_ptr make_error(ErrorKind kind, const std::string& message) {
   return kKinds.at(static_cast<std::size_t>(kind)).make(message);
 }

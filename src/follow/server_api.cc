@@ -1,5 +1,7 @@
 #include "follow/server_api.h"
 
+#include <sstream>
+
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "http/url.h"
@@ -7,7 +9,7 @@
 namespace sparsesync {
 namespace {
 
-constexpr std::size_t kLongestAnswerBytes = 4 * limits::kMiB;
+constexpr std::size_t kLongestAnswerBytes = 64 * limits::kMiB;
 constexpr std::size_t kShownAnswerBytes = 400;
 
 std::string server_root(const std::string& url) {
@@ -22,47 +24,65 @@ std::string server_root(const std::string& url) {
   return root;
 }
 
+Json parse_answer(const std::string& text, const std::string& route) {
+  try {
+    return parse_json_object(text, "the answer to /" + route);
+  } catch (const CorruptError& error) {
+    throw StoreError(error.what());
+  }
+}
+
 }  // namespace
 
-ServerApi::ServerApi(const std::string& url, std::string token, std::string if_missing)
-    : url_(server_root(url)), token_(std::move(token)), if_missing_(std::move(if_missing)) {}
+ServerApi::ServerApi(const std::string& url, ServerKey key, std::string if_missing)
+    : url_(server_root(url)), key_(std::move(key)), if_missing_(std::move(if_missing)) {}
 
 Json ServerApi::get(const std::string& route, const Deadline& deadline) {
-  return send(route, std::nullopt, deadline);
+  return parse_answer(send(route, std::nullopt, deadline), route);
 }
 
 Json ServerApi::post(const std::string& route, const Json& body, const Deadline& deadline) {
-  return send(route, body.dump(), deadline);
+  return parse_answer(send(route, body, deadline), route);
 }
 
-Json ServerApi::send(const std::string& route, std::optional<std::string> body,
-                     const Deadline& deadline) {
+std::string ServerApi::send(const std::string& route, const std::optional<Json>& body,
+                            const Deadline& deadline) {
   std::string text;
   const auto take = [&](const HttpAnswer&, Bytes piece) {
     text.append(piece.begin(), piece.end());
     return text.size() <= kLongestAnswerBytes;
   };
-  HttpRequest request{
-      url_ + route, {"Content-Type: application/json"}, take, Seconds::max(), std::move(body)};
+  HttpRequest request{url_ + route,
+                      {"Content-Type: application/json"},
+                      take,
+                      Seconds::max(),
+                      body ? std::optional(body->dump()) : std::nullopt};
   // A proxy is for leaving the site, and must not see the servers' key.
   request.may_use_proxy = false;
-  if (!token_.empty()) request.headers.push_back("Authorization: Bearer " + token_);
+  if (!key_.token.empty()) request.headers.push_back("Authorization: Bearer " + key_.token);
   const HttpAnswer answer = client_.send(request, deadline.for_waiting());
 
   const std::string what = "/" + route.substr(0, route.find('?'));
   if (!answer.failure.empty()) fail<StoreError>("{} got no answer: {}.", what, answer.failure);
-  if (answer.status == 404) fail<StoreError>("it has no route {}. {}", what, if_missing_);
-  if (answer.status == 401 || answer.status == 403) {
-    fail<StoreError>("{} was refused with status {}. Put its API key in SPARSESYNC_SERVER_KEY.",
-                     what, answer.status);
-  }
-  if (answer.status != 200) {
-    const std::string message = fmt::format("{} answered with status {}: {}.", what, answer.status,
-                                            printable(text.substr(0, kShownAnswerBytes)));
-    if (answer.status == 500) throw InternalServerError(message);
-    throw StoreError(message);
-  }
-  return text.empty() ? Json::object() : parse_json_object(text, "the answer to " + what);
+  if (answer.status == 200) return text;
+  const int status = static_cast<int>(answer.status);
+  if (status == 404)
+    throw ServerRefusal(status, fmt::format("it has no route {}. {}", what, if_missing_));
+  throw ServerRefusal(status, fmt::format("{} answered with status {}: {}.{}", what, status,
+                                          printable(text.substr(0, kShownAnswerBytes)),
+                                          status == 401 || status == 403 ? " " + key_.remedy : ""));
+}
+
+void require_release(std::string_view engine, const Json& release, std::array<int, 3> oldest) {
+  const std::string name = release.is_string() ? release.get<std::string>() : "";
+  std::array<int, 3> numbers{};
+  char dot = 0;
+  std::istringstream(name) >> numbers[0] >> dot >> numbers[1] >> dot >> numbers[2];
+  // A build from a checkout with no tags calls itself 0.0.0 or 0.1.dev.
+  if (numbers >= oldest || numbers <= std::array{0, 1, 0}) return;
+  fail<UnsupportedError>(
+      "it runs {} {}, which the follower cannot drive. It needs {}.{}.{} or later.", engine,
+      printable(name), oldest[0], oldest[1], oldest[2]);
 }
 
 }  // namespace sparsesync

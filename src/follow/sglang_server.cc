@@ -1,61 +1,149 @@
+#include <algorithm>
+
 #include "base/fail.h"
-#include "follow/engine_server.h"
-#include "follow/server_api.h"
+#include "follow/servers.h"
+#include "follow/sglang_reload.h"
 
 namespace sparsesync {
 namespace {
 
+constexpr const char* kIsItSglang = "Is it an SGLang server?";
+
 class SglangServer final : public EngineServer {
  public:
-  SglangServer(const std::string& url, std::string key, InFlight in_flight, const fs::path& mirror)
-      : api_(url, std::move(key), "Is it an SGLang server?"),
-        // Its third mode keeps the running requests' cache, which is of the old weights.
-        mode_(in_flight == InFlight::kAbort ? "abort" : "retract"),
-        mirror_(fs::absolute(mirror)) {
-    if (in_flight == InFlight::kWait) {
-      fail<std::invalid_argument>("SGLang's pause cannot wait for requests. Keep or abort them");
+  SglangServer(const std::string& url, SglangOptions options)
+      : options_(std::move(options)),
+        user_(url, options_.key, kIsItSglang),
+        admin_(url, options_.admin_key, kIsItSglang) {}
+
+  [[nodiscard]] std::string name() const override { return user_.url(); }
+
+  std::vector<std::string> ask_ranks(const std::string& request,
+                                     const Deadline& deadline) override {
+    // After a failure, another server may have taken its place.
+    if (!std::exchange(uses_plugin_, false) && !find_plugin(deadline))
+      return {to_text(reload().answer(parse_rank_request(request), info_, deadline))};
+    std::vector<std::string> answers = ask_plugin(request, deadline);
+    if (options_.mirror && gives_up_plugin(answers)) return ask_ranks(request, deadline);
+    uses_plugin_ = true;
+    return answers;
+  }
+
+  bool is_paused(const Deadline& deadline) override {
+    if (uses_plugin_) return call_plugin(Json::object(), deadline)["is_paused"] == true;
+    try {
+      user_.send("ready", std::nullopt, deadline);
+    } catch (const ServerRefusal& refusal) {
+      if (refusal.status != 503) throw;
+      return true;
     }
-    if (!is_utf8(mirror_)) fail<std::invalid_argument>("the mirror's path must be UTF-8");
-    // Nothing shows whether an earlier follower left it paused after a load that failed.
-    set_may_serve(false);
+    return false;
   }
 
-  [[nodiscard]] const std::string& url() const override { return api_.url(); }
-
-  bool still_has(const Manifest& version, const Deadline& deadline) override {
-    return api_.get("model_info", deadline)["weight_version"] == std::to_string(version.version);
-  }
+  // Its own mode for aborting looks only once a second whether the requests have ended.
   void pause(const Deadline& deadline) override {
-    api_.post("pause_generation", {{"mode", mode_}}, deadline);
+    retract(deadline);
+    if (options_.aborts) admin_.send("abort_request", Json{{"abort_all", true}}, deadline);
   }
-  // Its answer to a failed load does not tell whether any weight was written.
-  void load(const Manifest& version, const Deadline& deadline) override {
-    set_may_serve(false);
-    Json answer = api_.post("update_weights_from_disk",
-                            {{"model_path", mirror_},
-                             {"weight_version", std::to_string(version.version)},
-                             {"flush_cache", true}},
-                            deadline);
-    if (answer["success"] != true) {
-      fail<StoreError>("it could not load {}: {}.", quote(mirror_), answer["message"].dump());
+
+  void commit(const std::string& request, const Deadline& deadline) override {
+    if (!uses_plugin_) return reload().load(deadline);
+    ask_plugin(request, deadline);
+  }
+
+  void clear_caches(const Deadline& deadline) override {
+    try {
+      admin_.send("flush_cache", Json::object(), deadline);
+    } catch (const ServerRefusal& refusal) {
+      // Somebody else has paused it in the mode that keeps the running requests' cache.
+      if (refusal.status != 400 || !uses_plugin_ || !is_paused(deadline)) throw;
+      retract(deadline);
+      admin_.send("flush_cache", Json::object(), deadline);
     }
-    set_may_serve(true);
+    // That cache is keyed by the tokens alone.
+    if (info_["hicache_storage_backend"].is_string())
+      admin_.send("hicache/storage-backend/clear", Json::object(), deadline);
   }
+
+  void label(const std::string& text, const Deadline& deadline) override {
+    set_sglang_label(admin_, reload_ ? reload_->label_for(text) : text, deadline);
+  }
+
   void resume(const Deadline& deadline) override {
-    api_.post("continue_generation", Json::object(), deadline);
+    admin_.send("continue_generation", Json{{"torch_empty_cache", false}}, deadline);
   }
 
  private:
-  ServerApi api_;
-  std::string mode_;
-  std::string mirror_;
+  void retract(const Deadline& deadline) {
+    admin_.send("pause_generation", Json{{"mode", "retract"}}, deadline);
+  }
+
+  // Trying the plug-in's route would not do: without it, that waits for all requests to end.
+  bool find_plugin(const Deadline& deadline) {
+    info_ = user_.get("server_info", deadline);
+    require_release("SGLang", info_["version"], {0, 5, 23});
+    const Json& states = info_["internal_states"];
+    if (!states.is_array() || states.empty() || !states[0].is_object())
+      fail<StoreError>("/server_info tells of no scheduler. {}", kIsItSglang);
+    if (has_given_up_plugin_ || !states[0].contains("sparsesync")) return false;
+    reload_.reset();
+    return true;
+  }
+
+  Json call_plugin(const Json& payload, const Deadline& deadline) {
+    const Json body = {{"handler", "sparsesync"}, {"payload", payload}, {"flush_cache", false}};
+    const Json message = admin_.post("plugin_weight_update", body, deadline)["message"];
+    const Json answer =
+        Json::parse(message.is_string() ? message.get<std::string>() : "", {}, false);
+    if (!answer.is_object()) fail<StoreError>("its plug-in answered {}.", message.dump());
+    return answer;
+  }
+
+  std::vector<std::string> ask_plugin(const std::string& request, const Deadline& deadline) {
+    Json answer = call_plugin({{"request", request}, {"options", options_.stream}}, deadline);
+    std::vector<std::string> answers;
+    for (const Json& rank : answer["ranks"]) answers.push_back(rank.dump());
+    return answers;
+  }
+
+  // A server that has a mirror to reload need not reach the store.
+  bool gives_up_plugin(const std::vector<std::string>& answers) {
+    std::string error;
+    for (const std::string& answer : answers) {
+      const RankStatus rank = parse_rank_status(answer);
+      if (rank.commits > 0 || rank.is_torn || rank.lacks_memory || rank.has_follower_pause == true)
+        return false;
+      if (rank.error_kind != ErrorKind::kMismatch && error.empty()) error = rank.error;
+    }
+    if (error.empty()) return false;
+    reload().warn("it reloads the mirror, because its plug-in failed: " + error);
+    return has_given_up_plugin_ = true;
+  }
+
+  SglangReload& reload() {
+    if (!options_.mirror) {
+      fail<UnsupportedError>(
+          "it runs SGLang {} without the plug-in. Install sparsesync beside SGLang 1.0 or later, "
+          "or name a mirror for it to reload (--mirror).",
+          info_["version"].dump());
+    }
+    if (!reload_) reload_ = std::make_unique<SglangReload>(admin_, *options_.mirror);
+    return *reload_;
+  }
+
+  SglangOptions options_;
+  ServerApi user_;
+  ServerApi admin_;
+  Json info_;
+  bool uses_plugin_ = false;
+  bool has_given_up_plugin_ = false;
+  std::unique_ptr<SglangReload> reload_;
 };
 
 }  // namespace
 
-std::unique_ptr<EngineServer> open_sglang(const std::string& url, std::string key,
-                                          InFlight in_flight, const fs::path& mirror) {
-  return std::make_unique<SglangServer>(url, std::move(key), in_flight, mirror);
+std::shared_ptr<EngineServer> open_sglang(const std::string& url, SglangOptions options) {
+  return std::make_shared<SglangServer>(url, std::move(options));
 }
 
 }  // namespace sparsesync

@@ -1,165 +1,126 @@
 #include <algorithm>
-#include <array>
 
-#include "base/error_kind.h"
 #include "base/fail.h"
-#include "follow/engine_server.h"
-#include "follow/server_api.h"
+#include "follow/servers.h"
 
 namespace sparsesync {
 namespace {
 
-constexpr Seconds kLongestPoll{0.2};
-
-// The fields are those of Rank.status() in sparsesync/vllm/_rank.py.
-struct RankStatus {
-  std::string holds;     // A digest, or empty.
-  std::string prepared;  // The same.
-  std::string error;
-  std::string error_kind;
-  std::uint64_t commits = 0;
-  bool is_torn = false;
-  bool is_updating = false;
-  bool has_replicas = false;  // Of which vLLM returns no status.
-};
-
-RankStatus parse_rank(const Json& rank) {
-  try {
-    return {rank.at("holds"),       rank.at("prepared"),    rank.at("error"),
-            rank.at("error_kind"),  rank.at("commits"),     rank.at("is_torn"),
-            rank.at("is_updating"), rank.at("has_replicas")};
-  } catch (const Json::exception&) {
-    fail<UnsupportedError>("its plug-in gives an unknown answer. Install this release there too.");
-  }
-}
-
-void throw_any_error(const std::vector<RankStatus>& ranks) {
-  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks[rank].error.empty()) continue;
-    const std::string text = fmt::format("on rank {}, {}", rank, printable(ranks[rank].error));
-    // Only these end a follower, which tries any other failure again.
-    const std::optional<ErrorKind> kind = kind_named(ranks[rank].error_kind);
-    const bool is_final = kind == ErrorKind::kMismatch || kind == ErrorKind::kUnsupported;
-    std::rethrow_exception(make_error(is_final ? *kind : ErrorKind::kStore, text));
-  }
-}
+constexpr Seconds kTimeToFreeCache{5};
 
 class VllmServer final : public EngineServer {
  public:
-  VllmServer(const std::string& url, std::string key, InFlight in_flight)
+  VllmServer(const std::string& url, ServerKey key, std::string in_flight)
       : api_(url, std::move(key),
              "Start vLLM with VLLM_SERVER_DEV_MODE=1, or name another --engine."),
-        mode_(std::array{"keep", "abort", "wait"}.at(static_cast<std::size_t>(in_flight))) {}
+        mode_(std::move(in_flight)) {}
 
-  [[nodiscard]] const std::string& url() const override { return api_.url(); }
+  [[nodiscard]] std::string name() const override { return api_.url(); }
 
-  bool still_has(const Manifest& version, const Deadline& deadline) override {
-    return all_hold(ask(Json::object(), deadline), version);
-  }
-
-  void prepare(const Manifest& version, const Deadline& deadline) override {
-    const Deadline patience = deadline.for_waiting();
-    before_ = ask(wanted(version), patience);
-    // An earlier follower may have left it so.
-    const auto is_astray = [&](const RankStatus& rank) {
-      return rank.is_torn || rank.is_updating || rank.holds != before_[0].holds;
-    };
-    if (std::ranges::any_of(before_, is_astray)) set_may_serve(false);
-    for (Seconds pause{0.005}; !std::ranges::all_of(
-             before_, [&](const RankStatus& rank) { return rank.prepared == version.digest; });
-         pause = std::min(pause * 1.5, kLongestPoll)) {
-      throw_any_error(before_);
-      patience.sleep(pause, "waiting for it to prepare the update");
-      before_ = ask(wanted(version), patience);
+  std::vector<std::string> ask_ranks(const std::string& request,
+                                     const Deadline& deadline) override {
+    // After a failure, another server may have taken its place.
+    const bool is_known = std::exchange(is_known_, false);
+    if (!is_known) require_release("vLLM", api_.get("version", deadline)["version"], {0, 27, 0});
+    const Json results = call_ranks(request, deadline);
+    std::vector<std::string> answers;
+    is_updating_ = has_replicas_ = false;
+    for (const Json& result : results) {
+      const RankStatus rank = parse_rank_status(answers.emplace_back(result.dump()));
+      is_updating_ |= rank.is_updating;
+      has_replicas_ |= rank.has_replicas;
     }
+    if (!answers.empty() && !has_replicas_ && !results[0].contains("replica"))
+      require_no_replicas(answers.size(), deadline);
+    is_known_ = true;
+    return answers;
   }
 
-  // Only clear_cache reaches the encoder's cache, and frees what the running requests hold.
+  bool is_paused(const Deadline& deadline) override {
+    return api_.get("is_paused", deadline)["is_paused"] == true;
+  }
+
+  // clear_cache frees what the running requests hold, which a reset of the caches needs.
   void pause(const Deadline& deadline) override {
-    api_.post(fmt::format("pause?mode={}&clear_cache=true", mode_), Json::object(), deadline);
-  }
-
-  void load(const Manifest& version, const Deadline& deadline) override {
-    end_any_update(before_, deadline);
-    api_.post("start_weight_update", Json::object(), deadline);
-    commit(version, deadline);
-    api_.post("finish_weight_update", {{"weight_version", std::to_string(version.version)}},
-              deadline);
-    const char* reset = "reset_prefix_cache?reset_running_requests=true&reset_external=true";
-    if (api_.post(reset, Json::object(), deadline)["success"] != true) {
-      fail<StoreError>("it could not clear its prefix cache.");
-    }
-    set_may_serve(true);
-  }
-
-  void resume(const Deadline& deadline) override { api_.post("resume", Json::object(), deadline); }
-
- private:
-  static Json wanted(const Manifest& version) {
-    return {{"version", version.version}, {"digest", version.digest}};
-  }
-  static bool all_hold(const std::vector<RankStatus>& ranks, const Manifest& version) {
-    return std::ranges::all_of(ranks,
-                               [&](const auto& rank) { return rank.holds == version.digest; });
-  }
-
-  std::vector<RankStatus> ask(const Json& request, const Deadline& deadline) {
-    Json answer;
-    try {
-      answer = api_.post("collective_rpc", {{"method", "sparsesync"}, {"args", {request.dump()}}},
-                         deadline);
-    } catch (const InternalServerError& error) {
-      fail<StoreError>(R"({} Was it given --weight-transfer-config '{{"backend": "sparsesync"}}'?)",
-                       error.what());
-    }
-    std::vector<RankStatus> ranks;
-    for (const Json& rank : answer["results"]) ranks.push_back(parse_rank(rank));
-    if (ranks.empty()) fail<StoreError>("it answered for no rank. Is it a vLLM server?");
-    return ranks;
-  }
-
-  // While one is open, vLLM may have lent out the memory of its KV cache.
-  void end_any_update(const std::vector<RankStatus>& ranks, const Deadline& deadline) {
-    if (std::ranges::any_of(ranks, &RankStatus::is_updating))
-      api_.post("finish_weight_update", Json::object(), deadline);
+    post(fmt::format("pause?mode={}&clear_cache=true", mode_), deadline);
   }
 
   // The ranks keep their errors for the status: one that raises leaves vLLM's other ranks' answers
   // unread, and every later call then gets the answer to the one before.
-  void commit(const Manifest& version, const Deadline& deadline) {
-    const bool was_sound = may_serve();
-    set_may_serve(false);
-    Json info = wanted(version);
-    info["raises"] = before_[0].has_replicas;
-    std::exception_ptr failure;
+  void commit(const std::string& request, const Deadline& deadline) override {
+    const Json asked = Json::parse(request);
+    const Json info = {
+        {"version", asked["version"]}, {"digest", asked["digest"]}, {"raises", has_replicas_}};
+    // While an update is open, vLLM may have lent out the memory of its KV cache.
+    if (is_updating_) post("finish_weight_update", deadline);
+    post("start_weight_update", deadline);
     try {
-      api_.post("update_weights", {{"update_info", info}}, deadline);
+      api_.send("update_weights", Json{{"update_info", info}}, deadline);
     } catch (const StoreError&) {
-      if (before_[0].has_replicas) throw;
-      failure = std::current_exception();
+      ask_ranks("{}", deadline);
+      if (is_updating_) post("finish_weight_update", deadline);
+      throw;
     }
-    const std::vector<RankStatus> after = ask(Json::object(), deadline);
-    if (!failure && all_hold(after, version)) return;
-    const auto is_untouched = [](const RankStatus& then, const RankStatus& now) {
-      return !now.is_torn && now.commits == then.commits;
-    };
-    end_any_update(after, deadline);
-    set_may_serve(was_sound && std::ranges::equal(before_, after, is_untouched));
-    if (failure) std::rethrow_exception(failure);
-    throw_any_error(after);
-    fail<StoreError>("not every rank took the version. Does another follower drive it?");
+    post("finish_weight_update", deadline);
+  }
+
+  void clear_caches(const Deadline& deadline) override {
+    post("reset_encoder_cache", deadline);
+    // It refuses for as long as a transfer holds blocks of the cache.
+    const char* reset = "reset_prefix_cache?reset_running_requests=true&reset_external=true";
+    const Seconds end = deadline.runtime().now() + kTimeToFreeCache;
+    while (api_.post(reset, Json::object(), deadline)["success"] != true) {
+      if (deadline.runtime().now() > end) fail<StoreError>("it could not clear its prefix cache.");
+      deadline.sleep(Seconds(0.05), "waiting for it to clear its prefix cache");
+    }
+  }
+
+  void label(const std::string& text, const Deadline& deadline) override {
+    api_.send("update_weight_version", Json{{"new_version", text}}, deadline);
+  }
+
+  void resume(const Deadline& deadline) override { post("resume", deadline); }
+
+ private:
+  void post(const std::string& route, const Deadline& deadline) {
+    api_.send(route, Json::object(), deadline);
+  }
+
+  Json call_ranks(const std::string& request, const Deadline& deadline) {
+    try {
+      return api_.post("collective_rpc", {{"method", "sparsesync"}, {"args", {request}}},
+                       deadline)["results"];
+    } catch (const ServerRefusal& refusal) {
+      if (refusal.status != 500) throw;
+      fail<StoreError>(R"({} Was it given --weight-transfer-config '{{"backend": "sparsesync"}}'?)",
+                       refusal.what());
+    }
+  }
+
+  // Unless the plug-in gathers the answers, vLLM returns only those of its first replica. The
+  // replicas of a model without experts do not know of each other.
+  void require_no_replicas(std::size_t answered, const Deadline& deadline) {
+    const Json size = api_.get("get_world_size?include_dp=true", deadline)["world_size"];
+    if (size == answered) return;
+    fail<UnsupportedError>(
+        "it has {} ranks in all its replicas, and only {} answer. Install this release of "
+        "sparsesync there too, and let vLLM load it in its front end.",
+        size.dump(), answered);
   }
 
   ServerApi api_;
-  const char* mode_;
-  std::vector<RankStatus> before_;
+  std::string mode_;
+  bool is_known_ = false;
+  // As of the last answers.
+  bool is_updating_ = false;
+  bool has_replicas_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<EngineServer> open_vllm(const std::string& url, std::string key,
-                                        InFlight in_flight) {
-  return std::make_unique<VllmServer>(url, std::move(key), in_flight);
+std::shared_ptr<EngineServer> open_vllm(const std::string& url, ServerKey key,
+                                        std::string in_flight) {
+  return std::make_shared<VllmServer>(url, std::move(key), std::move(in_flight));
 }
 
 }  // namespace sparsesync

@@ -189,10 +189,9 @@ void Mirror::patch(PendingWrite& write, int threads) {
 void Mirror::rebuild(ChainSource& source, const Schema& schema, const MirrorFiles& files,
                      CallContext& context) {
   // PEFT and vLLM look for an adapter in one file of that name.
-  const bool is_adapter =
-      files.side_files.contains("adapter_config.json") && !files.side_files.contains("config.json");
-  FileSplit split = split_by_size(schema, is_adapter ? UINT64_MAX : kFileBytes, files.style);
-  if (is_adapter) split.files[0].first = kAdapterFileName;
+  const bool is_one_file = is_adapter(files.side_files);
+  FileSplit split = split_by_size(schema, is_one_file ? UINT64_MAX : kFileBytes, files.style);
+  if (is_one_file) split.files[0].first = kAdapterFileName;
   DraftCheckpoint draft(std::move(split), source, schema, private_folder_, context);
   const std::vector<std::string> names = draft.split().names();
   MirrorState state{std::nullopt, state_.owned};

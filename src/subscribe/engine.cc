@@ -70,7 +70,7 @@ std::vector<std::size_t> Engine::read_by_reload(const Schema& schema) {
 
 void Engine::load(const EngineLoad& load, const std::shared_ptr<TensorReader>& tensors,
                   Position& position, int threads) {
-  if (!load.traced) return loader_.reload(tensors);
+  if (!load.traced) return loader_.reload(tensors, load.changed);
   loader_.trace(tensors, *load.traced, load.is_subset);
   traced_ = position.schema;
   weights_.refresh();

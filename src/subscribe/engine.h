@@ -12,7 +12,8 @@ struct EngineLoad {
   std::optional<std::vector<std::string>> traced;
   bool is_subset = false;
   std::shared_ptr<const CutSums>
-      sums;  // Those of the version, if they spare a trace some downloads.
+      sums;                          // Those of the version, if they spare a trace some downloads.
+  std::vector<std::string> changed;  // Among the tensors that it always must load.
 };
 
 // A Target that is also a Loader, and what is known of where its loader puts the tensors.

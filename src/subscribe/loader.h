@@ -24,8 +24,9 @@ class Loader {
   virtual void confirm_all_but(const std::vector<std::string>& names) = 0;
   // What reloaded() lists, and what belongs with it.
   virtual std::vector<std::string> read_by_reload() = 0;
-  // Loads those.
-  virtual void reload(const std::shared_ptr<TensorReader>& tensors) = 0;
+  // Loads at least those of them that have changed.
+  virtual void reload(const std::shared_ptr<TensorReader>& tensors,
+                      const std::vector<std::string>& changed) = 0;
 };
 
 }  // namespace sparsesync

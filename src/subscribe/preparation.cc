@@ -235,7 +235,7 @@ Preparation prepare_engine(const Task& task) {
            state.position()->digests[tensor] == prepared.position.digests[tensor];
   });
   if (reloaded->empty()) return prepared;
-  prepared.load.emplace();
+  prepared.load = EngineLoad{.changed = *reloaded};
   prepared.reads_mirror = plan.uses_mirror;
   prepared.private_copy = copy;
   std::ranges::move(*reloaded, std::back_inserter(prepared.changed_tensors));

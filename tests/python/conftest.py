@@ -9,6 +9,7 @@ import pytest
 
 import services
 from basic_fixtures import device, store  # noqa: F401
+from fleets import site  # noqa: F401
 from helpers import COMMAND
 from mocks import Link
 

@@ -336,7 +336,7 @@ def checkpoint(reader):
 
 def serves(checkpoint, *servers):
     return lambda: all(
-        (server.label, server.is_paused) == ("7", False)
+        (server.label, server.paused) == ("7", False)
         and server.generate() == server.would_generate(checkpoint)
         for server in servers
     )

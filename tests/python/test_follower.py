@@ -1,6 +1,6 @@
-"""The servers here are mocks. tests/engines drives a live vLLM server, where there is one."""
+"""What the follower does for every engine. The servers are mocks, and live ones in tests/engines."""
 
-import contextlib
+import functools
 import json
 import signal
 import subprocess
@@ -8,63 +8,16 @@ import threading
 import time
 
 import pytest
+import safetensors.torch
+import torch
 
 import sparsesync
+from fleets import PAUSE, RESUME, STATUS, each_engine, refuse
 from helpers import run, wait_until
-from mock_servers import MockSglang, MockVllm
-from toy_engine import make_checkpoint, stepped
-
-PAUSE = {"vllm": "pause", "sglang": "pause_generation"}
-RESUME = {"vllm": "resume", "sglang": "continue_generation"}
-LOAD = {"vllm": "update_weights", "sglang": "update_weights_from_disk"}
-both = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+from toy_engine import make_checkpoint
 
 
-def refuse():
-    return 500, {"error": "on purpose"}
-
-
-class Site:
-    def __init__(self, engine, servers, store, mirror):
-        self.servers, self.store, self.urls = servers, store, [one.url for one in servers]
-        self.options = {"engine": engine} | ({"mirror": mirror} if engine == "sglang" else {})
-        self.publisher, self.versions = sparsesync.Publisher(store), []
-        self.follower = self.another_follower()
-        self.publish()
-
-    def another_follower(self, **options):
-        return sparsesync.Follower(self.store, self.urls, **self.options, **options)
-
-    def publish(self):
-        self.versions.append(stepped([make_checkpoint(), *self.versions][-1], len(self.versions)))
-        self.publisher.publish(self.versions[-1])
-
-    def served(self):
-        """By what each server generates, which must agree with its label."""
-        return [
-            "paused"
-            if server.is_paused
-            else server.generate() == server.would_generate(self.versions[int(server.label)])
-            and int(server.label)
-            for server in self.servers
-        ]
-
-    def assert_serves(self, *versions):
-        assert json.dumps(self.served()) == json.dumps(versions)  # False must not pass for 0.
-
-
-@pytest.fixture
-def site(store, tmp_path):
-    def make_site(engine, count=1):
-        mocks = [MockVllm(store) if engine == "vllm" else MockSglang() for _ in range(count)]
-        servers = [stack.enter_context(mock.running()) for mock in mocks]
-        return Site(engine, servers, store, tmp_path / "mirror of the 'run'")
-
-    with contextlib.ExitStack() as stack:
-        yield make_site
-
-
-@both
+@each_engine
 def test_no_cached_output_outlives_an_update(site, engine):
     site = site(engine, 2)
     assert not site.follower.ready
@@ -80,22 +33,24 @@ def test_no_cached_output_outlives_an_update(site, engine):
     assert PAUSE[engine] not in site.servers[0].routes
 
 
-def test_vllm_has_prepared_before_it_is_paused(site):
-    site = site("vllm")
+@each_engine
+def test_a_server_has_prepared_before_it_is_paused(site, engine):
+    site = site(engine)
     site.follower.sync()
     site.publish()
     (server,), hidden = site.servers, site.store.with_name("hidden")
 
     def pause_without_a_store():
         site.store.rename(hidden)
-        return 200, server.pause("keep", "true") or {}
+        server.paused = True
+        return 200, {}
 
-    server.faults["pause"] = pause_without_a_store
+    server.faults[PAUSE[engine]] = pause_without_a_store
     site.follower.sync()
     site.assert_serves(1)
 
 
-@both
+@each_engine
 def test_a_pause_that_fails_on_one_of_three_leaves_none_paused(site, engine):
     site = site(engine, 3)
     site.follower.sync()
@@ -103,7 +58,7 @@ def test_a_pause_that_fails_on_one_of_three_leaves_none_paused(site, engine):
     failing = site.servers[1]
 
     def pause_and_fail():
-        failing.is_paused = True
+        failing.paused = True
         return refuse()
 
     failing.faults[PAUSE[engine]] = pause_and_fail
@@ -116,29 +71,15 @@ def test_a_pause_that_fails_on_one_of_three_leaves_none_paused(site, engine):
     site.assert_serves(1, 1, 1)
 
 
-@pytest.mark.parametrize("route", ["start_weight_update", "update_weights"])
-def test_vllm_is_resumed_after_an_error_that_changed_nothing(site, route):
-    site = site("vllm")
-    site.follower.sync()
-    site.publish()
-    site.servers[0].faults[route] = refuse
-    for _ in range(2):
-        with pytest.raises(sparsesync.StoreError, match=route):
-            site.follower.sync()
-        site.assert_serves(0)
-        assert not any(rank.is_updating for rank in site.servers[0].ranks)
-    site.servers[0].faults.clear()
-    site.follower.sync()
-    site.assert_serves(1)
-
-
 @pytest.mark.parametrize(
     ("engine", "route", "answer"),
     [
         ("vllm", "reset_prefix_cache", (200, {"success": False})),
         ("vllm", "finish_weight_update", refuse()),
-        ("sglang", "update_weights_from_disk", (400, {"success": False, "message": "no"})),
-        ("sglang", "update_weights_from_disk", (200, {"success": False, "message": "no"})),
+        ("vllm", "update_weight_version", refuse()),
+        ("sglang", "flush_cache", refuse()),
+        ("mirror", "flush_cache", refuse()),
+        ("mirror", "update_weights_from_disk", (400, {"success": False, "message": "no"})),
     ],
 )
 def test_a_server_that_may_be_stale_stays_paused_until_it_is_repaired(site, engine, route, answer):
@@ -153,27 +94,86 @@ def test_a_server_that_may_be_stale_stays_paused_until_it_is_repaired(site, engi
             site.follower.sync()
         site.assert_serves("paused", 1)
         assert not site.follower.ready
+        assert site.servers[0].label != "1"
     faults.clear()
     site.another_follower().sync()
     site.assert_serves(1, 1)
 
 
-def test_ranks_at_two_versions_never_serve(site, monkeypatch):
-    site = site("vllm")
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_ranks_at_two_versions_never_serve(site, engine):
+    site = site(engine)
+    (server,) = site.servers
     site.follower.sync()
     site.publish()
-    with monkeypatch.context() as patch:
-        patch.setattr(site.servers[0].ranks[1], "_write", lambda _: 1 / 0)
-        with pytest.raises(sparsesync.StoreError, match=r"on rank 1, division.*stays paused"):
-            site.follower.sync()
-    site.assert_serves("paused")
-    site.servers[0].faults["pause"] = refuse
+
+    def pause_and_break_a_rank():
+        server.paused = True
+        server.engines[1].last.weight = torch.nn.Parameter(server.engines[1].last.weight[:0])
+        return 200, {}
+
+    sound, server.faults[PAUSE[engine]] = server.engines[1].last.weight, pause_and_break_a_rank
+    with pytest.raises(sparsesync.Error, match=r"on rank 1, .*stays paused"):
+        site.follower.sync()
+    assert (server.paused, server.label) == (True, "unverified")
+    server.engines[1].last.weight, server.faults[PAUSE[engine]] = sound, refuse
     with pytest.raises(sparsesync.StoreError, match="stays paused"):
         site.another_follower().sync()
     site.assert_serves("paused")
-    site.servers[0].faults.clear()
+    server.faults.clear()
     site.follower.sync()
     site.assert_serves(1)
+
+
+@each_engine
+def test_a_server_that_somebody_else_has_paused_is_switched_and_not_resumed(site, engine):
+    site = site(engine, 2)
+    site.follower.sync()
+    site.publish()
+    site.servers[0].paused = True
+    for follower in (site.follower, site.follower, site.another_follower()):
+        follower.sync()
+        site.assert_serves("paused", 1)
+    site.servers[0].paused = False
+    site.assert_serves(1, 1)
+
+
+@each_engine
+def test_an_operator_who_resumes_and_pauses_a_server_owns_that_pause(site, engine):
+    site = site(engine)
+    (server,) = site.servers
+    server.faults[RESUME[engine]] = refuse
+    with pytest.raises(sparsesync.StoreError):
+        site.follower.sync()
+    server.faults.clear()
+    server.paused = False
+    site.follower.sync()
+    server.paused = True
+    site.publish()
+    site.follower.sync()
+    site.assert_serves("paused")
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_only_so_many_servers_are_paused_at_once(site, most):
+    site, counts = site("vllm", 3), []
+    site.follower.sync()
+    site.publish()
+    meeting = threading.Barrier(most)
+
+    def pause(server):
+        server.paused = True
+        if len(counts) < most:
+            meeting.wait(60)
+        time.sleep(0.1)
+        counts.append(sum(one.paused for one in site.servers))
+        return 200, {}
+
+    for server in site.servers:
+        server.faults["pause"] = functools.partial(pause, server)
+    site.another_follower(max_paused=most).sync()
+    assert max(counts) == most
+    site.assert_serves(1, 1, 1)
 
 
 def test_weights_that_change_after_prepare_are_repaired_within_the_pause(site):
@@ -208,51 +208,20 @@ def test_vllm_must_read_the_followers_stream(site, tmp_path):
     assert "pause" not in site.servers[0].routes
 
 
-def test_a_sleeping_vllm_is_not_touched(site):
-    site = site("vllm")
-    site.servers[0].workers[1].sleep()
-    site.servers[0].workers[1].wake_up(tags=["kv_cache"])
-    with pytest.raises(sparsesync.StoreError, match="asleep"):
-        site.follower.sync()
-    assert "pause" not in site.servers[0].routes
-    site.servers[0].workers[1].wake_up()
+@each_engine
+def test_one_unanswered_question_costs_no_pause(site, engine):
+    site = site(engine)
     site.follower.sync()
-    site.assert_serves(0)
-
-
-@pytest.mark.parametrize(
-    "spoil", [lambda one: (one.sleep(level=2), one.wake_up()), lambda one: one.reload_weights()]
-)
-def test_weights_that_vllm_has_dropped_come_back_without_a_new_version(site, spoil):
-    site = site("vllm")
-    site.follower.sync()
-    spoil(site.servers[0].workers[0])
-    site.follower.sync()
-    site.assert_serves(0)
-
-
-def test_a_new_follower_does_not_resume_an_sglang_that_it_has_not_loaded(site):
-    site = site("sglang")
-    for route in ("update_weights_from_disk", "pause_generation"):
-        site.servers[0].faults[route] = refuse
-        with pytest.raises(sparsesync.StoreError, match="stays paused"):
-            site.another_follower().sync()
-        site.assert_serves("paused")
-
-
-def test_one_unanswered_question_costs_no_reload(site):
-    site = site("sglang")
-    site.follower.sync()
-    site.servers[0].faults["model_info"] = refuse
+    site.servers[0].faults[STATUS[engine]] = refuse
     with pytest.raises(sparsesync.StoreError):
         site.follower.sync()
     assert not site.follower.ready
     site.servers[0].faults.clear()
     site.follower.sync()
-    assert (site.follower.ready, site.servers[0].routes.count(LOAD["sglang"])) == (True, 1)
+    assert (site.follower.ready, site.servers[0].routes.count(PAUSE[engine])) == (True, 1)
 
 
-@both
+@each_engine
 def test_a_failed_resume_and_a_restart_are_made_good(site, engine):
     site = site(engine)
     site.servers[0].faults[RESUME[engine]] = refuse
@@ -268,11 +237,10 @@ def test_a_failed_resume_and_a_restart_are_made_good(site, engine):
 
 
 @pytest.mark.slow
-@both
+@each_engine
 def test_a_silent_server_holds_up_no_other(site, engine):
     site, is_over = site(engine, 2), threading.Event()
-    for route in ("collective_rpc", "model_info"):
-        site.servers[0].faults[route] = lambda: is_over.wait() and refuse()
+    site.servers[0].faults[STATUS[engine]] = lambda: is_over.wait() and refuse()
     # On a busy machine, the other server's first load may outlast the short one.
     for timeout in (4, 25):
         with pytest.raises(sparsesync.TimeoutError, match=site.urls[0]):
@@ -280,7 +248,7 @@ def test_a_silent_server_holds_up_no_other(site, engine):
         if site.servers[1].label == "0":
             break
     is_over.set()
-    wait_until(lambda: site.servers[1].label == "0" and not site.servers[1].is_paused)
+    wait_until(lambda: site.servers[1].label == "0" and not site.servers[1].paused)
     assert site.servers[1].generate() == site.servers[1].would_generate(site.versions[0])
 
 
@@ -311,22 +279,7 @@ def test_a_lasting_failure_is_not_hidden_by_a_silent_server(site, order):
         is_over.set()
 
 
-@pytest.mark.parametrize(
-    ("engine", "in_flight", "mode"),
-    [("vllm", "keep", "keep"), ("vllm", "wait", "wait"), ("sglang", "keep", "retract")],
-)
-def test_the_key_and_the_mode_reach_the_server(site, monkeypatch, engine, in_flight, mode):
-    site = site(engine)
-    site.servers[0].key = "secret"
-    with pytest.raises(sparsesync.StoreError, match="SPARSESYNC_SERVER_KEY"):
-        site.follower.sync()
-    monkeypatch.setenv("SPARSESYNC_SERVER_KEY", "secret\n")
-    site.urls = [site.urls[0] + "/v1", site.urls[0] + "/", site.urls[0].upper()]
-    site.another_follower(in_flight=in_flight).sync()
-    assert (site.servers[0].mode, site.servers[0].routes.count(LOAD[engine])) == (mode, 1)
-
-
-@both
+@each_engine
 def test_the_command_is_ready_only_after_a_sync_and_never_stops_in_a_pause(
     site, start, tmp_path, engine
 ):
@@ -335,21 +288,19 @@ def test_the_command_is_ready_only_after_a_sync_and_never_stops_in_a_pause(
     ready.write_text("7\n")
 
     def pause_slowly():
-        server.is_paused = True
+        server.paused = True
         may_go_on.acquire()
         return 200, {}
 
     server.faults[PAUSE[engine]] = pause_slowly
-    options = [word for name, value in site.options.items() for word in (f"--{name}", value)]
-    words = ("follow", site.store, server.url, *options, "--ready-file", ready, "--json")
-    follower = start(*words, stdout=subprocess.PIPE)
-    wait_until(lambda: server.is_paused)
+    follower = start(*site.command("--ready-file", ready, "--json"), stdout=subprocess.PIPE)
+    wait_until(lambda: server.paused)
     assert not ready.exists()
     may_go_on.release()
     line = json.loads(follower.stdout.readline())
     assert (line["version"], line["server"], ready.read_text()) == (0, server.url + "/", "0\n")
     site.publish()
-    wait_until(lambda: server.is_paused)
+    wait_until(lambda: server.paused)
     follower.send_signal(signal.SIGTERM)
     may_go_on.release()
     assert follower.wait(60) == 0
@@ -357,21 +308,67 @@ def test_the_command_is_ready_only_after_a_sync_and_never_stops_in_a_pause(
     assert not ready.exists()
 
 
-@pytest.mark.parametrize("status", [500, 502])
-def test_only_an_error_within_vllm_suggests_the_plug_in(site, status):
+@pytest.mark.parametrize("route", ["collective_rpc", "pause", "update_weights"])
+def test_the_command_takes_one_server_through_versions_while_another_hangs(site, start, route):
+    site, is_over = site("vllm", 2), threading.Event()
+    hanging, sound = site.servers
+    hanging.faults[route] = lambda: is_over.wait() and refuse()
+    start(*site.command())
+    try:
+        for label in "012":
+            wait_until(lambda: (sound.label, sound.paused) == (label, False))  # noqa: B023
+            site.publish()
+        assert hanging.routes.count(route) == 1
+    finally:
+        hanging.faults.clear()
+        is_over.set()
+    wait_until(lambda: all((one.label, one.paused) == ("3", False) for one in site.servers))
+    site.assert_serves(3, 3)
+
+
+def test_the_command_keeps_servers_at_a_version_that_it_is_given(site, start):
     site = site("vllm")
-    site.servers[0].faults["collective_rpc"] = lambda: (status, {"error": "status 500"})
-    with pytest.raises(sparsesync.StoreError) as caught:
+    (server,) = site.servers
+    site.publish()
+    site.publish()
+    start(*site.command("--version", 1, "--max-paused", 1))
+    for _ in range(2):
+        wait_until(lambda: server.label != "default" and not server.paused)
+        site.assert_serves(1)
+        server.restart()
+
+
+@each_engine
+def test_an_adapter_is_refused_before_any_pause(site, engine, tmp_path):
+    site, adapter = site(engine), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    safetensors.torch.save_file({"a.lora_A.weight": torch.ones(2)}, adapter / "a.safetensors")
+    sparsesync.Publisher(tmp_path / "adapters").publish(adapter)
+    with pytest.raises(sparsesync.UnsupportedError, match="holds an adapter"):
+        sparsesync.Follower(tmp_path / "adapters", site.urls, **site.options).sync()
+    assert PAUSE[engine] not in site.servers[0].routes
+
+
+@pytest.mark.parametrize(
+    ("engine", "release", "named"),
+    [("vllm", "0.25.1", "vLLM 0.25.1.*0.27.0"), ("mirror", "0.5.10", "SGLang 0.5.10.*0.5.23")],
+)
+def test_a_release_that_is_too_old_is_refused_by_name(site, engine, release, named):
+    site = site(engine)
+    site.servers[0].release = release
+    with pytest.raises(sparsesync.UnsupportedError, match=named):
         site.follower.sync()
-    assert ("--weight-transfer-config" in str(caught.value)) == (status == 500)
+    assert len(site.servers[0].routes) == 1
 
 
 def test_mistakes_are_named(site, store, tmp_path):
-    url = site("sglang").urls[0]
+    url = site("mirror").urls[0]
     with pytest.raises(sparsesync.StoreError, match="VLLM_SERVER_DEV_MODE=1"):
         sparsesync.Follower(store, [url]).sync()
     assert "like http://host:port" in run("follow", store, "localhost:8000", status=2)
-    assert "Name a mirror" in run("follow", store, url, "--engine", "sglang", status=2)
+    assert "name a mirror" in run("follow", store, url, "--engine", "sglang", status=1)
+    assert "--max-paused" in run("follow", store, url, "--max-paused", "0", status=2)
     assert "takes no mirror" in run("follow", store, url, "--mirror", tmp_path, status=2)
     (notes := tmp_path / "notes").write_text("mine")
     assert "not a ready file" in run("follow", store, url, "--ready-file", notes, status=1)

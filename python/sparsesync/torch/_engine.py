@@ -72,8 +72,9 @@ class EngineProvider(BlockProvider):
     def reloaded(self) -> list[str] | None:
         return list(self._plan.doubts) if self._plan and self._is_confirmed else None
 
-    def reload(self, tensors: _core.TensorReader) -> None:
-        self._tracer.load(tensors, self.read_by_reload)
+    def reload(self, tensors: _core.TensorReader, changed: list[str]) -> None:
+        assert self._plan is not None
+        self._tracer.load(tensors, self._plan.to_reload(changed))
 
     def blocks(self) -> list[Block]:
         if self._plan is None or not self._is_as_traced():
@@ -89,7 +90,7 @@ class EngineProvider(BlockProvider):
 
     def _adopt(self, plan: Plan) -> None:
         self._plan_name = str(int(self._plan_name) + 1)
-        self._plan, self.read_by_reload = plan, plan.to_reload()
+        self._plan, self.read_by_reload = plan, plan.to_reload(plan.doubts)
         slots = {slot: None for name in plan.patched() for slot, _ in plan.pieces[name]}
         self._layouts = {slot: layout_of(slot.weight()) for slot in slots}
         self._modules = dict(self._model.named_modules())

@@ -30,6 +30,7 @@ class Plan:
         self.names = names
         self.doubts = dict(provenance.doubts)
         self.needs_all = False  # The loader is never to be given only some of the tensors.
+        self.takes_single_groups = False
         # Each piece's start counts from its slot's tensor.
         self.pieces: dict[str, list[tuple[Slot, Piece]]] = defaultdict(list)
         self.holders: dict[str, set[Slot]] = defaultdict(set)  # Of pieces, or of what is computed.
@@ -69,10 +70,8 @@ class Plan:
         for name in self.pieces:
             self.doubts.setdefault(name, reason)
 
-    def to_reload(self) -> list[str]:
-        """The doubtful tensors, and all that share a layer or a checkpoint's module with one."""
-        if self.needs_all:
-            return self.names
+    def groups(self) -> list[set[str]]:
+        """Each is a doubtful tensor, and all that share a layer or a checkpoint's module with it."""
         ties = {
             name: [(False, name.rpartition(".")[0]), *((True, path) for path in self.layers(name))]
             for name in self.names
@@ -81,11 +80,25 @@ class Plan:
         for name, keys in ties.items():
             for key in keys:
                 members[key].append(name)
-        chosen, waiting = set(self.doubts), list(self.doubts)
-        while waiting:
-            related = {other for key in ties[waiting.pop()] for other in members.pop(key, ())}
-            waiting += related - chosen
-            chosen |= related
+        groups = []
+        for first in (name for name in self.names if name in self.doubts):
+            group: set[str] = set()
+            waiting = [first]
+            while waiting:
+                related = {other for key in ties[waiting.pop()] for other in members.pop(key, ())}
+                waiting += related - group
+                group |= related
+            groups.append(group)
+        return [group for group in groups if group]
+
+    def to_reload(self, changed: Iterable[str]) -> list[str]:
+        if self.needs_all:
+            return self.names
+        wanted = set(changed if self.takes_single_groups else self.doubts)
+        return self.in_order(group for group in self.groups() if not wanted.isdisjoint(group))
+
+    def in_order(self, groups: Iterable[set[str]]) -> list[str]:
+        chosen = set[str]().union(*groups)
         return [name for name in self.names if name in chosen]
 
     def routes(self) -> dict[str, Route]:

@@ -12,16 +12,12 @@ import torch
 
 from sparsesync import _core
 from sparsesync._dtypes import library_dtype_name
-from sparsesync._errors import Error, MismatchError, UnsupportedError
+from sparsesync._errors import Error, MismatchError, Refused, UnsupportedError
 from sparsesync.torch._layers import Slot, layout_of, lineage, remember, slots_of
 from sparsesync.torch._observer import LoadObserver
 from sparsesync.torch._routes import Plan
 
 LoadWeights: TypeAlias = Callable[[Iterable[tuple[str, Any]]], object]
-
-
-class Refused(MismatchError):
-    """The engine is as it was before the commit."""
 
 
 class Tracer:
@@ -110,7 +106,13 @@ class Tracer:
         for name in plan.patched():
             if any(lazy_layers.intersection(lineage(path)) for path in plan.layers(name)):
                 plan.doubts[name] = "its layer, or one around it, makes a value while it serves"
-        if objection := self._try_reload(tensors, plan):
+        if len(groups := plan.groups()) > 1:
+            halves = plan.in_order(groups[::2]), plan.in_order(groups[1::2])
+            plan.takes_single_groups = not any(self._try_reload(tensors, plan, s) for s in halves)
+            if plan.takes_single_groups:
+                return plan
+            self.load(tensors, names)
+        if objection := self._try_reload(tensors, plan, plan.in_order(groups)):
             plan.doubt_all(objection)
             self.load(tensors, names)
         return plan
@@ -118,13 +120,14 @@ class Tracer:
     def _observer(self, *, rehearses: bool = False) -> LoadObserver:
         return LoadObserver([tensor for _, tensor in slots_of(self._model)], rehearses=rehearses)
 
-    def _try_reload(self, tensors: _core.TensorReader, plan: Plan) -> str | None:
-        """Why the loader cannot be given only the tensors that need it."""
-        some = plan.to_reload()
+    def _try_reload(self, tensors: _core.TensorReader, plan: Plan, some: list[str]) -> str | None:
+        """Why the loader cannot be given only `some` of the tensors."""
         if len(some) in (0, len(plan.names)):
             return None
-        others = {slot for name in plan.pieces.keys() - some for slot, _ in plan.pieces[name]}
-        layouts = {slot: layout_of(slot.weight()) for slot in others}
+        rest, doubtful = set(plan.names).difference(some), plan.doubts.keys() & some
+        others = {slot for name in rest for slot, _ in plan.pieces.get(name, ())}
+        others |= {slot for name in rest & plan.doubts.keys() for slot in plan.holders[name]}
+        layouts = {slot: layout_of(slot.weight()) for slot in others if slot.is_weight}
         observer = self._observer()
         try:
             self.load(tensors, some, observer)
@@ -135,9 +138,9 @@ class Tracer:
         for slot, layout in layouts.items():
             if layout_of(slot.weight()) != layout or not observer.is_untouched(slot.weight()):
                 return f"given only other tensors, the loader also writes to {slot}"
-        reached = {slot for name in plan.doubts for slot in plan.holders[name]}
+        reached = {slot for name in doubtful for slot in plan.holders[name]}
         seen = observer.provenance.used | observer.provenance.doubts.keys()
-        is_idle = not plan.doubts.keys() <= seen or any(
+        is_idle = not doubtful <= seen or any(
             slot in reached and observer.is_untouched(tensor)
             for slot, tensor in slots_of(self._model)
         )

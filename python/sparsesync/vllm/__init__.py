@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 from typing import Any
+
+from sparsesync.vllm._front_end import gather_replicas
 
 __all__ = ["reloader"]
 
@@ -16,6 +19,10 @@ def _register() -> None:
         WeightTransferEngineFactory.register_engine(
             "sparsesync", "sparsesync.vllm._transfer", "TransferEngine"
         )
+    # Without it, the follower refuses a server that has replicas.
+    with contextlib.suppress(ImportError, AttributeError):
+        client = importlib.import_module("vllm.v1.engine.core_client").AsyncMPClient
+        gather_replicas(client)
 
 
 def reloader(model: Any, vllm_config: Any) -> Any:

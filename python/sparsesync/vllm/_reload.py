@@ -13,7 +13,10 @@ from vllm.platforms import current_platform
 import sparsesync
 
 
-def load_weights(model: Any, vllm_config: Any, pairs: Iterable[tuple[str, Any]]) -> None:
+def load_weights(
+    model: Any, vllm_config: Any, pairs: Iterable[tuple[str, Any]], model_config: Any = None
+) -> None:
+    """`model_config` is for a draft model, which has its own."""
     for module in model.modules():
         if hasattr(module, "validate_weight_reload"):
             module.validate_weight_reload()
@@ -22,16 +25,18 @@ def load_weights(model: Any, vllm_config: Any, pairs: Iterable[tuple[str, Any]])
         try:
             model.load_weights(pairs)
         finally:
-            reload.finalize_layerwise_reload(model, vllm_config.model_config)
+            reload.finalize_layerwise_reload(model, model_config or vllm_config.model_config)
 
 
 def require_faithful(model: Any, vllm_config: Any) -> None:
     """Comes right after the cold load. The trace cannot see what only that does to the weights."""
     loader = get_model_loader(vllm_config.load_config)
-    if not hasattr(loader, "get_all_weights"):
-        return
+    try:
+        pairs = loader.get_all_weights(vllm_config.model_config, model)
+    except (AttributeError, NotImplementedError):
+        return  # This load format has no checkpoint to load again.
     cold = _digests(model)
-    load_weights(model, vllm_config, loader.get_all_weights(vllm_config.model_config, model))
+    load_weights(model, vllm_config, pairs)
     if unlike := [name for name, digest in _digests(model).items() if cold.get(name) != digest]:
         raise sparsesync.UnsupportedError(
             f"vLLM's reload of its own checkpoint leaves {unlike[0]!r} and {len(unlike) - 1} more "

@@ -1,35 +1,31 @@
 """The weight-transfer engine that vLLM makes on each rank."""
 
-import os
-import shutil
-import tempfile
-from collections import Counter
+import functools
+import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
+from packaging.version import Version
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.logger import init_logger
+from vllm.version import __version__
 
 import sparsesync
-from sparsesync.torch import traced
+from sparsesync._serving._models import Draft, ServedModels
+from sparsesync._serving._options import VARIABLE, local_checkpoint, read_options
+from sparsesync._serving._weights import ServedWeights, use_device
+from sparsesync.adapters import EngineRank
 from sparsesync.vllm import reloader
-from sparsesync.vllm._rank import Rank, Wanted
-from sparsesync.vllm._reload import require_faithful
-from sparsesync.vllm._worker import add_hooks
+from sparsesync.vllm._worker import WorkerRank, add_hooks
 
-_OPTIONS = {
-    "store",
-    "store_options",
-    "base",
-    "cache_dir",
-    "patch_bytes",
-    "threads",
-    "frozen",
-    "check_reload",
-}
 _logger = init_logger("vllm.sparsesync")
+
+# Here, since earlier releases differ in what is imported and called next. A build from a checkout
+# with no tags calls itself 0.1.dev, or just dev.
+if __version__ != "dev" and (0, 2) <= Version(__version__).release < (0, 27):
+    raise sparsesync.UnsupportedError(
+        f"sparsesync cannot drive vLLM {__version__}. It needs 0.27.0 or later."
+    )
 
 
 @dataclass
@@ -47,29 +43,30 @@ class UpdateInfo:
 class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
-    supports_draft_weight_update = False
+    supports_draft_weight_update = False  # The draft changes in the target's update.
 
     def __init__(self, config: Any, vllm_config: Any, device: Any, model: Any) -> None:
+        from sparsesync.vllm._reload import require_faithful
+
         super().__init__(config, vllm_config, device, model)
-        if self.parallel_config.enable_eplb:
-            raise sparsesync.UnsupportedError(
-                "expert rebalancing moves weights while they are verified. Drop --enable-eplb."
-            )
+        _require_weights_in_place(vllm_config)
         options = _options_in(vllm_config.additional_config)
-        store = sparsesync.open_store(options.pop("store"), **options.pop("store_options", {}))
         if options.pop("check_reload", True):
             require_faithful(model, vllm_config)
-        self._own_cache_dir: str | None = None
-        if "cache_dir" not in options and self.parallel_config.world_size > 1:
-            options["cache_dir"] = self._own_cache_dir = _shared_folder(vllm_config.instance_id)
         if "base" not in options:
-            options["base"] = _local_checkpoint(self.model_config)
-        self._target = traced(model, reloader(model, vllm_config), frozen=options.pop("frozen", ()))
-        self._logged: dict[str, Any] = {}
-        self.rank = Rank(
-            lambda: sparsesync.Subscriber(store, self._target, **options),
+            options["base"] = local_checkpoint(self.model_config.model, self.model_config.revision)
+        server, is_replica = re.subn(r"_dp\d+$", "", vllm_config.instance_id)
+        layers = getattr(self.model_config.hf_text_config, "num_hidden_layers", 0)
+        self._vllm_config = vllm_config
+        self._models = ServedModels(model, reloader(model, vllm_config), layers)
+        self._weights = ServedWeights(
+            self._models,
+            options,
+            server if is_replica or self.parallel_config.world_size > 1 else None,
+        )
+        self.rank = WorkerRank(
+            EngineRank(self._subscribe, enter_thread=lambda: use_device(device)),
             has_replicas=self.parallel_config.data_parallel_size > 1,
-            enter_thread=self._use_device,
         )
         add_hooks(self.parallel_config.worker_cls)
 
@@ -77,68 +74,70 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
         pass
 
     def start_weight_update(self) -> None:
-        self.rank.is_updating = True
+        self.rank.ask(is_updating=True)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         # The base class then waits for an accelerator, and a commit has done so if there is one.
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        self.rank.commit(Wanted(update_info.version, update_info.digest), raises=update_info.raises)
+        self.rank.commit(update_info.version, update_info.digest, raises=update_info.raises)
 
     def finish_weight_update(self) -> None:
-        self.rank.is_updating = False
-        if self._logged != self._target.routes:
-            self._logged = dict(self._target.routes)
-            examples = {route: name for name, route in reversed(self._logged.items())}
-            for route, count in Counter(self._logged.values()).items():
-                why = f": {route.reason}" if route.reason else ""
-                _logger.info(
-                    "%d tensors are %s, such as %r%s", count, route.kind, examples[route], why
-                )
+        self.rank.ask(is_updating=False)
+        self._weights.log_new_routes(_logger)
 
     def shutdown(self) -> None:
-        if self._own_cache_dir:
-            shutil.rmtree(self._own_cache_dir, ignore_errors=True)
+        """vLLM also calls this on a server that goes on serving, and taking updates."""
 
-    def _use_device(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+    @staticmethod
+    def trainer_send_weights(*_: Any, **__: Any) -> None:
+        raise NotImplementedError("A trainer sends its weights with a sparsesync.Publisher.")
+
+    def _subscribe(self) -> sparsesync.Subscriber:
+        self._models.drafts = self._drafts()
+        return self._weights.subscribe()
+
+    def _drafts(self) -> list[Draft]:
+        from sparsesync.vllm._reload import load_weights
+
+        speculation = self._vllm_config.speculative_config
+        model = speculation and self.rank.worker and self.rank.worker.get_draft_model()
+        if not model:
+            return []
+        for option in ("draft_lm_head_quantization", "prefill_context_kv_only"):
+            if getattr(speculation, option, None):
+                _logger.warning("The draft model is not updated: with %s, vLLM cannot.", option)
+                return []
+        config = speculation.draft_model_config
+        load = functools.partial(load_weights, model, self._vllm_config, model_config=config)
+        return [Draft(model, load, config.model == self.model_config.model)]
+
+
+def _require_weights_in_place(vllm_config: Any) -> None:
+    if vllm_config.parallel_config.enable_eplb:
+        raise sparsesync.UnsupportedError(
+            "expert rebalancing moves weights while they are verified. Drop --enable-eplb."
+        )
+    offload = vllm_config.offload_config
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        raise sparsesync.UnsupportedError(
+            "vLLM cannot reload weights that it offloads. Drop --cpu-offload-gb and "
+            "--offload-group-size."
+        )
 
 
 def _options_in(additional_config: object) -> dict[str, Any]:
-    options = additional_config.get("sparsesync") if isinstance(additional_config, dict) else None
-    if not isinstance(options, dict) or "store" not in options:
-        raise ValueError(
-            """sparsesync needs --additional-config '{"sparsesync": {"store": "PATH or URL"}}'"""
+    given = additional_config.get("sparsesync") if isinstance(additional_config, dict) else None
+    given = given if isinstance(given, dict) else {}
+    if given.get("store_options"):
+        _logger.warning(
+            "vLLM logs --additional-config. If store_options has a key, move it to %s.", VARIABLE
         )
-    if unknown := options.keys() - _OPTIONS:
+    options = read_options(given, "check_reload")
+    if "store" not in options:
         raise ValueError(
-            f"sparsesync has no option {min(unknown)!r}. It has {', '.join(sorted(_OPTIONS))}"
+            """sparsesync needs --additional-config '{"sparsesync": {"store": "PATH or URL"}}', """
+            f"or that inner object in {VARIABLE}"
         )
-    return dict(options)
-
-
-def _shared_folder(instance: str) -> str:
-    folder = os.path.join(tempfile.gettempdir(), f"sparsesync-{instance}")
-    os.makedirs(folder, mode=0o700, exist_ok=True)
-    return folder
-
-
-def _local_checkpoint(model_config: Any) -> str | None:
-    """What the server started from, so that a stream that has it as its base downloads no copy."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        folder = Path(model_config.model)
-        if not folder.is_dir():
-            cached = try_to_load_from_cache(
-                str(folder), "config.json", revision=model_config.revision
-            )
-            if not isinstance(cached, str):
-                return None
-            folder = Path(cached).parent
-        sparsesync._core.open_checkpoint(folder)
-    except (sparsesync.Error, ValueError):
-        return None
-    return str(folder)
+    return options

@@ -1,0 +1,85 @@
+#include "follow/messages.h"
+
+#include "base/fail.h"
+#include "base/json.h"
+
+namespace sparsesync {
+namespace {
+
+template <typename Value>
+std::optional<Value> optional_field(const Json& object, const char* key) {
+  if (!object.contains(key) || object[key].is_null()) return std::nullopt;
+  return object[key].get<Value>();
+}
+
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+}  // namespace
+
+std::string to_text(const RankRequest& request) {
+  Json fields = Json::object();
+  if (request.wanted) {
+    fields["version"] = or_null(request.wanted->version);
+    fields["digest"] = or_null(request.wanted->digest);
+  }
+  if (request.commits) fields["commits"] = true;
+  if (request.has_follower_pause) fields["has_follower_pause"] = *request.has_follower_pause;
+  if (request.is_updating) fields["is_updating"] = *request.is_updating;
+  return fields.dump();
+}
+
+std::string to_text(const RankStatus& status) {
+  return Json{{"holds", status.holds},
+              {"prepared", status.prepared},
+              {"error", status.error},
+              {"error_kind", name_of(status.error_kind)},
+              {"warning", status.warning},
+              {"commits", status.commits},
+              {"is_torn", status.is_torn},
+              {"is_updating", status.is_updating},
+              {"has_replicas", status.has_replicas},
+              {"lacks_memory", status.lacks_memory},
+              {"has_follower_pause", or_null(status.has_follower_pause)}}
+      .dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+RankRequest parse_rank_request(const std::string& text) {
+  try {
+    const Json fields = Json::parse(text);
+    RankRequest request{std::nullopt, fields.value("commits", false),
+                        optional_field<bool>(fields, "has_follower_pause"),
+                        optional_field<bool>(fields, "is_updating")};
+    if (fields.contains("version") || request.commits) {
+      request.wanted = {optional_field<std::uint64_t>(fields, "version"),
+                        optional_field<std::string>(fields, "digest")};
+    }
+    return request;
+  } catch (const Json::exception&) {
+    fail<std::invalid_argument>("{} is no request of a follower. Pass that on unchanged",
+                                quote(text));
+  }
+}
+
+RankStatus parse_rank_status(const std::string& text) {
+  try {
+    const Json fields = Json::parse(text);
+    return {fields.at("holds"),
+            fields.at("prepared"),
+            fields.at("error"),
+            kind_named(fields.at("error_kind").get<std::string>()).value_or(ErrorKind::kStore),
+            fields.value("warning", ""),
+            fields.at("commits"),
+            fields.at("is_torn"),
+            fields.at("is_updating"),
+            fields.at("has_replicas"),
+            fields.value("lacks_memory", false),
+            optional_field<bool>(fields, "has_follower_pause")};
+  } catch (const Json::exception&) {
+    fail<UnsupportedError>("its plug-in gives an unknown answer. Install this release there too.");
+  }
+}
+
+}  // namespace sparsesync

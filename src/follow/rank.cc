@@ -1,0 +1,147 @@
+#include "follow/rank.h"
+
+#include <thread>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace sparsesync {
+namespace {
+
+constexpr Seconds kTimeForStoreToCatchUp{30};
+
+// Null if the weights are the version already, whose digest is then `held`.
+std::shared_ptr<Update> prepare_wanted(Subscriber& subscriber, const WantedVersion& wanted,
+                                       const std::string& held, const std::stop_token& stop) {
+  const Seconds wait = wanted.version ? kTimeForStoreToCatchUp : Seconds(0);
+  std::shared_ptr<Update> update = subscriber.prepare({wanted.version, wait, {.stop = stop}});
+  const std::string which = wanted.version ? fmt::format("version {}", *wanted.version) : "version";
+  const std::optional<std::uint64_t> version = subscriber.version();
+  if (!update && (!version || (wanted.version && wanted.version != version))) {
+    fail<NotFoundError>("the server's store has no {}. Check its configuration.", which);
+  }
+  if (wanted.digest && *wanted.digest != (update ? update->info().digest : held)) {
+    fail<MismatchError>(
+        "{} in the server's store is not the follower's. Give both the same stream.", which);
+  }
+  return update;
+}
+
+}  // namespace
+
+RankFailure describe_failure(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    return {kind_of(error).value_or(ErrorKind::kStore), error.what()};
+  }
+}
+
+std::string Rank::answer(const std::string& request) {
+  const RankRequest asked = parse_rank_request(request);
+  if (asked.has_follower_pause) status_.has_follower_pause = asked.has_follower_pause;
+  status_.is_updating = asked.is_updating.value_or(status_.is_updating);
+  status_.prepared.clear();
+  try {
+    if (asked.wanted && asked.commits) {
+      commit(*asked.wanted);
+    } else if (asked.wanted && is_prepared(*asked.wanted)) {
+      status_.prepared = asked.wanted->digest.value_or("");
+    }
+  } catch (const std::exception&) {
+    const RankFailure failure = hooks_.describe(std::current_exception());
+    status_.error = failure.message.empty() ? name_of(failure.kind) : failure.message;
+    status_.error_kind = failure.kind;
+    job_ = {};
+  }
+  status_.holds = subscriber_ && subscriber_->version() ? digest_ : "";
+  status_.lacks_memory = memory_ != EngineMemory::kAll;
+  std::string text = to_text(status_);
+  if (!asked.commits && !asked.is_updating) {
+    status_.error.clear();
+    status_.warning.clear();
+  }
+  return text;
+}
+
+void Rank::set_memory(EngineMemory memory) {
+  // Reading memory that is unmapped would end the process.
+  if (memory == EngineMemory::kNoWeights) cancel();
+  memory_ = memory;
+}
+
+void Rank::forget_weights() {
+  cancel();
+  subscriber_.reset();
+}
+
+void Rank::start(const WantedVersion& wanted) {
+  cancel();
+  if (memory_ == EngineMemory::kNoWeights) {
+    fail<StoreError>("the engine is asleep, and has no weights to update. Wake it up.");
+  }
+  if (!subscriber_) subscriber_ = hooks_.subscribe();
+  const std::stop_source stop;
+  std::packaged_task task([enter = hooks_.enter_thread, subscriber = subscriber_, wanted,
+                           held = digest_, token = stop.get_token()]() mutable {
+    // The weights must not be let go of after the outcome is known.
+    const std::shared_ptr<Subscriber> own = std::move(subscriber);
+    enter();
+    return prepare_wanted(*own, wanted, held, token);
+  });
+  job_ = {wanted, stop, task.get_future()};
+  std::thread(std::move(task)).detach();
+}
+
+bool Rank::is_prepared(const WantedVersion& wanted) {
+  const auto is_done = [&] {
+    return job_.outcome.wait_for(Seconds(0)) == std::future_status::ready;
+  };
+  if (job_.outcome.valid() && job_.wanted != wanted) job_.stop.request_stop();
+  if (!job_.outcome.valid() || (job_.stop.stop_requested() && is_done())) start(wanted);
+  if (job_.stop.stop_requested() || !is_done()) return false;
+  job_.outcome.get();
+  return true;
+}
+
+void Rank::commit(const WantedVersion& wanted) {
+  status_.error.clear();
+  if (job_.outcome.valid() && job_.wanted == wanted && !job_.stop.stop_requested()) {
+    try {
+      return write_prepared();
+    } catch (const std::exception&) {
+      // Only if the weights or the mirror have changed since it was prepared can a second try help.
+      const RankFailure failure = hooks_.describe(std::current_exception());
+      const bool is_stale =
+          failure.kind == ErrorKind::kConflict || failure.kind == ErrorKind::kMismatch;
+      if (!is_stale || failure.is_refusal) throw;
+    }
+  }
+  start(wanted);
+  write_prepared();
+}
+
+void Rank::write_prepared() {
+  const std::shared_ptr<Update> update = std::exchange(job_, {}).outcome.get();
+  if (!update) return;
+  const bool was_torn = std::exchange(status_.is_torn, true);
+  try {
+    update->commit();
+  } catch (const std::exception&) {
+    const RankFailure failure = hooks_.describe(std::current_exception());
+    if (failure.is_refusal || failure.kind == ErrorKind::kConflict) status_.is_torn = was_torn;
+    throw;
+  }
+  digest_ = update->info().digest;
+  status_.is_torn = false;
+  ++status_.commits;
+  if (!update->info().warning.empty()) status_.warning = update->info().warning;
+}
+
+void Rank::cancel() {
+  job_.stop.request_stop();
+  if (job_.outcome.valid()) job_.outcome.wait();
+  job_ = {};
+}
+
+}  // namespace sparsesync
