@@ -6,6 +6,7 @@ import pytest
 os.environ |= {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",

@@ -7,14 +7,10 @@ its `vllm` command.
 import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from servers import call, free_port, running
 
 import sparsesync
 
@@ -23,17 +19,9 @@ pytestmark = pytest.mark.skipif(not VLLM, reason="SPARSESYNC_VLLM names no vLLM 
 PROMPT = [number % 249 + 1 for number in range(300)]  # Longer than a block of the prefix cache.
 
 
-def call(url, route, body=None):
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url + route, data, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=300) as answer:
-        return json.loads(answer.read() or "{}")
-
-
 @contextlib.contextmanager
 def serving(checkpoint, option, store=None):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{(port := free_port())}"
     words = [VLLM, "serve", checkpoint, "--host=127.0.0.1", f"--port={port}", "--enforce-eager"]
     words += [option, "--max-logprobs=250", "--enable-prefix-caching"]
     words += ["--enable-prompt-tokens-details", "--kv-cache-memory-bytes=67108864"]
@@ -41,29 +29,13 @@ def serving(checkpoint, option, store=None):
     if store:
         words += ["--weight-transfer-config", '{"backend": "sparsesync"}']
         words += ["--additional-config", json.dumps({"sparsesync": {"store": str(store)}})]
-    environment = os.environ | {
+    environment = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
     }
-    server = subprocess.Popen(words, env=environment, start_new_session=True)
-    try:
-        end = time.monotonic() + 600
-        while True:
-            assert server.poll() is None
-            assert time.monotonic() < end
-            with contextlib.suppress(OSError):
-                call(url := f"http://127.0.0.1:{port}", "/health")
-                break
-            time.sleep(0.5)
+    with running(words, environment, lambda: call(url, "/health")):
         yield url
-    finally:
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(30)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def ask(url):
@@ -92,13 +64,13 @@ def test_the_logits_equal_a_cold_loads_and_no_cached_prefix_outlives_an_update(
         follower = sparsesync.Follower(chain / "store", [url])
         ask(url)
         long = {"prompt": [1], "max_tokens": 500, "ignore_eos": True}
-        running = pool.submit(call, url, "/v1/completions", long)
+        request = pool.submit(call, url, "/v1/completions", long)
         for version in range(4):
             assert follower.ready == (version > 0)
             follower.sync(version=version, timeout=300)
             assert call(url, "/weight_info") == {"weight_version": str(version)}
             if version == 2:
-                assert running.result()["usage"]["completion_tokens"] == 500
+                assert request.result()["usage"]["completion_tokens"] == 500
             distribution, cached = ask(url)
             assert cached == 0 < ask(url)[1]
             assert distribution not in outputs

@@ -92,7 +92,7 @@ def follow(chain, size, options, store="store"):
             }
         )
         before = cold
-    routes = {name: [route.kind, route.reason] for name, route in engine._target.routes.items()}
+    routes = {name: [one.kind, one.reason] for name, one in engine._weights.target.routes.items()}
     memory = {str(slot): tensor.untyped_storage().data_ptr() for slot, tensor in slots_of(model)}
     engine.shutdown()
     return {"versions": versions, "routes": routes, "memory": memory}

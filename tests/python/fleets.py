@@ -28,7 +28,8 @@ class Site:
         self.options = {"engine": engine}
         if engine == "mirror":
             self.options = {"engine": "sglang", "mirror": mirror}
-        self.publisher, self.versions = sparsesync.Publisher(store), []
+        self.publisher = sparsesync.Publisher(store, split={"mlp.down.weight": (1, 2), "*": 2})
+        self.versions = []
         self.follower = self.another_follower()
         self.publish()
 

@@ -333,7 +333,7 @@ def test_the_command_keeps_servers_at_a_version_that_it_is_given(site, start):
     site.publish()
     start(*site.command("--version", 1, "--max-paused", 1))
     for _ in range(2):
-        wait_until(lambda: server.label != "default" and not server.paused)
+        wait_until(lambda: server.label.isdigit() and not server.paused)
         site.assert_serves(1)
         server.restart()
 

@@ -33,7 +33,7 @@ def test_a_plug_in_that_cannot_reach_the_store_gives_way_to_a_mirror(site, tmp_p
     site = site("sglang")
     site.servers[0].store = "no-such-scheme://store"
     site.servers[0].restart()
-    with pytest.warns(UserWarning, match="reloads the mirror, because its plug-in failed"):
+    with pytest.warns(RuntimeWarning, match="reloads the mirror, because its plug-in failed"):
         site.another_follower(mirror=tmp_path / "spare").sync()
     site.assert_serves(0)
 

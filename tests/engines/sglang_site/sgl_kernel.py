@@ -1,0 +1,13 @@
+"""Stands in for SGLang's package of CUDA kernels, which it imports and, here, never calls."""
+
+import functools
+
+
+def _refuse(name, *_, **__):
+    raise NotImplementedError(f"the kernel {name} needs a GPU")
+
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return functools.partial(_refuse, name)

@@ -1,0 +1,53 @@
+"""A second SGLang plug-in, through which the tests look into each rank of a live server."""
+
+import hashlib
+import json
+
+import torch
+
+given = []  # The names that the models' loaders have had since the last look.
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    updater = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+    hooks = {"model_loader.loader._initialize_model": watch, f"{updater}.plugin_weight_update": look}
+    for target, hook in hooks.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+
+
+def watch(original, *arguments, **options):
+    from sglang.srt.layers.quantization import fp8
+
+    fp8._is_cpu = False  # Its FP8 layers for a CPU need AMX, so they are laid out as for a GPU.
+    model = original(*arguments, **options)
+    load = model.load_weights
+    model.load_weights = lambda pairs: load(given.append(pair[0]) or pair for pair in pairs)
+    return model
+
+
+def look(original, updater, message):
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
+    from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
+
+    if message.handler != "probe":
+        return original(updater, message)
+    tensors = {
+        f"{role} {name}": tensor
+        for role, runner in updater._select_runners()
+        for name, tensor in runner.model.named_parameters()
+    }
+    found = {
+        "given": given.copy(),
+        "bits": {name: describe(tensor) for name, tensor in tensors.items()},
+        "addresses": {name: tensor.data_ptr() for name, tensor in tensors.items()},
+    }
+    given.clear()
+    ranks = control_request_all_gather_object(found)
+    return PluginWeightUpdateReqOutput(success=True, message=json.dumps(ranks))
+
+
+def describe(tensor):
+    bits = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return f"{tensor.dtype} {tensor.shape} {tensor.stride()} {hashlib.sha256(bits).hexdigest()}"
