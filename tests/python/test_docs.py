@@ -35,6 +35,7 @@ RUN_HERE = set()
 RUN_ELSEWHERE = {
     ("README", 0),  # test_demo.py
     ("vllm", 0),  # tests/engines
+    ("sglang", 0),  # tests/engines
     ("cpp", 0),  # test_install.py, like the rest
     *(("install", number) for number in range(3)),
 }
@@ -359,6 +360,16 @@ def test_engines(examples, reader, checkpoint):
         assert serves(checkpoint, one, two)()
 
 
+@runs("engines", 3)
+def test_adding_an_engine(examples, reader, checkpoint):
+    [example] = examples
+    model = toy_engine.cold(toy_engine.Engine, toy_engine.make_checkpoint(9))
+    engine = SimpleNamespace(model=model, paused=False, cache={"a prefix": model()})
+    reader.python(example, sparsesync=sparsesync, store="run", engine=engine)
+    assert (engine.version, engine.paused, engine.cache) == ("7", False, {})
+    assert model() == toy_engine.cold(toy_engine.Engine, checkpoint)()
+
+
 def backends_of_the_plug_in(monkeypatch):
     """What the installed package registers when vLLM loads its plug-ins."""
     names = []
@@ -385,12 +396,14 @@ def test_vllm(examples, reader, checkpoint, monkeypatch):
         reader.shell(example, until=serves(checkpoint, server))
 
 
-@runs("sglang", 0)
+@runs("sglang", 1, 2)
 def test_sglang(examples, reader, checkpoint):
-    [example] = examples
-    with MockSglang().running() as server:
-        reader.stand_ins["http://127.0.0.1:30000"] = server.url
-        reader.shell(example, until=serves(checkpoint, server))
+    reader.environment |= {"USER_KEY": "user", "ADMIN_KEY": "admin"}
+    for example, store in zip(examples, ["run", None], strict=True):
+        with MockSglang(store).running() as server:
+            server.key, server.admin_key = "user", "admin"
+            reader.stand_ins["http://127.0.0.1:30000"] = server.url
+            reader.shell(example, until=serves(checkpoint, server))
 
 
 @runs("trl", 0, 1)

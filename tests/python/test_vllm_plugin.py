@@ -4,7 +4,9 @@ Whether vLLM still has these names, and reloads as we think, is for tests/engine
 """
 
 import contextlib
+import gc
 import importlib.metadata
+import json
 import logging
 import pkgutil
 import sys
@@ -62,6 +64,7 @@ def vllm(monkeypatch, tmp_path):
         "model_executor.layers.vocab_parallel_embedding": {"ParallelLMHead": Head},
         "model_executor.model_loader": {"get_model_loader": lambda _: loader, "reload": reload},
         "platforms": {"current_platform": SimpleNamespace(is_cpu=lambda: True)},
+        "version": {"__version__": "0.36.0"},
     }
     for name, members in modules.items():
         monkeypatch.setitem(sys.modules, f"vllm.{name}", SimpleNamespace(**members))
@@ -70,22 +73,27 @@ def vllm(monkeypatch, tmp_path):
     entry.load()()
     kind = pkgutil.resolve_name(":".join(registry["sparsesync"]))
 
-    def start(model, options, checkpoint="no/such-model", **parallel):
+    def start(model, options, checkpoint="no/such-model", *, offload=0, name="one", **parallel):
         defaults = {"enable_eplb": False, "world_size": 1, "data_parallel_size": 1}
         config = SimpleNamespace(
             additional_config={"sparsesync": options},
-            instance_id="one",
+            instance_id=name,
             load_config=None,
-            model_config=SimpleNamespace(model=checkpoint, revision=None),
+            model_config=SimpleNamespace(model=checkpoint, revision=None, hf_text_config=None),
+            offload_config=SimpleNamespace(
+                uva=SimpleNamespace(cpu_offload_gb=offload),
+                prefetch=SimpleNamespace(offload_group_size=0),
+            ),
+            speculative_config=None,
             parallel_config=SimpleNamespace(
                 **defaults | parallel, worker_cls=type("Worker", (), {})
             ),
         )
         return kind(None, config, model.last.weight.device, model)
 
-    yield SimpleNamespace(start=start, reload=reload)
+    yield SimpleNamespace(start=start, reload=reload, loader=loader)
     for name in ("_transfer", "_reload"):
-        del sys.modules[f"sparsesync.vllm.{name}"]
+        sys.modules.pop(f"sparsesync.vllm.{name}", None)
 
 
 def update(engine, **fields):
@@ -109,7 +117,7 @@ def test_it_follows_from_the_servers_own_checkpoint_and_logs_the_routes_once(
         publisher.publish(weights := stepped(weights, version))
         update(engine, version=version)
         assert model() == cold(Engine, weights)()
-    assert (model.calls, engine.rank.is_updating) == ([], False)
+    assert (model.calls, engine.rank.ask()["is_updating"]) == ([], False)
     assert [line for line in caplog.messages if line != "other news"] == [
         "1 tensors are skipped, such as 'draft.weight'",
         "7 tensors are patched, such as 'embed.weight'",
@@ -127,11 +135,47 @@ def test_it_takes_every_released_option(vllm, tmp_path, store):
     assert model() == cold(Engine, weights)()
 
 
-def test_ranks_share_a_private_folder_until_they_shut_down(vllm, tmp_path, store):
-    engine = vllm.start(cold(Engine, make_checkpoint()), {"store": str(store)}, world_size=2)
-    assert (tmp_path / "sparsesync-one").stat().st_mode & 0o777 == 0o700
-    engine.shutdown()
-    assert not (tmp_path / "sparsesync-one").exists()
+def test_replicas_share_a_private_folder_until_the_last_has_gone(vllm, tmp_path, store):
+    (tmp_path / "sparsesync-server-killed").mkdir()
+    replicas = [
+        vllm.start(cold(Engine, make_checkpoint()), {"store": str(store)}, name=f"one_dp{number}")
+        for number in range(2)
+    ]
+    [folder] = tmp_path.glob("sparsesync-server-*")
+    assert (folder.name, folder.stat().st_mode & 0o777) == ("sparsesync-server-one", 0o700)
+    replicas[0].shutdown()  # vLLM also calls it on a server that goes on serving.
+    while replicas:
+        assert folder.exists()
+        replicas.pop()
+        gc.collect()
+    assert not folder.exists()
+
+
+def test_options_may_come_from_the_environment(vllm, store, monkeypatch):
+    sparsesync.Publisher(store).publish(weights := make_checkpoint(1))
+    monkeypatch.setenv("SPARSESYNC_ENGINE_OPTIONS", json.dumps({"store": str(store)}))
+    update(vllm.start(model := cold(Engine, make_checkpoint()), {}))
+    assert model() == cold(Engine, weights)()
+    monkeypatch.setenv("SPARSESYNC_ENGINE_OPTIONS", str(store))
+    with pytest.raises(ValueError, match="must be a JSON object"):
+        vllm.start(model, {})
+
+
+def test_a_load_format_with_no_checkpoint_starts(vllm, store):
+    def refuse(*_):
+        raise NotImplementedError
+
+    vllm.loader.get_all_weights = refuse
+    sparsesync.Publisher(store).publish(weights := make_checkpoint(1))
+    update(vllm.start(model := Engine(), {"store": str(store)}))
+    assert model() == cold(Engine, weights)()
+
+
+def test_a_release_that_is_too_old_is_refused_by_name(vllm):
+    sys.modules["vllm.version"].__version__ = "0.25.1"
+    del sys.modules["sparsesync.vllm._transfer"]
+    with pytest.raises(sparsesync.UnsupportedError, match=r"vLLM 0\.25\.1\. It needs 0\.27"):
+        importlib.import_module("sparsesync.vllm._transfer")
 
 
 def test_what_cannot_work_is_refused_at_the_start(vllm, store):
@@ -142,6 +186,8 @@ def test_what_cannot_work_is_refused_at_the_start(vllm, store):
         vllm.start(model, options | {"thread": 2})
     with pytest.raises(sparsesync.UnsupportedError, match="Drop --enable-eplb"):
         vllm.start(model, options, enable_eplb=True)
+    with pytest.raises(sparsesync.UnsupportedError, match="Drop --cpu-offload-gb"):
+        vllm.start(model, options, offload=4)
     model.down.weight.copy_(model.down.weight.flip(0))
     with pytest.raises(sparsesync.UnsupportedError, match=r"'down\.weight' and 0 more unlike"):
         vllm.start(model, options)
