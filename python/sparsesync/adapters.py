@@ -2,6 +2,7 @@
 
 import abc
 import json
+import weakref
 from collections.abc import Callable
 from typing import Literal
 
@@ -32,7 +33,9 @@ class EngineRank:
                 raise TypeError(f"subscribe returned a {type(subscriber).__name__}, no Subscriber")
             return subscriber
 
-        self._core = _core.Rank(checked, enter_thread, _describe)
+        # They often refer to this object's owner, and a cycle through C++ would never be freed.
+        self._hooks = checked, lambda: enter_thread()
+        self._core = _core.Rank(*map(weakref.proxy, self._hooks), _describe)
         self._warning = ""
 
     def answer(self, request: str) -> str:

@@ -30,6 +30,7 @@ class ServedModels(torch.nn.Module):  # type: ignore[misc]
     def named_modules(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
         seen: set[Any] = set()
         yield from self._target[0].named_modules(seen)
+        yield DRAFT_PREFIX.rstrip("."), self  # Every path needs a module above it.
         for number, draft in enumerate(self.drafts):
             yield from draft.model.named_modules(seen, f"{DRAFT_PREFIX}{number}")
 
