@@ -1,8 +1,14 @@
 """Checkpoints of small models that have really been trained, and a stream of them."""
 
+import json
+import shutil
+import subprocess
+import sys
+
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import sparsesync
 
@@ -15,6 +21,8 @@ SIZES = {
     "max_position_embeddings": 512,
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# Each of two ranks gets whole blocks of 128 by 128.
+WIDE = SIZES | {"hidden_size": 256, "num_key_value_heads": 4, "head_dim": 64}
 CONFIGS = {
     # Two ranks share its one key head.
     "dense": lambda: transformers.Qwen3Config(
@@ -23,6 +31,10 @@ CONFIGS = {
     "biased": lambda: transformers.Qwen2Config(**SIZES, num_key_value_heads=2),
     "moe": lambda: transformers.Qwen3MoeConfig(
         **SIZES, **EXPERTS, num_key_value_heads=2, head_dim=32, num_experts=4
+    ),
+    "wide": lambda: transformers.Qwen3Config(**WIDE),
+    "wide moe": lambda: transformers.Qwen3MoeConfig(
+        **WIDE, num_experts_per_tok=2, moe_intermediate_size=256, num_experts=4
     ),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=250, n_embd=128, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
@@ -51,6 +63,12 @@ SPLITS = {
     }
 }
 VERSIONS = 4
+QUANTIZED = {
+    "fp8-block": ("wide", "fp8-block"),
+    "fp8-block moe": ("wide moe", "fp8-block"),
+    "fp8-channel": ("wide", "fp8-channel"),
+    "fp8-channel moe": ("wide moe", "fp8-channel"),
+}
 
 
 def make_tokenizer():
@@ -75,8 +93,70 @@ def make_chain(kind, folder):
         served.load_state_dict(model.state_dict())
         served.save_pretrained(checkpoint)
         make_tokenizer().save_pretrained(checkpoint)
-    for store, split in (("store", None), ("cut-store", SPLITS.get(kind, 2))):
-        options = {"base": checkpoints[0], "upload_base": False, "split": split}
-        with sparsesync.Publisher(folder / store, **options) as publisher:
+    publish(checkpoints, SPLITS.get(kind, 2))
+
+
+def publish(checkpoints, split):
+    for store, ways in (("store", None), ("cut-store", split)):
+        options = {"base": checkpoints[0], "upload_base": False, "split": ways}
+        with sparsesync.Publisher(checkpoints[0].with_name(store), **options) as publisher:
             for checkpoint in checkpoints[1:]:
                 publisher.publish(checkpoint)
+
+
+def make_quantized_chain(plain, scheme, folder):
+    """Its checkpoints are mirrors of what the publisher has quantized."""
+    first, *rest = sorted(plain.glob("step-*"))
+    for store, split in (("store", None), ("cut-store", 2)):
+        with sparsesync.Publisher(folder / store, base=first, quantize=scheme, split=split) as one:
+            for checkpoint in rest:
+                one.publish(checkpoint)
+    for version in range(VERSIONS):
+        words = ["pull", folder / "store", folder / f"step-{version}", f"--version={version}"]
+        subprocess.run([sys.executable, "-m", "sparsesync", *words], check=True)
+
+
+def make_mtp_chain(plain, folder):
+    """DeepSeek-V3's layer for one more token, which transformers does not build."""
+    for checkpoint in plain.glob("step-*"):
+        shutil.copytree(checkpoint, copy := folder / checkpoint.name)
+        weights = load_file(checkpoint / "model.safetensors")
+        last = {n.partition(".layers.1.")[2]: t for n, t in weights.items() if ".layers.1." in n}
+        embedding = weights["model.embed_tokens.weight"]
+        more = {name: tensor.flip(0) for name, tensor in last.items()} | {
+            "eh_proj.weight": last["self_attn.o_proj.weight"][:, :256],
+            "embed_tokens.weight": embedding,
+            "shared_head.head.weight": weights["lm_head.weight"],
+            "shared_head.norm.weight": embedding[1],
+            "enorm.weight": embedding[2],
+            "hnorm.weight": embedding[3],
+        }
+        weights |= {f"model.layers.2.{n}": t.contiguous().clone() for n, t in more.items()}
+        save_file(weights, copy / "model.safetensors")
+        config = json.loads((copy / "config.json").read_text())
+        (copy / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    publish(sorted(folder.glob("step-*")), 2)
+
+
+def make_drafted_chain(target, draft, folder):
+    """The stream has a second model's tensors too. Its checkpoints are under `draft`."""
+    steps = []
+    for checkpoint in sorted(target.glob("step-*")):
+        shutil.copytree(checkpoint, folder / checkpoint.name)
+        shutil.copytree(draft / checkpoint.name, folder / "draft" / checkpoint.name)
+        second = load_file(draft / checkpoint.name / "model.safetensors")
+        steps.append(load_file(checkpoint / "model.safetensors"))
+        steps[-1] |= {f"draft.{name}": tensor for name, tensor in second.items()}
+    for store, split in (("store", None), ("cut-store", 2)):
+        with sparsesync.Publisher(folder / store, split=split) as publisher:
+            for weights in steps:
+                publisher.publish(weights)
+
+
+def make_chains(folder):
+    for kind in CONFIGS:
+        make_chain(kind, folder / kind)
+    for kind, (plain, scheme) in QUANTIZED.items():
+        make_quantized_chain(folder / plain, scheme, folder / kind)
+    make_mtp_chain(folder / "mla", folder / "mtp")
+    make_drafted_chain(folder / "dense", folder / "biased", folder / "drafted")

@@ -17,9 +17,7 @@ os.environ |= {
 @pytest.fixture(scope="session")
 def chains(tmp_path_factory):
     """A folder for each kind of model, with its checkpoints and their stream."""
-    from chains import CONFIGS, make_chain
+    from chains import make_chains
 
-    folder = tmp_path_factory.mktemp("chains")
-    for kind in CONFIGS:
-        make_chain(kind, folder / kind)
+    make_chains(folder := tmp_path_factory.mktemp("chains"))
     return folder

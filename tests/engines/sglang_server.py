@@ -21,6 +21,7 @@ ON_THE_CPU = (
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": str(Path(__file__).with_name("sglang_site")),
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_USE_CPU_ENGINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
@@ -40,7 +41,7 @@ class Server:
     def label(self):
         return self.call("/model_info")["weight_version"]
 
-    def generate(self, tokens, prompt=(1,), **more):
+    def generate(self, tokens, prompt=(7,), **more):
         sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": prompt, "sampling_params": sampling} | more
         return self.call("/generate", body)["meta_info"]

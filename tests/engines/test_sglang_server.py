@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from chains import QUANTIZED
 from safetensors.torch import load_file
 from sglang_server import KEYS, serving
 
@@ -58,6 +59,39 @@ def test_each_delta_is_patched_in_and_gives_a_cold_servers_outputs(chains, tmp_p
             held.append((distribution, [rank["bits"] for rank in ranks]))
         assert list(tmp_path.iterdir()) == []
     assert held == [as_a_cold_server_has_it(chain / f"step-{n}", options) for n in (1, 2, 3)]
+
+
+def draft_options(chain, version):
+    steps = "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
+    draft = chain / "draft" / f"step-{version}"
+    return {
+        "mtp": f"--speculative-algorithm NEXTN {steps}",
+        "drafted": f"--speculative-algorithm STANDALONE --speculative-draft-model-path {draft} {steps}",
+    }.get(chain.name, "")
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [*((kind, 1) for kind in [*QUANTIZED, "mtp", "drafted"]), ("fp8-block moe", 2)]
+)
+def test_fp8_and_draft_parameters_equal_a_cold_servers(chains, kind, size):
+    """These servers start and load, but lack the kernels to generate."""
+    chain, held = chains / kind, []
+    with serving(chain / "step-0", f"--tp-size {size} {draft_options(chain, 0)}") as server:
+        follower = sparsesync.Follower(chain / "cut-store", [server.url], engine="sglang")
+        for version in range(4):
+            follower.sync(version=version, timeout=300)
+            held.append(server.ranks())
+    with serving(chain / "step-3", f"--tp-size {size} {draft_options(chain, 3)}") as server:
+        cold = server.ranks()
+    for first, *later, wanted in zip(*held, cold, strict=True):
+        assert later[-1]["bits"] == wanted["bits"]
+        assert later[-1]["addresses"] == first["addresses"]
+        changed = {name for name, bits in first["bits"].items() if bits != wanted["bits"][name]}
+        if kind in QUANTIZED:
+            assert any("float8" in wanted["bits"][name] for name in changed)
+        else:
+            assert any(name.startswith("draft") for name in changed)
+        print(kind, [rank["given"] for rank in later])
 
 
 @pytest.fixture(scope="module")

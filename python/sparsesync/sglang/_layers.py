@@ -128,7 +128,7 @@ class Layer:
 
 def note_layers(model: Any) -> None:
     for module in model.modules():
-        if vars(module).get("quant_method") is not None:
+        if getattr(module, "quant_method", None) is not None:
             Layer(module)
 
 
@@ -143,7 +143,8 @@ def noted_layer(module: Any) -> Layer:
 
 
 def _form_of(tensor: Any) -> object:
-    return type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    with torch._C.DisableTorchFunction():  # The trace would take data_ptr() for a kernel's.
+        return type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _tensors_of(module: Any) -> dict[str, Any]:

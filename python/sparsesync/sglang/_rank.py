@@ -1,6 +1,5 @@
 """What each of SGLang's scheduler processes keeps for the follower."""
 
-import functools
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from sparsesync._serving._models import Draft, ServedModels
 from sparsesync._serving._options import VARIABLE, local_checkpoint, read_options
 from sparsesync._serving._weights import ServedWeights, use_device
 from sparsesync.adapters import EngineRank
-from sparsesync.sglang._reload import load_weights
+from sparsesync.sglang._reload import reloader
 
 _logger = logging.getLogger("sglang.sparsesync")
 _REFUSED = {
@@ -82,14 +81,14 @@ class SchedulerRank:
         target = self._runner
         models = ServedModels(
             target.model,
-            functools.partial(load_weights, target),
+            reloader(target),
             getattr(target.model_config.hf_text_config, "num_hidden_layers", 0),
         )
         own_checkpoints = target.server_args.model_path, target.model_config.model_path
         models.drafts = [
             Draft(
                 runner.model,
-                functools.partial(load_weights, runner),
+                reloader(runner),
                 runner.model_config.model_path in own_checkpoints,
             )
             for _, runner in self._updater._select_runners("draft")

@@ -1,6 +1,7 @@
 """Loads tensors as SGLang's cold load does, but post-processes only the layers that get some."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,12 +14,17 @@ from sglang.srt.model_loader.loader import DefaultModelLoader, _modules_with_qua
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 
 from sparsesync._serving._models import layer_of
-from sparsesync.sglang._layers import noted_layer
+from sparsesync.sglang._layers import Layer, noted_layer
+from sparsesync.torch._tracing import LoadWeights
 
 
-def load_weights(runner: Any, pairs: Iterable[tuple[str, Any]]) -> None:
+def reloader(runner: Any) -> LoadWeights:
+    layers = [noted_layer(module) for module, _ in _modules_with_quant_method(runner.model)]
+    return functools.partial(_load_weights, runner, layers)
+
+
+def _load_weights(runner: Any, layers: list[Layer], pairs: Iterable[tuple[str, Any]]) -> None:
     model = runner.model
-    layers = [noted_layer(module) for module, _ in _modules_with_quant_method(model)]
     # Where a load needs memory of its own, it takes that for one of the model's blocks at a time.
     needs_room = any(layer.needs_room() for layer in layers)
     blocks = itertools.groupby(pairs, lambda pair: needs_room and (layer_of(pair[0]),))
