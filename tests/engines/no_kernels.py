@@ -13,7 +13,7 @@ class NoKernels(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        vllm_config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
+        vllm_config.parallel_config.worker_cls = "vllm_worker.LoadingWorker"
 
     @classmethod
     def get_device_communicator_cls(cls):

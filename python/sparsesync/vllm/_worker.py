@@ -47,15 +47,15 @@ def add_hooks(worker_class: str | type) -> None:
     if hasattr(worker, "sparsesync"):
         return
     worker.sparsesync = _status  # For /collective_rpc.
-    hooks: list[Callable[..., Any]] = [
-        _start_weight_update,
-        _sleep,
-        _discard,
-        _wake_up,
-        _reload_weights,
-    ]
-    for hook in hooks:
-        name = hook.__name__.removeprefix("_")
+    hooks: dict[str, Callable[..., Any]] = {
+        "start_weight_update": _start_weight_update,
+        "sleep": _sleep,
+        "discard": _discard,
+        "wake_up": _wake_up,
+        "reload_weights": _overwrite,
+        "reset_weights": _overwrite,
+    }
+    for name, hook in hooks.items():
         if hasattr(worker, name):
             setattr(worker, name, functools.partialmethod(hook, getattr(worker, name)))
 
@@ -95,6 +95,6 @@ def _wake_up(worker: Any, original: Any, tags: Any = None, *more: Any, **options
     return result
 
 
-def _reload_weights(worker: Any, original: Any, *arguments: Any, **options: Any) -> Any:
+def _overwrite(worker: Any, original: Any, *arguments: Any, **options: Any) -> Any:
     _rank_of(worker).rank.forget_weights()
     return original(worker, *arguments, **options)
