@@ -3,6 +3,7 @@
 The makers' wheel has kernels for CUDA only. Import this before the rest of vLLM.
 """
 
+import torch
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
@@ -22,4 +23,5 @@ class NoKernels(CpuPlatform):
         )
 
 
+torch.cpu._is_amx_tile_supported = lambda: False  # With it, a load calls kernels.
 vllm.platforms.current_platform = NoKernels()

@@ -23,6 +23,7 @@ ENVIRONMENT = {
     "PYTHONPATH": str(Path(__file__).with_name("sglang_site")),
     "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
     "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_NCCL_SO_PATH": "none",  # It would use the NCCL that comes with PyTorch.
     "SGLANG_USE_CPU_ENGINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }

@@ -1,11 +1,13 @@
 """The plug-in on vLLM's real model classes and loaders, a process for each rank."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from chains import QUANTIZED
 
 PLAIN = {
     "dense": ("dense", {}),
@@ -14,7 +16,11 @@ PLAIN = {
     "transformers backend": ("biased", {"model_impl": "transformers"}),
     "transposed": ("gpt2", {}),
 }
-CASES = PLAIN | {"mla": ("mla", {}), "cast": ("dense", {"dtype": "float16"})}
+DRAFTS = {"mtp": ("mtp", {"draft": "mtp"}), "draft model": ("drafted", {"draft": "draft_model"})}
+FP8 = {kind: (kind, {"moe_backend": "triton"} if "moe" in kind else {}) for kind in QUANTIZED}
+if importlib.metadata.version("vllm").startswith("0.27"):
+    FP8 = {}  # Its kernels have other names than vllm_rank.py knows.
+CASES = PLAIN | DRAFTS | FP8 | {"mla": ("mla", {}), "cast": ("dense", {"dtype": "float16"})}
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids="TP={}".format)
@@ -41,7 +47,7 @@ def test_after_each_delta_every_tensor_equals_a_cold_load(ranks, case):
     for rank in ranks:
         versions = rank[case]["versions"]
         assert [version["wrong"] for version in versions] == [[]] * 4
-        assert all(version["changed"] >= 9 for version in versions[1:])
+        assert all(len(version["changed"]) >= 9 for version in versions[1:])
 
 
 @pytest.mark.parametrize("case", PLAIN)
@@ -57,6 +63,13 @@ def test_a_stream_that_is_cut_needs_no_mirror(ranks, case):
         versions = rank[f"{case}, cut"]["versions"]
         assert [(one["has_mirror"], one["warnings"]) for one in versions] == [(False, [])] * 4
         assert rank[case]["versions"][0]["has_mirror"]
+
+
+@pytest.mark.parametrize("case", DRAFTS)
+def test_each_delta_changes_the_draft_too(ranks, case):
+    for rank in ranks:
+        for version in rank[case]["versions"][1:]:
+            assert sum(name.startswith("draft.") for name in version["changed"]) >= 4
 
 
 def test_a_rank_that_needs_a_mirror_says_once_which_split_would_spare_it(ranks):

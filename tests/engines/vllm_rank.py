@@ -1,10 +1,12 @@
 """One rank of vLLM's real models and loaders, without its kernels. It writes what it found."""
 
+import copy
 import json
 import sys
 import tempfile
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import no_kernels  # noqa: F401
 
@@ -15,12 +17,29 @@ from vllm.distributed import init_distributed_environment, initialize_model_para
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.platforms.interface import PlatformEnum
 
 import sparsesync
 from sparsesync.torch._layers import slots_of
 
 
-def configure(checkpoint, size, **options):
+def lay_out_fp8_as_for_cuda():
+    """vLLM's own post-processing for two of its GPU kernels, which then never run."""
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    kernels = {"fp8": linear.CutlassFp8LinearKernel, "fp8_block": linear.TritonFp8BlockLinearKernel}
+    for kind, kernel in kernels.items():
+        kernel.is_supported = classmethod(lambda *_: (True, None))
+        linear.register_linear_kernel(kernel, PlatformEnum.OOT, kind)
+    TritonExperts._supports_current_device = staticmethod(lambda: True)
+    TritonExperts._supports_quant_scheme = staticmethod(lambda *_: True)
+
+
+def configure(checkpoint, size, draft=None, **options):
+    if draft:
+        own = {"model": str(checkpoint.parent / "draft" / checkpoint.name)} if draft != "mtp" else {}
+        options["speculative_config"] = {"method": draft, "num_speculative_tokens": 1} | own
     return EngineArgs(
         model=str(checkpoint),
         tensor_parallel_size=size,
@@ -32,8 +51,20 @@ def configure(checkpoint, size, **options):
 
 
 def load(config):
+    """The model, and its draft if it has one."""
     with set_current_vllm_config(config):
-        return get_model(vllm_config=config)
+        models = torch.nn.ModuleDict({"target": get_model(vllm_config=config)})
+        if speculation := config.speculative_config:
+            own = copy.copy(config)
+            if speculation.method != "mtp":
+                own.model_config = speculation.draft_model_config
+            with set_current_vllm_config(own):
+                models["draft"] = get_model(
+                    vllm_config=own,
+                    model_config=speculation.draft_model_config,
+                    prefix="" if speculation.method == "mtp" else "draft_model",
+                )
+    return models
 
 
 def bits_of(model):
@@ -53,13 +84,13 @@ def load_for_following(chain, size, options, store="store", **settings):
         **options,
     )
     model = load(config)
-    arguments = config.weight_transfer_config, config, config.device_config.device, model
+    arguments = config.weight_transfer_config, config, config.device_config.device, model.target
     return model, lambda: WeightTransferEngineFactory.create_engine(*arguments)
 
 
 def refusal_of_a_repack_that_no_reload_repeats(chain, size):
     model, make_engine = load_for_following(chain, size, {})
-    weight = model.model.layers[0].mlp.down_proj.weight.data
+    weight = model.target.model.layers[0].mlp.down_proj.weight.data
     weight.copy_(weight.flip(0))
     try:
         make_engine()
@@ -70,9 +101,10 @@ def refusal_of_a_repack_that_no_reload_repeats(chain, size):
 def follow(chain, size, options, store="store"):
     checkpoints, cache = sorted(chain.glob("step-*")), tempfile.mkdtemp(dir=chain)
     model, make_engine = load_for_following(chain, size, options, store, cache_dir=cache)
-    calls, load_weights = [], model.load_weights
-    model.load_weights = lambda pairs: calls.append(1) or load_weights(pairs)
+    calls, load_weights = [], model.target.load_weights
+    model.target.load_weights = lambda pairs: calls.append(1) or load_weights(pairs)
     engine = make_engine()
+    engine.rank.worker = SimpleNamespace(get_draft_model=lambda: getattr(model, "draft", None))
     versions, before = [], bits_of(model)
     for version, checkpoint in enumerate(checkpoints):
         calls.clear()
@@ -84,7 +116,7 @@ def follow(chain, size, options, store="store"):
         held, cold = bits_of(model), bits_of(load(configure(checkpoint, size, **options)))
         versions.append(
             {
-                "changed": sum(not torch.equal(before[name], cold[name]) for name in cold),
+                "changed": [name for name in cold if not torch.equal(before[name], cold[name])],
                 "wrong": [name for name in cold if not torch.equal(held[name], cold[name])],
                 "loads": len(calls),
                 "has_mirror": any(Path(cache).iterdir()),
@@ -101,6 +133,8 @@ def follow(chain, size, options, store="store"):
 def main():
     folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     cases = json.loads(sys.argv[4])
+    if any("fp8" in case for case in cases):
+        lay_out_fp8_as_for_cuda()
     # Only for such a model does vLLM make every group.
     with set_current_vllm_config(configure(folder / "moe/step-0", size)):
         meeting = f"file://{folder}/meeting-{size}"

@@ -50,6 +50,9 @@ class LoadingWorker(Worker):
     def synchronize_device(self):
         pass
 
+    def next_kv_transfer_poll_time(self):
+        return None
+
     # The tests call the rest through /collective_rpc.
 
     def break_loader(self, replica):
