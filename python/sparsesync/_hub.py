@@ -7,7 +7,7 @@ from pathlib import Path
 from sparsesync._errors import NotFoundError
 
 _ID = re.compile(r"(?P<model>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
-_SIDE_FILES = [f"*.{end}" for end in "json txt model jinja tiktoken py spm vocab md".split()]
+_SIDE_FILES = [f"*.{end}" for end in ["json", "txt", "model", "jinja", "tiktoken", "py", "spm", "vocab", "md"]]
 # A repository may hold the model several times over, so these are tried in turn.
 _WEIGHTS = [
     ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors-*-of-*.safetensors"],

@@ -66,5 +66,7 @@ def serving(checkpoint, options="", **environment):
     (line,) = lines_of(examples_in("sglang")[0])
     line = line.replace("30000", str(port)).replace("Qwen/Qwen3-8B", shlex.quote(str(checkpoint)))
     words = ["bash", "-c", f'PATH="$0:$PATH" {line} {ON_THE_CPU} {options}']
-    with running([*words, Path(sys.executable).parent], KEYS | ENVIRONMENT | environment, server.label):
+    with running(
+        [*words, Path(sys.executable).parent], KEYS | ENVIRONMENT | environment, server.label
+    ):
         yield server

@@ -5,11 +5,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from chains import QUANTIZED
 from safetensors.torch import load_file
-from sglang_server import KEYS, serving
 
 import sparsesync
+from chains import QUANTIZED
+from sglang_server import KEYS, serving
 
 # isort: split
 from pages import Reader, examples_in
@@ -71,7 +71,8 @@ def draft_options(chain, version):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [*((kind, 1) for kind in [*QUANTIZED, "mtp", "drafted"]), ("fp8-block moe", 2)]
+    ("kind", "size"),
+    [*((kind, 1) for kind in [*QUANTIZED, "mtp", "drafted"]), ("fp8-block moe", 2)],
 )
 def test_fp8_and_draft_parameters_equal_a_cold_servers(chains, kind, size):
     """These servers start and load, but lack the kernels to generate."""
@@ -100,7 +101,9 @@ def last(chains):
 
 
 @pytest.mark.parametrize(("example", "plug_ins"), [(1, "sparsesync"), (2, "none")])
-def test_the_docs_commands_from_dummy_weights(chains, last, tmp_path, monkeypatch, example, plug_ins):
+def test_the_docs_commands_from_dummy_weights(
+    chains, last, tmp_path, monkeypatch, example, plug_ins
+):
     monkeypatch.chdir(tmp_path)
     checkpoints = sorted((chains / "dense").glob("step-*"))
     with (
@@ -125,14 +128,18 @@ def test_the_docs_commands_from_dummy_weights(chains, last, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("plug_ins", ["sparsesync", "none"])
-def test_two_ranks_with_other_peoples_pauses_aborts_and_a_part_of_the_model(chains, tmp_path, plug_ins):
+def test_two_ranks_with_other_peoples_pauses_aborts_and_a_part_of_the_model(
+    chains, tmp_path, plug_ins
+):
     chain = chains / "dense"
     options = {"engine": "sglang", "mirror": tmp_path / "mirror", "base": chain / "step-0"}
     with (
         serving(chain / "step-0", "--tp-size 2", SGLANG_PLUGINS=f"probe,{plug_ins}") as server,
         ThreadPoolExecutor() as pool,
     ):
-        follower = sparsesync.Follower(chain / "cut-store", [server.url], in_flight="abort", **options)
+        follower = sparsesync.Follower(
+            chain / "cut-store", [server.url], in_flight="abort", **options
+        )
         follower.sync(version=0)
         running = start_a_request(server, pool)
         follower.sync(version=1)
@@ -160,7 +167,9 @@ def test_two_ranks_with_other_peoples_pauses_aborts_and_a_part_of_the_model(chai
 
 def test_a_server_without_an_admin_key_is_told_to_get_one(chains):
     with serving(chains / "dense/step-0", "--admin-api-key ''") as server:
-        with pytest.raises(sparsesync.StoreError, match="Start SGLang with --admin-api-key") as caught:
+        with pytest.raises(
+            sparsesync.StoreError, match="Start SGLang with --admin-api-key"
+        ) as caught:
             sparsesync.Follower(chains / "dense/store", [server.url], engine="sglang").sync()
         assert "stays paused" not in str(caught.value)
         assert server.generate(1)["weight_version"] == "default"

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from chains import QUANTIZED
 
 PLAIN = {
@@ -50,14 +51,14 @@ def test_after_each_delta_every_tensor_equals_a_cold_load(ranks, case):
         assert all(len(version["changed"]) >= 9 for version in versions[1:])
 
 
-@pytest.mark.parametrize("case", PLAIN)
+@pytest.mark.parametrize("case", [*PLAIN, *FP8, "draft model"])
 def test_plain_layers_need_the_loader_only_once(ranks, case):
     for rank in ranks:
         assert having("reloaded", rank[case]) == set()
         assert [version["loads"] for version in rank[case]["versions"][1:]] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("case", [*PLAIN, "mla"])
+@pytest.mark.parametrize("case", [*PLAIN, *FP8, "mla"])
 def test_a_stream_that_is_cut_needs_no_mirror(ranks, case):
     for rank in ranks:
         versions = rank[f"{case}, cut"]["versions"]

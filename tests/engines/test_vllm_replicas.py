@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from servers import call, free_port, running
 
 import sparsesync
+from servers import call, free_port, running
 
 HERE = Path(__file__).parent
 

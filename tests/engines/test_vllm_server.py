@@ -10,9 +10,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import call, free_port, running
 
 import sparsesync
+from servers import call, free_port, running
 
 VLLM = os.environ.get("SPARSESYNC_VLLM")
 pytestmark = pytest.mark.skipif(not VLLM, reason="SPARSESYNC_VLLM names no vLLM that can serve")

@@ -38,7 +38,9 @@ def lay_out_fp8_as_for_cuda():
 
 def configure(checkpoint, size, draft=None, **options):
     if draft:
-        own = {"model": str(checkpoint.parent / "draft" / checkpoint.name)} if draft != "mtp" else {}
+        own = (
+            {"model": str(checkpoint.parent / "draft" / checkpoint.name)} if draft != "mtp" else {}
+        )
         options["speculative_config"] = {"method": draft, "num_speculative_tokens": 1} | own
     return EngineArgs(
         model=str(checkpoint),

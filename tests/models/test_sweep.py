@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
+from tiny import build, logits_of
 from transformers.models.auto import modeling_auto
 
 import sparsesync
 from helpers import run
 from models import memory_bits
 from sparsesync.torch._module import ModuleProvider
-from tiny import build, logits_of
 
 CLASSES = {
     *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),

@@ -24,7 +24,7 @@ SIZES = {
     1: "n_group topk_group",
 }
 # Their defaults leave these out, and then fail.
-UNSET = "head_dim num_key_value_heads n_routed_experts num_experts_per_tok".split()
+UNSET = ["head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok"]
 EXTRAS = {
     "bamba": {"mamba_n_heads": 4, "mamba_d_head": 32},
     "dots1": {"n_shared_experts": 1},
@@ -34,7 +34,7 @@ EXTRAS = {
     "mamba2": {"num_heads": 8},
     "reformer": {"is_decoder": True, "axial_pos_embds_dim": [32, 32]},
 }
-DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers depth".split()
+DEPTHS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth"]
 
 
 def shrink(fields, sizes, depth):

@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.platforms import current_platform
 
 import sparsesync
+from sparsesync.torch._layers import layout_of
 
 
 def load_weights(
@@ -20,7 +21,12 @@ def load_weights(
     for module in model.modules():
         if hasattr(module, "validate_weight_reload"):
             module.validate_weight_reload()
-    with set_current_vllm_config(vllm_config), _in_part(), _repacking_for_cpu(model):
+    with (
+        set_current_vllm_config(vllm_config),
+        _in_part(),
+        _in_one_copy(),
+        _repacking_for_cpu(model),
+    ):
         reload.initialize_layerwise_reload(model)
         try:
             model.load_weights(pairs)
@@ -67,6 +73,30 @@ def _in_part() -> Iterator[None]:
         if lifecycle := getattr(reload, "lifecycle", None):
             lifecycle._weight_update_active = True
             stack.callback(setattr, lifecycle, "_weight_update_active", False)
+        yield
+
+
+@contextlib.contextmanager
+def _in_one_copy() -> Iterator[None]:
+    """A reload copies its results into the parameters, but a new kernel keeps the results.
+
+    They are made views of the parameters, or no patch could reach the scales of FP8 experts.
+    """
+    step = "_copy_and_restore_kernel_tensors"
+    original: Any = getattr(reload.layerwise, step, None)
+
+    def restore(layer: Any, *arguments: Any) -> None:
+        results = dict(layer.named_parameters(recurse=False))
+        original(layer, *arguments)
+        for name, parameter in layer.named_parameters(recurse=False):
+            result = results.get(name, parameter)
+            if layout_of(result) == layout_of(parameter) and result.device == parameter.device:
+                result.data = parameter.data
+
+    with contextlib.ExitStack() as stack:
+        if original:
+            setattr(reload.layerwise, step, restore)
+            stack.callback(setattr, reload.layerwise, step, original)
         yield
 
 

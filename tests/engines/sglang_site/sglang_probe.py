@@ -12,7 +12,10 @@ def register():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     updater = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-    hooks = {"model_loader.loader._initialize_model": watch, f"{updater}.plugin_weight_update": look}
+    hooks = {
+        "model_loader.loader._initialize_model": watch,
+        f"{updater}.plugin_weight_update": look,
+    }
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
 
