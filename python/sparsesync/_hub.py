@@ -7,7 +7,9 @@ from pathlib import Path
 from sparsesync._errors import NotFoundError
 
 _ID = re.compile(r"(?P<model>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
-_SIDE_FILES = [f"*.{end}" for end in ["json", "txt", "model", "jinja", "tiktoken", "py", "spm", "vocab", "md"]]
+_SIDE_FILES = [
+    f"*.{end}" for end in ["json", "txt", "model", "jinja", "tiktoken", "py", "spm", "vocab", "md"]
+]
 # A repository may hold the model several times over, so these are tried in turn.
 _WEIGHTS = [
     ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors-*-of-*.safetensors"],
@@ -39,7 +41,7 @@ def find_checkpoint(text: str) -> str:
     except Exception as error:  # Those of its HTTP library too, which differs between releases.
         reason = str(error).strip().partition("\n")[0]
         raise NotFoundError(
-            f"{missing}, and the Hugging Face Hub gave no such model. If it is private or gated, run "
-            f"'hf auth login'. The Hub's client said: {reason}"
+            f"{missing}, and the Hugging Face Hub gave no such model. If it is private or gated, "
+            f"run 'hf auth login'. The Hub's client said: {reason}"
         ) from error
     raise NotFoundError(f"the model {text!r} has no .safetensors file. Save it with one.")

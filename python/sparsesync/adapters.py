@@ -1,10 +1,10 @@
-"""What an inference engine needs so that a Follower can drive it. docs/engines.md has an example."""
+"""What an engine needs so that a Follower can drive it. docs/engines.md has an example."""
 
 import abc
 import json
 import weakref
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from sparsesync import _core
 from sparsesync._errors import Error, Refused, advise
@@ -34,8 +34,9 @@ class EngineRank:
             return subscriber
 
         # They often refer to this object's owner, and a cycle through C++ would never be freed.
-        self._hooks = checked, lambda: enter_thread()
-        self._core = _core.Rank(*map(weakref.proxy, self._hooks), _describe)
+        self._hooks: tuple[Any, Any] = checked, lambda: enter_thread()
+        first, second = map(weakref.proxy, self._hooks)
+        self._core = _core.Rank(first, second, _describe)
         self._warning = ""
 
     def answer(self, request: str) -> str:

@@ -50,6 +50,12 @@ CONFIGS = {
         q_lora_rank=64,
         topk_method="noaux_tc",
         scoring_func="sigmoid",
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 2.0,
+            "original_max_position_embeddings": 256,
+        },
     ),
 }
 # GPT-2 keeps its matrices transposed, and its query, key and value in one.

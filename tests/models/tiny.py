@@ -34,11 +34,19 @@ EXTRAS = {
     "mamba2": {"num_heads": 8},
     "reformer": {"is_decoder": True, "axial_pos_embds_dim": [32, 32]},
 }
-DEPTHS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth"]
+DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "encoder_layers",
+    "decoder_layers",
+    "depth",
+]
 
 
 def shrink(fields, sizes, depth):
-    """A config's dict, and those of its parts. With no depth, the layers stay as many as they are."""
+    """A config's dict, and those of its parts. With no depth, it keeps its layers."""
     small = dict(fields)
     layers = next((fields[name] for name in DEPTHS if type(fields.get(name)) is int), None)
     for name, value in fields.items():

@@ -100,7 +100,7 @@ def test_a_narrower_worker_is_never_given_a_rounding(store):
     subscriber.sync()
     trainer[:2] = torch.tensor([2, 1.001])
     publisher.publish({"w": trainer})
-    with pytest.raises(sparsesync.MismatchError, match="'w' is BF16 in the worker.*dtype BF16"):
+    with pytest.raises(sparsesync.MismatchError, match=r"'w' is BF16 in the worker.*dtype BF16"):
         subscriber.prepare()
     assert (subscriber.version, worker.eq(1).all()) == (0, True)
 

@@ -1,4 +1,4 @@
-"""What the follower does for every engine. The servers are mocks, and live ones in tests/engines."""
+"""What the follower does for every engine. tests/engines has live servers for these mocks."""
 
 import functools
 import json

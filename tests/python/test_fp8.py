@@ -157,7 +157,7 @@ def test_new_codes_never_get_the_scales_of_the_base(store, tmp_path):
     tensors = expected({UP: torch.randn(4, 64)}, "fp8-block")
     save_file(tensors, tmp_path / "base.safetensors")
     publisher = sparsesync.Publisher(store, base=tmp_path / "base.safetensors")
-    with pytest.raises(sparsesync.MismatchError, match="Only in the stream: .*_scale_inv"):
+    with pytest.raises(sparsesync.MismatchError, match=r"Only in the stream: .*_scale_inv"):
         publisher.publish({UP: tensors[UP]})
 
 

@@ -38,8 +38,8 @@ LOOK_ALIKES = {
         lambda saved: (
             saved
             | {
-                "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight": torch.ones(
-                    32, 2
+                "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight": (
+                    torch.ones(32, 2)
                 )
             }
         ),
@@ -170,7 +170,9 @@ def test_a_trainer_may_publish_only_what_it_trains_but_never_less_later(form, st
             nudge(model.model.layers[1])
             publisher.publish(renamed(model, form(part.items())))
         del part["model.layers.1.input_layernorm.weight"]
-        with pytest.raises(sparsesync.MismatchError, match="Only in the stream: .*input_layernorm"):
+        with pytest.raises(
+            sparsesync.MismatchError, match=r"Only in the stream: .*input_layernorm"
+        ):
             publisher.publish(renamed(model, form(part.items())))
     assert load_bits(pulled(store)) == saved_bits(model)
 
@@ -196,7 +198,7 @@ def test_a_gathered_copy_of_a_tied_head_may_come_as_well(form, store, tmp_path):
     with sparsesync.Publisher(store, base=tmp_path / "base") as publisher:
         assert publisher.publish(form(gathered.items())).digest == sparsesync.digest(model)
         gathered["lm_head.weight"][3, 3] += 1
-        with pytest.raises(sparsesync.MismatchError, match="lm_head.*untied"):
+        with pytest.raises(sparsesync.MismatchError, match=r"lm_head.*untied"):
             publisher.publish(form(gathered.items()))
         assert publisher.publish(model).changed == 0
 
@@ -266,7 +268,7 @@ def test_a_new_head_goes_in_a_full_version_with_a_config_that_loads_it(store, tm
 def test_a_worker_never_passes_over_a_part_of_the_layers(kind, layers, store):
     sparsesync.Publisher(store).publish(make_model("dense"))
     config = kind(**SIZES | {"num_hidden_layers": layers}, tie_word_embeddings=True)
-    with pytest.raises(sparsesync.MismatchError, match="Only in the stream: 'model.layers"):
+    with pytest.raises(sparsesync.MismatchError, match=r"Only in the stream: 'model.layers"):
         sparsesync.Subscriber(store, hf.AutoModelForCausalLM.from_config(config)).sync()
 
 

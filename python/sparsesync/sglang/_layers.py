@@ -163,7 +163,7 @@ def _copy_results(module: Any, live: dict[str, Any]) -> None:
             continue
         if (result.dtype, result.shape) != (live[name].dtype, live[name].shape):
             raise UnsupportedError(
-                f"a reload gives {name!r} of a {type(module).__name__} another layout than SGLang's "
-                "first load did. Choose other kernels."
+                f"a reload gives {name!r} of a {type(module).__name__} another layout than "
+                "SGLang's first load did. Choose other kernels."
             )
         live[name].copy_(result)

@@ -40,7 +40,7 @@ class PretrainedFacts:
         return self.is_exact(name) or self._without_prefix(own) in _built_in_fp32(self._model)
 
     def is_unused(self, name: str) -> bool:
-        """Another part of a layer would change what the layer computes, so that must be declared."""
+        """Another part of a layer would change what it computes, so that must be declared."""
         declared = self._model._keys_to_ignore_on_load_unexpected or ()
         if _matches([*declared, *_OLD_BUFFERS], name):
             return True
@@ -72,8 +72,8 @@ class PretrainedFacts:
         if self._names.rearranged:
             names = _core.quote_some(sorted(self._names.rearranged))
             advise(
-                f"{names}: sent as in memory, and not as save_pretrained rearranges them. Models can "
-                "follow this stream, but for a mirror, publish saved checkpoints.",
+                f"{names}: sent as in memory, and not as save_pretrained rearranges them. "
+                "Models can follow this stream, but for a mirror, publish saved checkpoints.",
                 stacklevel=4,
             )
             return {}
@@ -118,7 +118,7 @@ class PretrainedFacts:
 def _built_in_fp32(model: Any) -> set[str]:
     """What the class itself makes FP32 in a 16-bit model, as opposed to a trainer's own upcasts."""
     if model not in _fp32_names:
-        kind = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+        kind: Any = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
         tensors = {}
         # A class with a constructor of its own cannot be asked.
         with contextlib.suppress(Exception), torch.device("meta"):

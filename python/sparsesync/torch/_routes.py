@@ -71,7 +71,7 @@ class Plan:
             self.doubts.setdefault(name, reason)
 
     def groups(self) -> list[set[str]]:
-        """Each is a doubtful tensor, and all that share a layer or a checkpoint's module with it."""
+        """Each is a doubtful tensor, and all that share its layer or its checkpoint's module."""
         ties = {
             name: [(False, name.rpartition(".")[0]), *((True, path) for path in self.layers(name))]
             for name in self.names

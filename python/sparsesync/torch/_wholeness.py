@@ -12,7 +12,8 @@ from sparsesync._errors import UnsupportedError
 
 def require_whole(module: Any, path: str) -> None:
     """Of one module, without its children."""
-    if not _is_special(type(module)):
+    kind: type = type(module)
+    if not _is_special(kind):
         return
     what = f"{path!r}, a {type(module).__name__}," if path else f"the {type(module).__name__}"
     if _is_fsdp1(type(module)):
@@ -76,7 +77,7 @@ def _other_state(module: Any) -> list[str]:
 
 
 def _holds_values(state: object) -> bool:
-    """Names and counts are no weights, and Transformer Engine saves an empty tensor unless it runs FP8."""
+    """Names and counts are no weights, nor is the empty tensor that Transformer Engine saves."""
     if isinstance(state, dict):
         return any(map(_holds_values, state.values()))
     if isinstance(state, list | tuple):

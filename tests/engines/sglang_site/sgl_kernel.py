@@ -11,3 +11,7 @@ def __getattr__(name):
     if name.startswith("__"):
         raise AttributeError(name)
     return functools.partial(_refuse, name)
+
+
+def copy_all_layer_kv_cache_cpu(*_):
+    """A server with a draft model calls it once, to warm up."""

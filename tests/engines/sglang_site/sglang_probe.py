@@ -5,6 +5,8 @@ import json
 
 import torch
 
+from sparsesync.torch._layers import slots_of
+
 given = []  # The names that the models' loaders have had since the last look.
 
 
@@ -37,9 +39,9 @@ def look(original, updater, message):
     if message.handler != "probe":
         return original(updater, message)
     tensors = {
-        f"{role} {name}": tensor
+        f"{role} {slot}": tensor
         for role, runner in updater._select_runners()
-        for name, tensor in runner.model.named_parameters()
+        for slot, tensor in slots_of(runner.model)  # So derived copies too.
     }
     found = {
         "given": given.copy(),
