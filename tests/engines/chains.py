@@ -47,6 +47,7 @@ CONFIGS = {
         n_group=1,
         topk_group=1,
         first_k_dense_replace=1,
+        moe_layer_freq=1,
         q_lora_rank=64,
         topk_method="noaux_tc",
         scoring_func="sigmoid",

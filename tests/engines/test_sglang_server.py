@@ -65,6 +65,7 @@ def draft_options(chain, version):
     draft = chain / "draft" / f"step-{version}"
     kinds = {"mtp": "NEXTN", "drafted": f"STANDALONE --speculative-draft-model-path {draft}"}
     steps = "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
+    steps += " --attention-backend intel_amx"  # The only one for a draft on a CPU.
     return f"--speculative-algorithm {kinds[chain.name]} {steps}" if chain.name in kinds else ""
 
 

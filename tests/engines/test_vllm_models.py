@@ -19,9 +19,12 @@ PLAIN = {
 }
 DRAFTS = {"mtp": ("mtp", {"draft": "mtp"}), "draft model": ("drafted", {"draft": "draft_model"})}
 FP8 = {kind: (kind, {"moe_backend": "triton"} if "moe" in kind else {}) for kind in QUANTIZED}
+MLA = {"mla": ("mla", {})}
+# The oldest release has no MLA on a CPU, and other names for its FP8 kernels.
 if importlib.metadata.version("vllm").startswith("0.27"):
-    FP8 = {}  # Its kernels have other names than vllm_rank.py knows.
-CASES = PLAIN | DRAFTS | FP8 | {"mla": ("mla", {}), "cast": ("dense", {"dtype": "float16"})}
+    del DRAFTS["mtp"]
+    FP8 = MLA = {}
+CASES = PLAIN | DRAFTS | FP8 | MLA | {"cast": ("dense", {"dtype": "float16"})}
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids="TP={}".format)
@@ -58,7 +61,7 @@ def test_plain_layers_need_the_loader_only_once(ranks, case):
         assert [version["loads"] for version in rank[case]["versions"][1:]] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("case", [*PLAIN, *FP8, "mla"])
+@pytest.mark.parametrize("case", [*PLAIN, *FP8, *MLA])
 def test_a_stream_that_is_cut_needs_no_mirror(ranks, case):
     for rank in ranks:
         versions = rank[f"{case}, cut"]["versions"]
@@ -87,13 +90,15 @@ def test_a_rank_skips_the_experts_of_the_others(ranks):
 
 def test_only_what_is_cast_is_reloaded(ranks):
     for rank in ranks:
-        assert having("reloaded", rank["mla"]) == {"model.layers.1.mlp.gate.weight"}
+        for case in MLA:
+            assert having("reloaded", rank[case]) == {"model.layers.1.mlp.gate.weight"}
         assert having("patched", rank["cast"]) == set()
 
 
-def test_what_mla_derives_from_a_patched_weight_is_a_view_of_it(ranks):
+@pytest.mark.parametrize("case", MLA)
+def test_what_mla_derives_from_a_patched_weight_is_a_view_of_it(ranks, case):
     for rank in ranks:
-        memory = rank["mla"]["memory"]
+        memory = rank[case]["memory"]
         derived = [name for name in memory if name.endswith(("W_UV", "W_UK_T"))]
         assert len(derived) >= 4
         for name in derived:

@@ -19,6 +19,7 @@ def serving(checkpoint, store, *options):
     words = [Path(sys.executable).with_name("vllm"), "serve", checkpoint, *options]
     # In FP16 every update goes through the loader, where a test can make it fail.
     words += ["--host=127.0.0.1", f"--port={port}", "--enforce-eager", "--dtype=float16"]
+    words += ["--no-enable-prefix-caching"]  # Its workers have no KV cache.
     words += ["--weight-transfer-config", '{"backend": "sparsesync"}']
     words += ["--additional-config", json.dumps({"sparsesync": {"store": str(store)}})]
     environment = {

@@ -24,8 +24,11 @@ def register():
 
 def watch(original, *arguments, **options):
     from sglang.srt.layers.quantization import fp8
+    from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 
-    fp8._is_cpu = False  # Its FP8 layers for a CPU need AMX, so they are laid out as for a GPU.
+    # Its FP8 layers for a CPU need kernels to load, so they are laid out as for a GPU.
+    fp8._is_cpu = compressed_tensors._is_cpu = False
+    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
     model = original(*arguments, **options)
     load = model.load_weights
     model.load_weights = lambda pairs: load(given.append(pair[0]) or pair for pair in pairs)
