@@ -65,7 +65,6 @@ def draft_options(chain, version):
     draft = chain / "draft" / f"step-{version}"
     kinds = {"mtp": "NEXTN", "drafted": f"STANDALONE --speculative-draft-model-path {draft}"}
     steps = "--speculative-num-steps 1 --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
-    steps += " --attention-backend intel_amx"  # The only one for a draft on a CPU.
     return f"--speculative-algorithm {kinds[chain.name]} {steps}" if chain.name in kinds else ""
 
 
@@ -91,7 +90,9 @@ def test_fp8_and_draft_parameters_equal_a_cold_servers(chains, kind, size):
             assert any("float8" in wanted["bits"][name] for name in changed)
         else:
             assert any(name.startswith("draft") for name in changed)
-        print(kind, [rank["given"] for rank in later])
+        # SGLang derives two matrices from MLA's kv_b_proj, and casts the router's bias.
+        reloaded = {name.split(".")[4] for rank in later for name in rank["given"]}
+        assert reloaded == ({"kv_b_proj", "gate"} if kind == "mtp" else set())
 
 
 @pytest.fixture(scope="module")

@@ -22,13 +22,22 @@ def register():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
 
 
-def watch(original, *arguments, **options):
+def build_as_for_a_gpu():
+    """FP8 layers and drafts need kernels that a CPU lacks. This lets them load, and never run."""
     from sglang.srt.layers.quantization import fp8
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+    from sglang.srt.layers.quantization.compressed_tensors.schemes import (
+        compressed_tensors_w8a8_fp8,
+    )
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
-    # Its FP8 layers for a CPU need kernels to load, so they are laid out as for a GPU.
-    fp8._is_cpu = compressed_tensors._is_cpu = False
+    fp8._is_cpu = compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = False
     compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+    DraftBackendFactory._create_backend = torch.cuda.synchronize = lambda *_, **__: None
+
+
+def watch(original, *arguments, **options):
+    build_as_for_a_gpu()
     model = original(*arguments, **options)
     load = model.load_weights
     model.load_weights = lambda pairs: load(given.append(pair[0]) or pair for pair in pairs)
