@@ -10,7 +10,8 @@ class OwnEngine final : public EngineServer {
  public:
   OwnEngine(std::string name, const std::shared_ptr<Store>& store) : name_(std::move(name)) {
     for (Model& model : models) {
-      ranks.emplace_back([store, &model] { return std::make_shared<Subscriber>(store, model.open()); });
+      ranks.emplace_back(
+          [store, &model] { return std::make_shared<Subscriber>(store, model.open()); });
     }
   }
 
