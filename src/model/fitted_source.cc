@@ -229,6 +229,10 @@ bool FittedSource::base_supplies(const TensorSpec& tensor) const {
 bool FittedSource::may_keep(const TensorSpec& tensor) const {
   if (!base_supplies(tensor)) return false;
   if (options_.keepable != nullptr) return true;
+  // What looked like a copy of a tied head is more likely this tensor under a wrong name.
+  const auto is_alike = [&](const auto& copy) { return could_be_tied(tensor, copy.second.shape); };
+  if (std::ranges::any_of(copies_, is_alike) && !has_trait(weights_, tensor.name, Trait::kUnused))
+    return false;
   // A model that lacks a part of the base's layers computes something else than the base does.
   const ModelFacts* facts = facts_of(weights_);
   if (facts != nullptr && !facts->has_trait(tensor.name, Trait::kUnused) &&

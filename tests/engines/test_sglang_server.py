@@ -22,7 +22,7 @@ def _keys(monkeypatch):
 
 
 def start_a_request(server, pool):
-    running = pool.submit(server.generate, 200)
+    running = pool.submit(server.generate, 500)
     while not any(load["num_running_reqs"] for load in server.call("/v1/loads")["loads"]):
         assert not running.done()
         time.sleep(0.01)
@@ -48,7 +48,7 @@ def test_each_delta_is_patched_in_and_gives_a_cold_servers_outputs(chains, tmp_p
             running = start_a_request(server, pool)
             follower.sync(version=version, timeout=300)
             assert not running.done()
-            assert running.result()["completion_tokens"] == 200
+            assert running.result()["completion_tokens"] == 500
             distribution, cached = server.next_token()
             assert cached == 0 < server.next_token()[1]
             assert server.label() == str(version)

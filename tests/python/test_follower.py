@@ -194,7 +194,8 @@ def test_weights_that_change_after_prepare_are_repaired_within_the_pause(site):
 def test_a_stream_of_another_model_leaves_vllm_serving_what_it_had(site):
     site = site("vllm")
     site.follower.sync()
-    site.publisher.publish({"other": make_checkpoint()["last.scale"]}, full=True)
+    other = {"other": make_checkpoint()["last.scale"], "mlp.down.weight": torch.ones(8, 12)}
+    site.publisher.publish(other, full=True)
     with pytest.raises(sparsesync.MismatchError, match=r"rank 0, .*'other'.*this model\.$"):
         site.follower.sync()
     site.assert_serves(0)

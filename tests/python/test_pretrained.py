@@ -248,6 +248,9 @@ def test_a_vocabulary_may_be_padded_with_zeros_on_one_side(store, tmp_path):
     sparsesync.Subscriber(store, worker).sync()
     assert torch.equal(worker["embed_tokens.weight"], trainer["embed_tokens.weight"][:12])
     shorter = tensors(8) | {"norm.weight": torch.zeros(4)}
+    with pytest.raises(sparsesync.MismatchError, match=r"\[8, 4\] where F32 \[10, 4\]"):
+        publisher.publish(shorter)  # Rows that it has trained would go back to the base's.
+    publisher = sparsesync.Publisher(tmp_path / "other", base=base)
     assert publisher.publish(shorter).digest == sparsesync.digest(
         tensors(10) | {"norm.weight": torch.zeros(4)}
     )
