@@ -366,6 +366,16 @@ def test_a_trainers_own_fp32_tensors_are_masters_and_are_rounded(store, tmp_path
     assert (report.full, report.digest) == (False, sparsesync.digest(trainer.to(BF16)))
 
 
+def test_a_16_bit_model_whose_first_parameter_is_fp32_is_not_rounded(store, tmp_path):
+    config = hf.XLNetConfig(vocab_size=256, d_model=8, n_layer=1, n_head=2, d_inner=8)
+    hf.XLNetModel(config).to(BF16).save_pretrained(base := tmp_path / "base")
+    trainer = hf.XLNetModel.from_pretrained(base)
+    assert (trainer.dtype, trainer.word_embedding.weight.dtype) == (torch.float32, BF16)
+    trainer.mask_emb.data += 1e-6
+    sparsesync.Publisher(store, base=base).publish(trainer)
+    assert memory_bits(hf.XLNetModel.from_pretrained(pulled(store))) == memory_bits(trainer)
+
+
 def without_last_layer(model):
     del model.model.layers[-1]
     return model

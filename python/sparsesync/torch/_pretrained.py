@@ -34,10 +34,11 @@ class PretrainedFacts:
         return bool(patterns) and _matches(patterns, self._names.name_in_memory(name))
 
     def is_wide(self, name: str) -> bool:
-        if self._model.dtype == torch.float32:
+        if self._dtype == torch.float32:
             return False
         own = self._names.name_in_memory(name)
-        return self.is_exact(name) or self._without_prefix(own) in _built_in_fp32(self._model)
+        built = _built_in_fp32(self._model, self._dtype)
+        return self.is_exact(name) or self._without_prefix(own) in built
 
     def is_unused(self, name: str) -> bool:
         """Another part of a layer would change what it computes, so that must be declared."""
@@ -79,7 +80,7 @@ class PretrainedFacts:
             return {}
         config = copy.deepcopy(self._model.config)
         config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
-        config.dtype = self._model.dtype
+        config.dtype = self._dtype
         configs = {"config.json": config}
         if self._model.can_generate():
             configs["generation_config.json"] = self._model.generation_config
@@ -95,6 +96,13 @@ class PretrainedFacts:
 
     def _without_prefix(self, name: str) -> str:
         return name.removeprefix(f"{self._model.base_model_prefix}.")
+
+    @cached_property
+    def _dtype(self) -> Any:
+        """A model's own `dtype` is its first parameter's, which some classes keep in FP32."""
+        own, declared = self._model.dtype, getattr(self._model.config, "dtype", None)
+        others = (parameter.dtype for parameter in self._model.parameters())
+        return declared if own == torch.float32 and declared in others else own
 
     @cached_property
     def _saved_names(self) -> set[str]:
@@ -115,14 +123,14 @@ class PretrainedFacts:
         return bool(first <= number < first + (getattr(config, "num_nextn_predict_layers", 0) or 0))
 
 
-def _built_in_fp32(model: Any) -> set[str]:
+def _built_in_fp32(model: Any, dtype: Any) -> set[str]:
     """What the class itself makes FP32 in a 16-bit model, as opposed to a trainer's own upcasts."""
     if model not in _fp32_names:
         kind: Any = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
         tensors = {}
         # A class with a constructor of its own cannot be asked.
         with contextlib.suppress(Exception), torch.device("meta"):
-            tensors = kind._from_config(copy.deepcopy(model.config), dtype=model.dtype).state_dict()
+            tensors = kind._from_config(copy.deepcopy(model.config), dtype=dtype).state_dict()
         prefix = f"{model.base_model_prefix}."
         _fp32_names[model] = {
             n.removeprefix(prefix) for n, t in tensors.items() if t.dtype == torch.float32
