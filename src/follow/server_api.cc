@@ -73,16 +73,20 @@ std::string ServerApi::send(const std::string& route, const std::optional<Json>&
                                           status == 401 || status == 403 ? " " + key_.remedy : ""));
 }
 
-void require_release(std::string_view engine, const Json& release, std::array<int, 3> oldest) {
-  const std::string name = release.is_string() ? release.get<std::string>() : "";
+bool is_older(const Json& release, std::array<int, 3> other) {
   std::array<int, 3> numbers{};
   char dot = 0;
-  std::istringstream(name) >> numbers[0] >> dot >> numbers[1] >> dot >> numbers[2];
+  std::istringstream(release.is_string() ? release.get<std::string>() : "") >> numbers[0] >> dot >>
+      numbers[1] >> dot >> numbers[2];
   // A build from a checkout with no tags calls itself 0.0.0 or 0.1.dev.
-  if (numbers >= oldest || numbers <= std::array{0, 1, 0}) return;
+  return numbers < other && numbers > std::array{0, 1, 0};
+}
+
+void require_release(std::string_view engine, const Json& release, std::array<int, 3> oldest) {
+  if (!is_older(release, oldest)) return;
   fail<UnsupportedError>(
       "it runs {} {}, which the follower cannot drive. It needs {}.{}.{} or later.", engine,
-      printable(name), oldest[0], oldest[1], oldest[2]);
+      printable(release.get<std::string>()), oldest[0], oldest[1], oldest[2]);
 }
 
 }  // namespace sparsesync

@@ -46,5 +46,6 @@ class ServerApi {
 
 // Throws UnsupportedError for a release before `oldest`. A build that has no number passes.
 void require_release(std::string_view engine, const Json& release, std::array<int, 3> oldest);
+[[nodiscard]] bool is_older(const Json& release, std::array<int, 3> other);
 
 }  // namespace sparsesync

@@ -21,7 +21,11 @@ class VllmServer final : public EngineServer {
                                      const Deadline& deadline) override {
     // After a failure, another server may have taken its place.
     const bool is_known = std::exchange(is_known_, false);
-    if (!is_known) require_release("vLLM", api_.get("version", deadline)["version"], {0, 27, 0});
+    if (!is_known) {
+      const Json release = api_.get("version", deadline)["version"];
+      require_release("vLLM", release, {0, 24, 0});
+      is_early_ = is_older(release, {0, 27, 0});
+    }
     const Json results = call_ranks(request, deadline);
     std::vector<std::string> answers;
     is_updating_ = has_replicas_ = false;
@@ -48,6 +52,7 @@ class VllmServer final : public EngineServer {
   // The ranks keep their errors for the status: one that raises leaves vLLM's other ranks' answers
   // unread, and every later call then gets the answer to the one before.
   void commit(const std::string& request, const Deadline& deadline) override {
+    if (is_early_) return EngineServer::commit(request, deadline);
     const Json asked = Json::parse(request);
     const Json info = {
         {"version", asked["version"]}, {"digest", asked["digest"]}, {"raises", has_replicas_}};
@@ -68,6 +73,7 @@ class VllmServer final : public EngineServer {
     post("reset_encoder_cache", deadline);
     // It refuses for as long as a transfer holds blocks of the cache.
     const char* reset = "reset_prefix_cache?reset_running_requests=true&reset_external=true";
+    if (is_early_) return post(reset, deadline);
     const Seconds end = deadline.runtime().now() + kTimeToFreeCache;
     while (api_.post(reset, Json::object(), deadline)["success"] != true) {
       if (deadline.runtime().now() > end) fail<StoreError>("it could not clear its prefix cache.");
@@ -76,7 +82,7 @@ class VllmServer final : public EngineServer {
   }
 
   void label(const std::string& text, const Deadline& deadline) override {
-    api_.send("update_weight_version", Json{{"new_version", text}}, deadline);
+    if (!is_early_) api_.send("update_weight_version", Json{{"new_version", text}}, deadline);
   }
 
   void resume(const Deadline& deadline) override { post("resume", deadline); }
@@ -111,6 +117,8 @@ class VllmServer final : public EngineServer {
   ServerApi api_;
   std::string mode_;
   bool is_known_ = false;
+  // It has no label, its update routes reload every layer, and it refuses a reset with an error.
+  bool is_early_ = false;
   // As of the last answers.
   bool is_updating_ = false;
   bool has_replicas_ = false;

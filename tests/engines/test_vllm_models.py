@@ -20,8 +20,8 @@ PLAIN = {
 DRAFTS = {"mtp": ("mtp", {"draft": "mtp"}), "draft model": ("drafted", {"draft": "draft_model"})}
 FP8 = {kind: (kind, {"moe_backend": "triton"} if "moe" in kind else {}) for kind in QUANTIZED}
 MLA = {"mla": ("mla", {})}
-# The oldest release has no MLA on a CPU, and other names for its FP8 kernels.
-if importlib.metadata.version("vllm").startswith("0.27"):
+# The older releases have no MLA on a CPU, and other names for their FP8 kernels.
+if importlib.metadata.version("vllm").startswith(("0.24", "0.27")):
     del DRAFTS["mtp"]
     FP8 = MLA = {}
 CASES = PLAIN | DRAFTS | FP8 | MLA | {"cast": ("dense", {"dtype": "float16"})}

@@ -1,6 +1,7 @@
 """A live server of the makers' vLLM, with real replicas that load a model but cannot generate."""
 
 import contextlib
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -36,8 +37,10 @@ def bits_of_replicas(url, folder):
     return [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
 
 
-def state_of(url):
-    return call(url, "/weight_info")["weight_version"], call(url, "/is_paused")["is_paused"]
+def assert_state(url, label, is_paused):
+    assert call(url, "/is_paused")["is_paused"] == is_paused
+    if not importlib.metadata.version("vllm").startswith("0.24"):  # That has no label.
+        assert call(url, "/weight_info")["weight_version"] == label
 
 
 def test_a_failure_on_one_replica_of_a_dense_model_keeps_the_server_paused(chains, tmp_path):
@@ -48,19 +51,20 @@ def test_a_failure_on_one_replica_of_a_dense_model_keeps_the_server_paused(chain
     with serving(chain / "step-0", chain / "store", *options) as url:
         follower = sparsesync.Follower(chain / "store", [url])
         follower.sync(version=1, timeout=300)
-        assert state_of(url) == ("1", False)
+        assert_state(url, "1", False)
 
         call(url, "/collective_rpc", {"method": "break_loader", "args": ["1"]})
         with pytest.raises(sparsesync.StoreError, match=r"device has failed.*stays paused"):
             follower.sync(version=2, timeout=300)
         first, second = bits_of_replicas(url, tmp_path)
         assert first != second
-        assert (state_of(url), follower.ready) == (("unverified", True), False)
+        assert_state(url, "unverified", True)
+        assert not follower.ready
 
         sparsesync.Follower(chain / "store", [url]).sync(version=2, timeout=300)
-        assert state_of(url) == ("2", False)
+        assert_state(url, "2", False)
 
         call(url, "/pause?mode=keep", {})
         follower.sync(version=3, timeout=300)
-        assert state_of(url) == ("3", True)
+        assert_state(url, "3", True)
         assert bits_of_replicas(url, tmp_path) == [cold, cold]

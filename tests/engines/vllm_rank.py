@@ -14,13 +14,14 @@ import no_kernels  # noqa: F401
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms.interface import PlatformEnum
+from vllm.v1.worker.worker_base import WorkerBase
 
 import sparsesync
 from sparsesync.torch._layers import slots_of
+from vllm_worker import LoadingWorker
 
 
 def lay_out_fp8_as_for_cuda():
@@ -86,8 +87,10 @@ def load_for_following(chain, size, options, store="store", **settings):
         **options,
     )
     model = load(config)
-    arguments = config.weight_transfer_config, config, config.device_config.device, model.target
-    return model, lambda: WeightTransferEngineFactory.create_engine(*arguments)
+    worker = LoadingWorker.__new__(LoadingWorker)
+    WorkerBase.__init__(worker, config, 0, 0, "")
+    worker.device = config.device_config.device
+    return model, lambda: worker.make_transfer_engine(model.target)
 
 
 def refusal_of_a_repack_that_no_reload_repeats(chain, size):

@@ -12,6 +12,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.version import __version__
 
 
 class LoadingWorker(Worker):
@@ -32,8 +33,13 @@ class LoadingWorker(Worker):
         self.model_runner = MagicMock(extensible_kv_cache=None)
         self.model_runner.get_model.return_value = model
         self.model_runner.get_supported_tasks.return_value = ("generate",)
-        self.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
-            config.weight_transfer_config, config, self.device, model
+        self.weight_transfer_engine = self.make_transfer_engine(model)
+
+    def make_transfer_engine(self, model):
+        config = self.vllm_config
+        more = [config.parallel_config] if __version__.startswith("0.24") else [config, self.device]
+        return WeightTransferEngineFactory.create_engine(
+            config.weight_transfer_config, *more, model
         )
 
     def get_kv_cache_layer_configs(self):

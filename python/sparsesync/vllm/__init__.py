@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import importlib
+import inspect
 from typing import Any
 
+from sparsesync.vllm._early import note_workers
 from sparsesync.vllm._front_end import gather_replicas
 
 __all__ = ["reloader"]
@@ -19,6 +21,8 @@ def _register() -> None:
         WeightTransferEngineFactory.register_engine(
             "sparsesync", "sparsesync.vllm._transfer", "TransferEngine"
         )
+    if "vllm_config" not in inspect.signature(WeightTransferEngineFactory.create_engine).parameters:
+        note_workers(importlib.import_module("vllm.v1.worker.worker_base").WorkerBase)
     # Without it, the follower refuses a server that has replicas.
     with contextlib.suppress(ImportError, AttributeError):
         client = importlib.import_module("vllm.v1.engine.core_client").AsyncMPClient

@@ -16,15 +16,16 @@ from sparsesync._serving._options import VARIABLE, local_checkpoint, read_option
 from sparsesync._serving._weights import ServedWeights, use_device
 from sparsesync.adapters import EngineRank
 from sparsesync.vllm import reloader
+from sparsesync.vllm._early import in_full
 from sparsesync.vllm._worker import WorkerRank, add_hooks
 
 _logger = init_logger("vllm.sparsesync")
 
 # Here, since earlier releases differ in what is imported and called next. A build from a checkout
 # with no tags calls itself 0.1.dev, or just dev.
-if __version__ != "dev" and (0, 2) <= Version(__version__).release < (0, 27):
+if __version__ != "dev" and (0, 2) <= Version(__version__).release < (0, 24):
     raise sparsesync.UnsupportedError(
-        f"sparsesync cannot drive vLLM {__version__}. It needs 0.27.0 or later."
+        f"sparsesync cannot drive vLLM {__version__}. It needs 0.24.0 or later."
     )
 
 
@@ -45,10 +46,12 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
     update_info_cls = UpdateInfo
     supports_draft_weight_update = False  # The draft changes in the target's update.
 
-    def __init__(self, config: Any, vllm_config: Any, device: Any, model: Any) -> None:
+    def __init__(self, config: Any, *arguments: Any) -> None:
         from sparsesync.vllm._reload import require_faithful
 
-        super().__init__(config, vllm_config, device, model)
+        super().__init__(config, *arguments)
+        vllm_config, device, model = in_full(*arguments)
+        self.model_config = vllm_config.model_config
         _require_weights_in_place(vllm_config)
         options = _options_in(vllm_config.additional_config)
         if options.pop("check_reload", True):
@@ -67,6 +70,7 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
         self.rank = WorkerRank(
             EngineRank(self._subscribe, enter_thread=lambda: use_device(device)),
             has_replicas=self.parallel_config.data_parallel_size > 1,
+            after_commit=functools.partial(self._weights.log_new_routes, _logger),
         )
         add_hooks(self.parallel_config.worker_cls)
 
@@ -85,7 +89,6 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def finish_weight_update(self) -> None:
         self.rank.ask(is_updating=False)
-        self._weights.log_new_routes(_logger)
 
     def shutdown(self) -> None:
         """vLLM also calls this on a server that goes on serving, and taking updates."""
@@ -101,8 +104,11 @@ class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def _drafts(self) -> list[Draft]:
         from sparsesync.vllm._reload import load_weights
 
-        speculation = self._vllm_config.speculative_config
-        model = speculation and self.rank.worker and self.rank.worker.get_draft_model()
+        speculation, worker = self._vllm_config.speculative_config, self.rank.worker
+        if speculation and worker and not hasattr(worker, "get_draft_model"):
+            _logger.warning("No draft model is updated: vLLM %s cannot.", __version__)
+            return []
+        model = speculation and worker and worker.get_draft_model()
         if not model:
             return []
         for option in ("draft_lm_head_quantization", "prefill_context_kv_only"):

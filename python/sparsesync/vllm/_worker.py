@@ -18,13 +18,21 @@ _TAGS = {"weights", "kv_cache"}
 class WorkerRank:
     """An EngineRank in vLLM's terms. It needs nothing of vLLM."""
 
-    def __init__(self, rank: EngineRank, *, has_replicas: bool = False) -> None:
-        self.rank, self._has_replicas = rank, has_replicas
+    def __init__(
+        self,
+        rank: EngineRank,
+        *,
+        has_replicas: bool = False,
+        after_commit: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.rank, self._has_replicas, self._after_commit = rank, has_replicas, after_commit
         self.unmapped: set[str] = set()
         self.worker: Any = None  # Known from its first call on.
 
     def ask(self, **request: Any) -> dict[str, Any]:
         status: dict[str, Any] = json.loads(self.rank.answer(json.dumps(request)))
+        if request.get("commits"):
+            self._after_commit()
         return status | {"has_replicas": self._has_replicas}
 
     def commit(self, version: int | None, digest: str | None, *, raises: bool) -> None:
