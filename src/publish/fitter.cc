@@ -114,9 +114,14 @@ void Fitter::decide_on_full_version(const Source& given, FittedWeights& weights,
   }
 }
 
-FittedWeights Fitter::fit(Source& given, std::shared_ptr<const Schema> stream, Occasion occasion,
+FittedWeights Fitter::fit(Source& passed, std::shared_ptr<const Schema> stream, Occasion occasion,
                           GroupCall& call) {
-  FittedWeights weights{&given, std::move(stream)};
+  FittedWeights weights{&passed, std::move(stream)};
+  if (passed.is_one_pass() && !call.ranks.is_alone() && !options_.tracker) {
+    weights.share = std::make_unique<KeptShare>(passed, options_.snapshot_dir, call);
+    weights.source = weights.share.get();
+  }
+  Source& given = *weights.source;
   // A full version is the weights as they are, unless they have been fitted so far.
   const bool was_fitted = was_renamed_ || (kept_ && !kept_->empty());
   if (base_ && weights.schema && (occasion != Occasion::kFull || was_fitted)) {

@@ -9,6 +9,7 @@
 #include "model/fitted_source.h"
 #include "model/quantization_plan.h"
 #include "publish/advice.h"
+#include "ranks/kept_share.h"
 #include "ranks/shard_assignment.h"
 #include "sparsesync/publisher.h"
 
@@ -22,6 +23,7 @@ Casting casting_for(const PublisherOptions& options);
 struct FittedWeights {
   Source* source = nullptr;
   std::shared_ptr<const Schema> schema;  // That they are fitted to.
+  std::unique_ptr<KeptShare> share;
   std::unique_ptr<FittedSource> fitted;
   std::unique_ptr<QuantizedSource> quantized;
   // Both are the same on every rank.
@@ -37,8 +39,8 @@ inline Additions additions_on(Occasion occasion) {
   return occasion == Occasion::kAfterBase ? Additions::kAccepted : Additions::kRefused;
 }
 
-// Brings a trainer's weights to the tensors of the stream: it fits them to the base, and quantizes
-// them. The encoder then casts what is left.
+// Brings a trainer's weights to the tensors of the stream: it shares out those of an iterator among
+// the ranks, fits them to the base, and quantizes them. The encoder then casts what is left.
 class Fitter {
  public:
   // Opens the base, and throws if the options do not go with it. `stream` is the schema of a stream
@@ -54,7 +56,7 @@ class Fitter {
 
   FittedWeights fit_base(CallContext& context);
   // `stream` is null while there is none.
-  FittedWeights fit(Source& given, std::shared_ptr<const Schema> stream, Occasion occasion,
+  FittedWeights fit(Source& passed, std::shared_ptr<const Schema> stream, Occasion occasion,
                     GroupCall& call);
   // Throws MismatchError where publishing whole weights would. It reads next to nothing.
   void require_fit(Source& given, const Schema& stream, Occasion occasion,

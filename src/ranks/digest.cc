@@ -1,4 +1,5 @@
 #include "model/casts.h"
+#include "ranks/kept_share.h"
 #include "ranks/shard_assignment.h"
 #include "ranks/totals.h"
 #include "sparsesync/delta.h"
@@ -15,10 +16,12 @@ std::string digest(Source& weights, const DigestOptions& options) {
   }
   ModelDigests model;
   call.run("take a digest", [&] {
-    const std::vector<ShardInfo> tensors = assign_shards(weights, nullptr, call)->tensors;
+    std::optional<KeptShare> share;
+    Source& mine = weights.is_one_pass() ? share.emplace(weights, std::nullopt, call) : weights;
+    const std::vector<ShardInfo> tensors = assign_shards(mine, nullptr, call)->tensors;
     const Schema schema = cast_schema(tensors, choose_dtypes(options.dtype, facts));
-    model = digest_together(weights, {&schema, Casting::kFromAnyFloat, {}, Coverage::kPart},
-                            nullptr, call);
+    model = digest_together(mine, {&schema, Casting::kFromAnyFloat, {}, Coverage::kPart}, nullptr,
+                            call);
   });
   return to_hex(model.digest());
 }

@@ -188,8 +188,8 @@ std::shared_ptr<const ShardAssignment> assign_shards(const Source& weights,
                                                      GroupCall& call) {
   if (weights.is_one_pass()) {
     fail<UnsupportedError>(
-        "with a group or a tracker, the weights cannot come from an iterator. Pass a module, a "
-        "mapping or a list.");
+        "with a tracker, the weights cannot come from an iterator. Pass a module, a mapping or a "
+        "list.");
   }
   const std::vector<ShardInfo>& shards = weights.shards();
   Buffer known;

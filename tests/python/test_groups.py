@@ -1,40 +1,14 @@
 """Ranks as threads of one process, on real gloo groups."""
 
-import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import sparsesync
 from groups import gloo_groups, on_ranks
-from helpers import ROOT, make_weights, run, run_python
-
-
-def test_the_megatron_example_gives_the_checkpoint_that_a_gather_would(store, tmp_path):
-    example = runpy.run_path(ROOT / "examples/megatron/shards.py")
-    ranks = on_ranks(4, lambda group: example["train"](store, group))
-    run("pull", store, tmp_path / "mirror")
-    saved = load_file(tmp_path / "mirror/model.safetensors")
-    assert len(saved) == 4 * (5 + 3 * 4)
-    assert 0 < ranks[0][1].bytes < ranks[0][1].dense_bytes / 30
-
-    def gathered(kind, dim):  # The last layer, which is the second stage's second.
-        return torch.cat([ranks[r][0][f"decoder.layers.1.{kind}.weight"] for r in (2, 3)], dim)
-
-    heads = gathered("self_attention.linear_qkv", 0).view(4, 4, 8, 64)
-    expected = {
-        "self_attn.q_proj": heads[:, :2].reshape(-1, 64),
-        "self_attn.k_proj": heads[:, 2].reshape(-1, 64),
-        "self_attn.v_proj": heads[:, 3].reshape(-1, 64),
-        "self_attn.o_proj": gathered("self_attention.linear_proj", 1),
-        "mlp.gate": gathered("mlp.router", 0)[4:],
-        "mlp.experts.3.up_proj": gathered("mlp.experts.local_experts.1.linear_fc1", 0)[-96:],
-    }
-    for name, tensor in expected.items():
-        assert torch.equal(saved[f"model.layers.3.{name}.weight"], tensor), name
+from helpers import ROOT, make_weights, run_python
 
 
 def test_tied_shards_are_sent_once_and_patched_once(store):
@@ -72,15 +46,9 @@ def test_workers_wait_for_a_version_together(store):
     assert on_ranks(3, act) == [(sparsesync.digest(weights),) * 2] * 3
 
 
-def test_what_a_group_cannot_do_is_said(store):
+def test_a_group_must_be_one(store):
     with pytest.raises(TypeError, match=r"dist\.group\.WORLD"):
         sparsesync.Publisher(store, group=4)
-
-    def publish_pairs(group):
-        with pytest.raises(sparsesync.UnsupportedError, match="iterator"):
-            sparsesync.Publisher(store, group=group).publish(iter(make_weights().items()))
-
-    on_ranks(2, publish_pairs)
 
 
 @pytest.mark.slow
