@@ -161,17 +161,22 @@ def _whole_block(name: str, array: Any) -> Block:
     raise TypeError(f"tensor {name!r} is a {type(array).__name__}, not an array or a Shard")
 
 
+def require_gathered(name: str, tensor: Any) -> None:
+    if getattr(tensor, "ds_shape", tensor.shape) != tensor.shape:
+        raise UnsupportedError(
+            f"ZeRO-3 has partitioned tensor {name!r}, and left it empty. Use it within "
+            "deepspeed.zero.GatheredParameters. A model without LoRA can also be published as a "
+            "whole, with a group."
+        )
+
+
 def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
     if hides_memory(tensor):
         raise UnsupportedError(
             f"tensor {name!r} is a {type(tensor).__name__}, which hides its memory. "
             "Pass a plain tensor, or its blocks as Shards."
         )
-    if getattr(tensor, "ds_shape", tensor.shape) != tensor.shape:
-        raise UnsupportedError(
-            f"ZeRO-3 has partitioned tensor {name!r}, and left it empty. Use it within "
-            "deepspeed.zero.GatheredParameters, or save checkpoints for 'sparsesync publish'."
-        )
+    require_gathered(name, tensor)
     device = _device_number(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         raise UnsupportedError(f"tensor {name!r} is not dense, plain memory. Pass a dense copy.")

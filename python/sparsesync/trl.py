@@ -1,6 +1,5 @@
 """Publishes from TRL's trainers. docs/trl.md has the rest."""
 
-import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,8 +12,10 @@ from sparsesync._arrays import is_dtensor
 from sparsesync._errors import UnsupportedError
 from sparsesync._follower import Follower
 from sparsesync._options import Path
-from sparsesync._publisher import Publisher, Report
+from sparsesync._publisher import Report
+from sparsesync._training import RunPublisher, metrics_of
 from sparsesync.torch import merged
+from sparsesync.torch._module import unwrapped
 
 __all__ = ["PublishCallback", "WeightTransfer"]
 
@@ -31,41 +32,27 @@ class _Feed:
     ) -> None:
         if not hasattr(trainer, "accelerator"):
             raise TypeError(f"the first argument must be the trainer, not {type(trainer).__name__}")
-        inspect.signature(Publisher).bind(store, **options)  # Now, and not when training begins.
-        self._trainer, self._store, self._follower = trainer, store, follower
-        has_base = options.get("base") is not None
-        self._options = options if has_base else {"dtype": torch.bfloat16} | options
-        self._publisher: Publisher | None = None
-        self._has_begun = False
+        self._trainer, self._follower = trainer, follower
+        self._publisher = RunPublisher(store, options)
 
-    def open(self, **more: Any) -> None:
+    def open(self, group: Any = None) -> None:
         self.close()
-        resumes = self._has_begun or self._trainer.state.global_step > 0
-        options: dict[str, Any] = {"resume": resumes, **more, **self._options}
-        self._publisher = Publisher(self._store, **options)
-        self._has_begun = True
+        self._publisher.open(is_restart=self._trainer.state.global_step > 0, group=group)
 
     def publish(self, weights: Any) -> None:
-        if self._publisher is None:
+        report = self._publisher.publish(weights, self._trainer.state.global_step)
+        if report is None:
             return
-        step = self._trainer.state.global_step
-        report = self._publisher.publish(weights, metadata={"step": step})
         if self._follower is not None and self._trainer.is_world_process_zero():
             self._follower.sync(version=report.version)
         self._log(report)
 
     def close(self) -> None:
-        publisher, self._publisher = self._publisher, None
-        if publisher is not None:
-            publisher.close()
+        self._publisher.close()
 
     def _log(self, report: Report) -> None:
         """What a callback adds in on_log comes too late for the loggers, which run before it."""
-        figures = {
-            f"sparsesync/{name}": float(value)
-            for name, value in report.as_dict().items()
-            if not isinstance(value, str)
-        }
+        figures = metrics_of(report)
         metrics = getattr(self._trainer, "_metrics", None)
         if metrics is None:
             self._trainer.log(figures)
@@ -94,15 +81,12 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         model = self._trainer.model
-        is_sharded = any(map(is_dtensor, model.parameters()))
-        is_zero3 = any(hasattr(weight, "ds_id") for weight in model.parameters())
-        if is_zero3 or (self._trainer.is_fsdp_enabled and not is_sharded):
-            raise UnsupportedError(
-                "FSDP 1 and ZeRO-3 hide where their shards belong. Set fsdp_version to 2, or save "
-                "checkpoints for 'sparsesync publish --watch'."
-            )
+        is_sharded = self._trainer.is_fsdp_enabled or any(
+            is_dtensor(weight) or hasattr(weight, "ds_tensor") for weight in model.parameters()
+        )
         peft = sys.modules.get("peft")
-        self._weights = merged(model) if peft and isinstance(model, peft.PeftModel) else model
+        has_lora = peft and isinstance(unwrapped(model), peft.PeftModel)
+        self._weights = merged(model) if has_lora else model
         if is_sharded:
             self._feed.open(group=torch.distributed.group.WORLD)
         elif state.is_world_process_zero:

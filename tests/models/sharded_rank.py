@@ -20,6 +20,14 @@ def assert_refused(model, words):
             sparsesync.digest(model, group=group)
 
 
+def assert_only_read_together(model, words):
+    with pytest.raises(sparsesync.MismatchError, match="a group"):
+        sparsesync.digest(model)
+    assert sparsesync.digest(model, group=dist.group.WORLD) == sparsesync.digest(layers())
+    with pytest.raises(sparsesync.UnsupportedError, match=words):
+        sparsesync.apply(model, sparsesync.diff(layers(), layers()))
+
+
 def fsdp1():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -27,7 +35,7 @@ def fsdp1():
         model = FullyShardedDataParallel(
             layers(), device_id=torch.device("cpu"), use_orig_params=keeps_names
         )
-        assert_refused(model, "summon_full_params")
+        assert_only_read_together(model, "summon_full_params")
         with FullyShardedDataParallel.summon_full_params(model):
             assert sparsesync.digest(model) == sparsesync.digest(layers())
 
@@ -36,12 +44,15 @@ def zero3():
     import deepspeed
 
     deepspeed.comm.torch.build_shm_op = lambda: None
-    config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}}
+    config = {
+        "train_batch_size": 2,
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+    }
     model = layers()
     deepspeed.initialize(
         model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config
     )
-    assert_refused(model, "GatheredParameters")
+    assert_only_read_together(model, "GatheredParameters")
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         assert sparsesync.digest(model) == sparsesync.digest(layers())
 

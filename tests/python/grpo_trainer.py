@@ -8,7 +8,7 @@ import trl
 from models import make_model
 
 
-def make_trainer(folder, steps=3, **options):
+def make_trainer(folder, steps=3, settings=None, **options):
     words = ["<end>", *map(str, range(60))]
     model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<end>")
     tokenizer = tokenizers.Tokenizer(model)
@@ -29,6 +29,7 @@ def make_trainer(folder, steps=3, **options):
             use_cpu=True,
             bf16=False,
             disable_tqdm=True,
+            **settings or {},
         ),
         train_dataset=datasets.Dataset.from_dict({"prompt": ["1 2", "3 4", "5 6", "7 8"]}),
         processing_class=transformers.PreTrainedTokenizerFast(

@@ -6,8 +6,9 @@ from sparsesync import _core
 from sparsesync._delta import digest
 from sparsesync._errors import UnsupportedError
 from sparsesync._providers import BlockProvider, WeightsView
-from sparsesync.torch._module import ModuleProvider, own_tensors
+from sparsesync.torch._module import ModuleProvider
 from sparsesync.torch._peft import NamedTensors, base_model, plain_tensors
+from sparsesync.torch._wholeness import own_tensors, require_no_flat_pieces
 
 _KEY = "peft_adapter"
 # The settings that change what the same tensors compute.
@@ -101,6 +102,7 @@ class _AdapterProvider(ModuleProvider):
         self._owner = owner
 
     def tensors(self) -> NamedTensors:
+        require_no_flat_pieces(self._root)
         for path, module in self.module.named_modules(remove_duplicate=False):
             if self._is_live and getattr(module, "merged_adapters", None):
                 raise UnsupportedError(

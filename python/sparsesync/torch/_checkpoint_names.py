@@ -7,7 +7,7 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._arrays import Block
-from sparsesync.torch._conversion import Conversion, Signature, Slice, trace
+from sparsesync.torch._conversion import Conversion, Signature, Slice, cut, trace
 
 _traces: weakref.WeakKeyDictionary[Any, tuple[Signature, Conversion]] = weakref.WeakKeyDictionary()
 
@@ -28,7 +28,10 @@ class CheckpointNames:
 
     def learn(self, tensors: Sequence[tuple[str, Any]]) -> None:
         """Comes first. A tensor is anything with a shape and a dtype."""
-        signature = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+        # ZeRO-3 empties its parameters.
+        signature = [
+            (n, tuple(getattr(one, "ds_shape", one.shape)), one.dtype) for n, one in tensors
+        ]
         if self._model not in _traces or _traces[self._model][0] != signature:
             _traces[self._model] = (signature, trace(self._model, signature))
         self._slices, self.rearranged = _traces[self._model][1]
@@ -67,34 +70,8 @@ class CheckpointNames:
             yield block
             return
         for piece in self._slices[block.name]:
-            if (cut := _cut(block, piece)) is not None:
-                yield cut
-
-
-def _cut(block: Block, piece: Slice) -> Block | None:
-    if piece.is_rename:
-        return block._replace(name=piece.name)
-    sizes = dict(zip(piece.axes, piece.extent, strict=True))
-    held = block.offset or [0] * len(block.extent)
-    first = [max(pair) for pair in zip(held, piece.start, strict=True)]
-    extent = [
-        min(held[axis] + block.extent[axis], start + sizes.get(axis, 1)) - first[axis]
-        for axis, start in enumerate(piece.start)
-    ]
-    if min(extent) <= 0:
-        return None
-    skipped = zip(first, held, block.byte_strides, strict=True)
-    return block._replace(
-        name=piece.name,
-        address=block.address + sum((at - start) * stride for at, start, stride in skipped),
-        extent=[1 if axis is None else extent[axis] for axis in piece.axes],
-        byte_strides=[0 if axis is None else block.byte_strides[axis] for axis in piece.axes],
-        whole_shape=piece.shape,
-        offset=[
-            at if axis is None else at + first[axis] - piece.start[axis]
-            for axis, at in zip(piece.axes, piece.offset, strict=True)
-        ],
-    )
+            if (part := cut(block, piece)) is not None:
+                yield part
 
 
 def _second_names(model: Any, tensors: Sequence[tuple[str, Any]]) -> set[str]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from sparsesync._arrays import Block
+
 Signature: TypeAlias = list[tuple[str, tuple[int, ...], Any]]  # Names, shapes and dtypes.
 
 
@@ -23,6 +25,33 @@ class Slice(NamedTuple):
     @property
     def is_rename(self) -> bool:
         return not self.start
+
+
+def cut(block: Block, piece: Slice) -> Block | None:
+    """What a block of the tensor in memory holds of the slice."""
+    if piece.is_rename:
+        return block._replace(name=piece.name)
+    sizes = dict(zip(piece.axes, piece.extent, strict=True))
+    held = block.offset or [0] * len(block.extent)
+    first = [max(pair) for pair in zip(held, piece.start, strict=True)]
+    extent = [
+        min(held[axis] + block.extent[axis], start + sizes.get(axis, 1)) - first[axis]
+        for axis, start in enumerate(piece.start)
+    ]
+    if min(extent) <= 0:
+        return None
+    skipped = zip(first, held, block.byte_strides, strict=True)
+    return block._replace(
+        name=piece.name,
+        address=block.address + sum((at - start) * stride for at, start, stride in skipped),
+        extent=[1 if axis is None else extent[axis] for axis in piece.axes],
+        byte_strides=[0 if axis is None else block.byte_strides[axis] for axis in piece.axes],
+        whole_shape=piece.shape,
+        offset=[
+            at if axis is None else at + first[axis] - piece.start[axis]
+            for axis, at in zip(piece.axes, piece.offset, strict=True)
+        ],
+    )
 
 
 class Conversion(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparsesync.torch._module import own_tensors
+from sparsesync.torch._wholeness import own_tensors
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _NOT_HELPERS = (torch.Tensor, torch.nn.Module, ModuleType, type, dict)

@@ -10,9 +10,9 @@ from sparsesync._arrays import Computed, is_dtensor
 from sparsesync._errors import UnsupportedError
 from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._dtensor import local_blocks
-from sparsesync.torch._module import ModuleProvider, own_tensors
+from sparsesync.torch._module import ModuleProvider
 from sparsesync.torch._peft import NamedTensors, base_model, plain_tensors
-from sparsesync.torch._wholeness import require_whole
+from sparsesync.torch._wholeness import own_tensors, require_no_flat_pieces, require_whole
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -44,6 +44,7 @@ class _MergedProvider(ModuleProvider):
         uses = Counter(
             id(tensor) for _, tensor in self.module.named_parameters(remove_duplicate=False)
         )
+        require_no_flat_pieces(self._root)
         for path, module in self.module.named_modules():
             require_whole(module, path)
         of_layer = partial(_of_layer, merge, {key for key, count in uses.items() if count > 1})

@@ -11,8 +11,9 @@ from sparsesync._arrays import Block, blocks_of
 from sparsesync._errors import UnsupportedError
 from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.torch._checkpoint_names import CheckpointNames
+from sparsesync.torch._flat import FlatRanges
 from sparsesync.torch._pretrained import PretrainedFacts
-from sparsesync.torch._wholeness import require_whole
+from sparsesync.torch._wholeness import own_tensors, require_whole
 
 
 class ModuleProvider(BlockProvider):
@@ -34,14 +35,19 @@ class ModuleProvider(BlockProvider):
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         peft = sys.modules.get("peft.tuners.tuners_utils")
+        # A patch to a range would not reach the copies that have been gathered from it.
+        ranges = None if self._is_live else FlatRanges(self._root)
         for path, module in self.module.named_modules(remove_duplicate=False):
             if peft and isinstance(module, peft.BaseTunerLayer):
                 raise UnsupportedError(
                     f"{path!r} is a PEFT layer. Pass sparsesync.torch.adapter(model) to sync the "
                     "adapter alone, or sparsesync.torch.merged(model) for the merged weights."
                 )
-            require_whole(module, path)
-            yield from own_tensors(module, f"{path}." if path else "")
+            require_whole(module, path, takes_flat_ranges=ranges is not None)
+            if ranges is None:
+                yield from own_tensors(module, f"{path}." if path else "")
+            else:
+                yield from ranges.own_tensors(module, path)
 
     def stand_ins(self, tensors: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
         """What to list in place of the module's tensors, under the names that those have."""
@@ -94,13 +100,6 @@ class _SubsetProvider(ModuleProvider):
         if wanted - {id(tensor) for _, tensor in tensors}:
             raise ValueError("the part has tensors that the tracked model has not")
         return [(name, tensor) for name, tensor in tensors if id(tensor) in wanted]
-
-
-def own_tensors(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    # Not state_dict(): its hooks may return copies, and a patch to a copy is lost.
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None and name not in module._non_persistent_buffers_set:
-            yield prefix + name, tensor
 
 
 def unwrapped(module: Any) -> Any:

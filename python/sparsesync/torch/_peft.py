@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sparsesync._errors import UnsupportedError
-from sparsesync.torch._module import own_tensors, unwrapped
+from sparsesync.torch._module import unwrapped
+from sparsesync.torch._wholeness import own_tensors
 
 NamedTensors = Iterator[tuple[str, Any]]
 

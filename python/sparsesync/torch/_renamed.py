@@ -6,7 +6,8 @@ import torch
 from sparsesync import _core
 from sparsesync._arrays import Block
 from sparsesync._providers import BlockProvider, WeightsView
-from sparsesync.torch._module import ModuleProvider, own_tensors
+from sparsesync.torch._flat import FlatRanges
+from sparsesync.torch._module import ModuleProvider
 
 
 def renamed(model: Any, tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> WeightsView:
@@ -38,8 +39,9 @@ class _NamingProvider(ModuleProvider):
         super().__init__(model, is_live=True)
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
+        ranges = FlatRanges(self.module, has_zero3=False)  # ZeRO-3's parameters tell their shapes.
         for path, module in self.module.named_modules(remove_duplicate=False):
-            yield from own_tensors(module, f"{path}." if path else "")
+            yield from ranges.own_tensors(module, path)
 
 
 class _MappingProvider(_NamingProvider):

@@ -1,22 +1,31 @@
-"""Refuses modules whose parameters and buffers are not all that they compute with."""
+"""A module's own tensors, and the refusal of one for which they are not all it computes with."""
 
 import sys
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
 
 from sparsesync import _core
+from sparsesync._arrays import require_gathered
 from sparsesync._errors import UnsupportedError
 
 
-def require_whole(module: Any, path: str) -> None:
+def own_tensors(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    # Not state_dict(): its hooks may return copies, and a patch to a copy is lost.
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor
+
+
+def require_whole(module: Any, path: str, *, takes_flat_ranges: bool = False) -> None:
     """Of one module, without its children."""
     kind: type = type(module)
     if not _is_special(kind):
         return
     what = f"{path!r}, a {type(module).__name__}," if path else f"the {type(module).__name__}"
-    if _is_fsdp1(type(module)):
+    if _is_fsdp1(type(module)) and not takes_flat_ranges:
         _require_summoned(module, what)
     elif _is_megatron(type(module)):
         _require_unsplit(module, what)
@@ -26,6 +35,13 @@ def require_whole(module: Any, path: str) -> None:
             "update would reach it. Publish its saved checkpoints and pull them, or sync only an "
             "adapter. If that state never changes, pass a dict of the other tensors."
         )
+
+
+def require_no_flat_pieces(root: Any) -> None:
+    for module in filter(lambda one: _is_fsdp1(type(one)), root.modules()):
+        _require_summoned(module, "the model")
+    for name, parameter in root.named_parameters() if "deepspeed" in sys.modules else ():
+        require_gathered(name, parameter)
 
 
 @cache
@@ -54,8 +70,9 @@ def _require_summoned(module: Any, what: str) -> None:
         return
     if handle.uses_sharded_strategy or not module._use_orig_params:
         raise UnsupportedError(
-            f"{what} holds flat pieces of its weights. Use FSDP2 (fully_shard) with a group, or "
-            "call within FullyShardedDataParallel.summon_full_params(model)."
+            f"{what} holds flat pieces of its weights, which cannot be patched or used with LoRA. "
+            "Use FSDP2 (fully_shard) with a group, or call within "
+            "FullyShardedDataParallel.summon_full_params(model)."
         )
 
 
@@ -65,7 +82,7 @@ def _require_unsplit(module: Any, what: str) -> None:
         if (ways := getattr(config, f"{kind}_parallel_size", None) or 1) > 1:
             raise UnsupportedError(
                 f"{what} holds only this rank's part of the model, since {kind}_parallel_size is "
-                f"{ways}. Pass each tensor as a Shard with its offset, and a group."
+                f"{ways}. Pass sparsesync.megatron.weights(model, config), with a group."
             )
 
 
