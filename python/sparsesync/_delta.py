@@ -2,6 +2,7 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._options import Profile, cast_dtype, profile_named, thread_count
+from sparsesync._providers import WeightsView
 from sparsesync._ranks import failing_together, join
 from sparsesync._weights import LiveTarget, MutableWeights, Weights, open_source
 
@@ -24,6 +25,8 @@ def digest(
         return _core.digest(source, ranks, name, thread_count(threads), timeout)
 
     with failing_together(group, of):
+        if isinstance(weights, WeightsView):
+            weights.begin_read(group)
         source = open_source(weights)
     return of(source)
 

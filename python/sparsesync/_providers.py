@@ -50,6 +50,12 @@ class WeightsView:
     def provider(self, *, is_live: bool) -> BlockProvider:
         raise NotImplementedError
 
+    def begin_read(self, group: Any) -> None:
+        """Collective. Makes them current, and raises unless the group holds them all."""
+
+    def finish_step(self) -> None:
+        """Collective. Makes them current after an optimizer's step."""
+
     def stamp(self, group: Any, threads: int, timeout: float | None) -> dict[str, Any]:
         """Collective. What each version's metadata is to say of them."""
         return {}

@@ -210,6 +210,7 @@ class Publisher:
             weights = located(weights)
             yield open_source(weights), text, checkpoint_folder(weights)
             return
+        weights.begin_read(self._group)
         if self._stamped[0] != weights.identity:
             self._stamped = weights.identity, weights.stamp(self._group, self._threads, timeout)
         stamp = self._stamped[1]

@@ -4,6 +4,7 @@ from typing import Any
 
 from sparsesync import _core
 from sparsesync._options import thread_count
+from sparsesync._providers import WeightsView
 from sparsesync._weights import LiveTarget, MutableWeights, Weights, is_module, open_source
 
 
@@ -26,11 +27,17 @@ class Tracker:
         try:
             yield
         finally:
+            if isinstance(weights, WeightsView):
+                weights.finish_step()
             self._core.end_step(open_source(weights))
 
     def attach(self, optimizer: Any) -> contextlib.ExitStack:
-        """Surrounds each step of a torch optimizer, until the result is closed."""
+        """Surrounds each step() of a torch or Megatron optimizer, until the result is closed."""
         hooks = contextlib.ExitStack()
+        if not hasattr(optimizer, "register_step_pre_hook"):
+            hooks.callback(setattr, optimizer, "step", optimizer.step)
+            optimizer.step = self.step()(optimizer.step)
+            return hooks
         for register, half in (
             (optimizer.register_step_pre_hook, self._core.begin_step),
             (optimizer.register_step_post_hook, self._core.end_step),

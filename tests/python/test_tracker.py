@@ -93,3 +93,22 @@ def test_parts_and_masters_may_go_by_the_names_in_memory(store):
     assert tracker.missed == []
     with pytest.raises(ValueError, match="tracked model"), tracker.step(torch.nn.Linear(2, 2)):
         pass
+
+
+def test_an_optimizer_without_hooks_has_its_step_surrounded(store):
+    weights = {"w": torch.zeros(64, 64)}
+
+    class Optimizer:
+        def step(self, amount):
+            weights["w"][0] += amount
+            return "done"
+
+    optimizer, tracker = Optimizer(), sparsesync.Tracker(weights)
+    with sparsesync.Publisher(store, tracker=tracker) as publisher:
+        publisher.publish(weights)
+        with tracker.attach(optimizer):
+            assert [optimizer.step(1), optimizer.step(amount=2)] == ["done"] * 2
+        assert (publisher.publish(weights).changed, tracker.missed) == (64, [])
+        optimizer.step(1)
+        publisher.publish(weights)
+        assert tracker.missed == ["w"]
