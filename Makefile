@@ -13,6 +13,8 @@ ENGINES := build/engines
 OLDEST_VLLM := build/oldest-vllm
 SGLANG := build/sglang
 MODELS := build/models
+TRAINERS := build/trainers
+TRAINERS_PYTHON ?= 3.12
 CHAIN := build/chains/pretrained
 LONG_CHAIN := build/chains/long
 KIT := build/gpu-kit
@@ -23,7 +25,7 @@ FUZZ_SECONDS ?= 600
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
-	test-install test-engines test-vllm test-sglang test-models test-aarch64 bench bench-pause \
+	test-install test-engines test-vllm test-sglang test-models test-trainers test-aarch64 bench bench-pause \
 	bench-requests bench-sharding bench-split bench-spans bench-fp8 bench-link lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
@@ -95,6 +97,13 @@ test-sglang: wheel $(SGLANG)/.engines
 test-models: wheel $(MODELS)/.models
 	$(BIN)/uv pip install --quiet --python $(MODELS)/bin/python --reinstall build/wheel/*.whl
 	$(MODELS)/bin/pytest --quiet -s -rsfE tests/models
+
+# Megatron-Bridge's own list of packages is full of CUDA kernels.
+test-trainers: $(TRAINERS)/.trainers | packages
+	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-deps megatron-bridge==0.8.0
+	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-build-isolation \
+		--reinstall-package sparsesync . -C build-dir=$(TRAINERS)-objects
+	$(TRAINERS)/bin/pytest --quiet -rsfE tests/trainers
 
 test-aarch64:
 	@tools/install_packages g++-aarch64-linux-gnu qemu-user ninja-build cmake
@@ -208,6 +217,12 @@ $(BIN)/uv: | packages
 $(ENGINES)/.engines $(OLDEST_VLLM)/.engines $(SGLANG)/.engines $(MODELS)/.models: pyproject.toml | $(BIN)/uv
 	test -d $(@D) || $(BIN)/uv venv --quiet --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group $(notdir $(@D))
+	@touch $@
+
+# PYENV_VERSION makes pyenv's python3.12 answer, where that is the only one.
+$(TRAINERS)/.trainers: pyproject.toml | $(BIN)/uv
+	test -d $(@D) || PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --python $(TRAINERS_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group trainers
 	@touch $@
 
 .PRECIOUS: .venv/.%

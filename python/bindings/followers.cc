@@ -10,8 +10,8 @@ namespace {
 // The methods are those of EngineServer in adapters.py.
 class PythonServer final : public EngineServer {
  public:
-  explicit PythonServer(nb::object server)
-      : name_(nb::cast<std::string>(server.attr("name"))), server_(hold(std::move(server))) {}
+  PythonServer(std::string name, nb::object server)
+      : name_(std::move(name)), server_(hold(std::move(server))) {}
 
   [[nodiscard]] std::string name() const override { return name_; }
   std::vector<std::string> ask_ranks(const std::string& request,
@@ -64,6 +64,34 @@ class PythonServer final : public EngineServer {
   std::shared_ptr<CallMutex> busy_ = std::make_shared<CallMutex>();
 };
 
+// As in _follower.py: `host` has only some of a PythonServer's methods.
+class HostedServer final : public EngineServer {
+ public:
+  HostedServer(std::shared_ptr<EngineServer> server, nb::object host)
+      : server_(std::move(server)), host_(server_->name(), std::move(host)) {}
+
+  [[nodiscard]] std::string name() const override { return server_->name(); }
+  std::vector<std::string> ask_ranks(const std::string& request,
+                                     const Deadline& deadline) override {
+    return server_->ask_ranks(request, deadline);
+  }
+  bool is_paused(const Deadline& deadline) override { return server_->is_paused(deadline); }
+  void pause(const Deadline& deadline) override { host_.pause(deadline); }
+  void commit(const std::string& request, const Deadline& deadline) override {
+    server_->commit(request, deadline);
+  }
+  void clear_caches(const Deadline& deadline) override { server_->clear_caches(deadline); }
+  void label(const std::string& text, const Deadline& deadline) override {
+    server_->label(text, deadline);
+    host_.label(text, deadline);
+  }
+  void resume(const Deadline& deadline) override { host_.resume(deadline); }
+
+ private:
+  std::shared_ptr<EngineServer> server_;
+  PythonServer host_;
+};
+
 RankFailure describe_with(const Held& describe, const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
@@ -97,16 +125,22 @@ void bind_followers(nb::module_& module) {
   nb::class_<Fleet>(module, "Follower")
       .def("__init__",
            [](Fleet* self, const std::shared_ptr<Store>& store,
-              const std::vector<std::string>& urls, const nb::list& others, std::string engine,
-              std::string in_flight, std::optional<fs::path> mirror, std::optional<fs::path> base,
-              int threads, std::optional<int> max_paused) {
+              const std::vector<std::string>& urls, const nb::list& hosts, const nb::list& others,
+              std::string engine, std::string in_flight, std::optional<fs::path> mirror,
+              std::optional<fs::path> base, int threads, std::optional<int> max_paused) {
              FleetServers fleet = open_servers(store, urls,
                                                {std::move(engine),
                                                 std::move(in_flight),
                                                 std::move(mirror),
                                                 {.base = std::move(base), .threads = threads}});
-             for (const nb::handle server : others)
-               fleet.servers.push_back(std::make_shared<PythonServer>(nb::borrow(server)));
+             for (std::size_t i = 0; i < urls.size(); ++i) {
+               if (!hosts[i].is_none())
+                 fleet.servers[i] = std::make_shared<HostedServer>(fleet.servers[i], hosts[i]);
+             }
+             for (const nb::handle server : others) {
+               fleet.servers.push_back(std::make_shared<PythonServer>(
+                   nb::cast<std::string>(server.attr("name")), nb::borrow(server)));
+             }
              new (self) Fleet(store, std::move(fleet), {max_paused});
            })
       .def("sync",

@@ -134,6 +134,7 @@ class Follower:
         self,
         store: Store,
         urls: list[str],
+        hosts: list[Any],
         others: list[Any],
         engine: str,
         in_flight: str,

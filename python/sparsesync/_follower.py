@@ -8,6 +8,22 @@ from sparsesync._store import as_store
 from sparsesync.adapters import EngineServer
 
 
+class HostedServer:
+    """A server at `url` that a trainer has started, and must pause and resume in its own way."""
+
+    url: str
+
+    def pause(self) -> None:
+        raise NotImplementedError
+
+    def label(self, text: str) -> None:
+        """Comes after the server's own label is set."""
+        raise NotImplementedError
+
+    def resume(self) -> None:
+        raise NotImplementedError
+
+
 class Follower:
     """Brings running servers to a version of a stream, as `sparsesync follow` does.
 
@@ -18,7 +34,7 @@ class Follower:
     def __init__(
         self,
         store: Path | _core.Store,
-        servers: Iterable[str | EngineServer],
+        servers: Iterable[str | EngineServer | HostedServer],
         *,
         engine: Literal["vllm", "sglang"] = "vllm",
         in_flight: Literal["keep", "abort", "wait"] = "keep",
@@ -30,9 +46,11 @@ class Follower:
         if isinstance(servers, str):
             raise TypeError("servers must be a list of URLs, even of one")
         servers = list(servers)
+        by_url = [server for server in servers if not isinstance(server, EngineServer)]
         self._core = _core.Follower(
             as_store(store),
-            [server for server in servers if not isinstance(server, EngineServer)],
+            [one.url if isinstance(one, HostedServer) else one for one in by_url],
+            [one if isinstance(one, HostedServer) else None for one in by_url],
             [server for server in servers if isinstance(server, EngineServer)],
             engine,
             in_flight,

@@ -36,6 +36,9 @@ RUN_ELSEWHERE = {
     ("README", 0),  # test_demo.py
     ("vllm", 0),  # tests/engines
     ("sglang", 0),  # tests/engines
+    *(
+        (page, number) for page in ("megatron", "slime", "verl") for number in (0, 1)
+    ),  # tests/trainers
     ("cpp", 0),  # test_install.py, like the rest
     *(("install", number) for number in range(3)),
 }
@@ -404,6 +407,19 @@ def test_sglang(examples, reader, checkpoint):
             server.key, server.admin_key = "user", "admin"
             reader.stand_ins["http://127.0.0.1:30000"] = server.url
             reader.shell(example, until=serves(checkpoint, server))
+
+
+@runs("trainers", 0)
+def test_adding_a_trainer(examples, reader):
+    sync = reader.python(examples[0], sparsesync=sparsesync)["WeightSync"]
+    weights = {name: one.bfloat16() for name, one in toy_engine.make_checkpoint().items()}
+
+    def train(group):
+        return sync("run", [server.url], group, False).send(iter(weights.items()), 5)["digest"]
+
+    with MockVllm("run").running() as server, ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(train, gloo_groups(2))) == [sparsesync.digest(weights)] * 2
+        assert server.generate() == server.would_generate(weights)
 
 
 @runs("trl", 0, 1)

@@ -4,6 +4,7 @@ import pytest
 
 import sparsesync
 from fleets import refuse
+from sparsesync._follower import HostedServer
 
 
 @pytest.mark.parametrize("route", ["start_weight_update", "update_weights"])
@@ -113,3 +114,36 @@ def test_the_key_and_the_mode_reach_the_server(site, monkeypatch, in_flight):
     site.urls = [site.urls[0] + "/v1", site.urls[0] + "/", site.urls[0].upper()]
     site.another_follower(in_flight=in_flight).sync()
     assert (site.servers[0].mode, site.servers[0].routes.count("pause")) == (in_flight, 1)
+
+
+def test_an_early_release_is_updated_without_its_update_routes(site):
+    site = site("vllm")
+    (server,) = site.servers
+    server.release = "0.24.0"
+    server.faults = dict.fromkeys(["start_weight_update", "update_weight_version"], refuse)
+    for _ in range(2):
+        site.publish()
+        site.follower.sync()
+        assert server.generate() == server.would_generate(site.versions[-1])
+
+
+def test_a_trainer_pauses_and_resumes_a_server_that_it_hosts(site):
+    site, calls = site("vllm"), []
+    (server,) = site.servers
+
+    class Hosted(HostedServer):
+        url = server.url
+
+        def pause(self):
+            server.paused = True
+
+        def label(self, text):
+            calls.append((text, server.label, server.paused))
+
+        def resume(self):
+            server.paused = False
+
+    sparsesync.Follower(site.store, [Hosted()]).sync()
+    site.assert_serves(0)
+    assert calls == [("0", "0", True)]
+    assert not {"pause", "resume"} & set(server.routes)
