@@ -22,6 +22,7 @@ SETTINGS = """
     actor_rollout_ref.rollout.n=4 actor_rollout_ref.rollout.nnodes=1
     actor_rollout_ref.rollout.n_gpus_per_node=1 actor_rollout_ref.rollout.agent.num_workers=1
     actor_rollout_ref.rollout.calculate_log_probs=true
+    actor_rollout_ref.rollout.max_num_batched_tokens=128 actor_rollout_ref.rollout.max_num_seqs=8
     trainer.nnodes=1 trainer.n_gpus_per_node=2 trainer.device=cpu trainer.val_before_train=false
     trainer.logger=[file] trainer.v1.separate_async.parameter_sync_step=1
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1
@@ -51,6 +52,7 @@ def test_the_rollouts_follow_the_training(tmp_path):
     environment = {
         "HOME": str(tmp_path),
         "VERL_FILE_LOGGER_PATH": str(log := tmp_path / "log.jsonl"),
+        "VERL_LOGGING_LEVEL": "WARN",
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
