@@ -172,9 +172,9 @@ def test_a_load_format_with_no_checkpoint_starts(vllm, store):
 
 
 def test_a_release_that_is_too_old_is_refused_by_name(vllm):
-    sys.modules["vllm.version"].__version__ = "0.25.1"
+    sys.modules["vllm.version"].__version__ = "0.23.1"
     del sys.modules["sparsesync.vllm._transfer"]
-    with pytest.raises(sparsesync.UnsupportedError, match=r"vLLM 0\.25\.1\. It needs 0\.27"):
+    with pytest.raises(sparsesync.UnsupportedError, match=r"vLLM 0\.23\.1\. It needs 0\.24"):
         importlib.import_module("sparsesync.vllm._transfer")
 
 

@@ -21,8 +21,10 @@ def _register() -> None:
         WeightTransferEngineFactory.register_engine(
             "sparsesync", "sparsesync.vllm._transfer", "TransferEngine"
         )
-    if "vllm_config" not in inspect.signature(WeightTransferEngineFactory.create_engine).parameters:
-        note_workers(importlib.import_module("vllm.v1.worker.worker_base").WorkerBase)
+    with contextlib.suppress(ImportError, AttributeError):
+        create = WeightTransferEngineFactory.create_engine
+        if "vllm_config" not in inspect.signature(create).parameters:
+            note_workers(importlib.import_module("vllm.v1.worker.worker_base").WorkerBase)
     # Without it, the follower refuses a server that has replicas.
     with contextlib.suppress(ImportError, AttributeError):
         client = importlib.import_module("vllm.v1.engine.core_client").AsyncMPClient
