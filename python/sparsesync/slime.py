@@ -41,13 +41,14 @@ def _require_suitable(args: Any) -> None:
         )
     for option, is_set in {
         "--colocate": args.colocate,
+        "a critic": getattr(args, "use_critic", False),
         "--offload-train": args.offload_train,
         "--update-weight-mode": getattr(args, "update_weight_mode", "full") != "full",
         "--update-weight-transport": getattr(args, "update_weight_transport", "nccl") != "nccl",
     }.items():
         if is_set:
             raise UnsupportedError(
-                f"sparsesync cannot send slime's weights with {option}. Drop it."
+                f"sparsesync cannot send slime's weights with {option}. Run without it."
             )
 
 

@@ -37,7 +37,9 @@ def register() -> None:
 
     @functools.wraps(update)
     async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
-        if manager in _syncs:
+        if manager.backend == BACKEND:
+            if manager not in _syncs:  # It has come from another process.
+                _syncs[manager] = _Sync(manager)
             return await _syncs[manager].run(manager, global_steps)
         # A trainer that shares its GPUs ignores the backend that was asked for.
         asked = {replica.config.checkpoint_engine.backend for replica in manager.replicas}
