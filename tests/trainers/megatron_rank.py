@@ -139,11 +139,11 @@ def with_a_base(folder):
 def draft_layers(folder):
     config, group = models.config_of("deepseek_v3"), dist.group.WORLD
     (chunk,) = models.build(config, mtp_num_layers=1, **models.split(tp=2))
-    expected = {}
+    # First, because Megatron takes its routers' biases back to FP32 when it lists its state.
+    weights, expected = sparsesync.megatron.weights(chunk, config), {}
     for name, tensor in gather([chunk], config).items():
         name = name.replace("mtp.layers.0", "model.layers.4").replace("mtp_model_layer.", "")
         expected[name.replace("4.final_layernorm", "4.shared_head.norm")] = tensor.contiguous()
-    weights = sparsesync.megatron.weights(chunk, config)
     assert "model.layers.4.eh_proj.weight" in expected
     assert sparsesync.digest(weights, group=group) == sparsesync.digest(expected)
 
