@@ -4,7 +4,7 @@ import verl_run
 
 # isort: split
 import asyncio
-import gc
+import contextlib
 import json
 import shutil
 from unittest import mock
@@ -26,6 +26,7 @@ from chains import make_chain
 from helpers import run, run_python
 from mock_sglang import ServedModel
 from servers import call
+from sparsesync.verl import _manager
 from test_vllm_replicas import bits_of_replicas
 
 
@@ -35,6 +36,13 @@ def cluster(tmp_path_factory):
     config = verl_run.configure(verl_run.overrides(home, home, "vllm"))
     with verl_run.cluster(home, config, verl_run.TESTS / "engines/vllm_site"):
         yield
+
+
+@pytest.fixture
+def start_trainer(cluster):
+    """One that a failed test leaves would keep the cluster's GPUs."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments: verl_run.Trainer(*arguments, stack)
 
 
 def start_replica(config, number):
@@ -56,7 +64,7 @@ def bytes_of_verls_delta(old, new):
     return DeltaFlush("indices", [], positions.int().view(torch.uint8), values, 0).wire_bytes
 
 
-def test_a_vllm_replica_follows_a_trainer_through_its_restart(cluster, tmp_path):
+def test_a_vllm_replica_follows_a_trainer_through_its_restart(start_trainer, tmp_path):
     make_chain("moe", tmp_path)
     model, store, out = tmp_path / "step-0", tmp_path / "run", tmp_path / "bits"
     words = verl_run.overrides(model, store, "vllm")
@@ -73,7 +81,7 @@ def test_a_vllm_replica_follows_a_trainer_through_its_restart(cluster, tmp_path)
         held.append(bits_of_replicas(url, out))
         return metrics
 
-    trainer = verl_run.Trainer(config, [replica])
+    trainer = start_trainer(config, [replica])
     sync(0)
     for step in (1, 2):
         before = trainer.gathered()
@@ -86,7 +94,7 @@ def test_a_vllm_replica_follows_a_trainer_through_its_restart(cluster, tmp_path)
             trainer.workers.save_checkpoint(str(tmp_path / "saved"), None, step)
     trainer.kill()
 
-    trainer = verl_run.Trainer(config, [replica])
+    trainer = start_trainer(config, [replica])
     trainer.workers.load_checkpoint(str(tmp_path / "saved"))
     assert not sync(1)["sparsesync/full"]
     trainer.step(7)
@@ -128,21 +136,20 @@ class StandInReplica:
         "model.lora_rank=4 model.lora.merge=true actor.optim.lr=1e-3",
     ],
 )
-def test_other_ways_to_train_reach_an_sglang_replica(more, cluster, tmp_path):
+def test_other_ways_to_train_reach_an_sglang_replica(more, start_trainer, tmp_path):
     make_chain("dense", tmp_path)
     model, store = tmp_path / "step-0", tmp_path / "run"
     more = [f"++actor_rollout_ref.{word}" for word in more.split()]
     config = verl_run.configure(verl_run.overrides(model, store, "sglang") + more)
     served = transformers.AutoModelForCausalLM.from_pretrained(model)
     with ServedModel(store, served).running() as server:
-        trainer = verl_run.Trainer(config, [StandInReplica(config, server)])
+        trainer = start_trainer(config, [StandInReplica(config, server)])
         trainer.manager.update_weights(0)
         trainer.step(1)
         assert 0 < trainer.manager.update_weights(1)["sparsesync/changed_share"] < 1
         assert (server.label, server.paused) == ("1", False)
         assert "pause_generation" not in server.routes
         assert sparsesync.digest(served.state_dict()) == sparsesync.digest(trainer.gathered())
-        trainer.kill()
 
 
 @pytest.mark.parametrize(
@@ -169,7 +176,7 @@ def test_a_trainer_that_shares_its_gpus_does_not_ignore_the_backend_in_silence(t
     replica = StandInReplica(config, mode=RolloutMode.HYBRID)
     with pytest.raises(sparsesync.UnsupportedError, match="separate_async"):
         CheckpointEngineManager(replica.config.checkpoint_engine, None, [replica])
-    gc.collect()
+    _manager._syncs.clear()  # Those of the other tests.
     naive = CheckpointEngineManager(CheckpointEngineConfig("naive"), mock.Mock(), [replica])
     with pytest.raises(sparsesync.UnsupportedError, match="separate_async"):
         naive.update_weights(0)

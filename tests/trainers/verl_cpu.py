@@ -8,7 +8,15 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 
-_ANSWERS = {"mem_get_info": (1, 1), "get_device_name": "CPU", "current_device": "cpu"}
+
+class _Cpu(str):
+    """verl uses it as a device, and also formats it as a device's number."""
+
+    def __format__(self, _):
+        return "0"
+
+
+_ANSWERS = {"mem_get_info": (1, 1), "get_device_name": "CPU", "current_device": _Cpu("cpu")}
 
 
 class _Device(types.ModuleType):
@@ -23,7 +31,7 @@ class _Platform(PlatformCUDA):
     device_module = property(lambda _: _Device("cpu"))
 
     def current_device(self):
-        return "cpu"
+        return _Cpu("cpu")
 
     def communication_backend_name(self):
         return "gloo"

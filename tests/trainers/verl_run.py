@@ -85,13 +85,14 @@ def cluster(home, config, *paths):
 class Trainer:
     """Two FSDP ranks, and the manager that the asynchronous trainer makes for them."""
 
-    def __init__(self, config, replicas):
+    def __init__(self, config, replicas, stack):
         config = config.actor_rollout_ref
         self._pool = RayResourcePool([2], max_colocate_count=1, name_prefix=os.urandom(4).hex())
         worker = RayClassWithInitArgs(
             ray.remote(ActorRolloutRefWorker), config=config, role="actor"
         )
         self.workers = RayWorkerGroup(self._pool, worker, device_name="cpu")
+        stack.callback(self.kill)
         self.workers.init_model()
         settings = omega_conf_to_dataclass(config.rollout.checkpoint_engine)
         self.manager = CheckpointEngineManager(settings, self.workers, replicas)
