@@ -9,6 +9,9 @@ from sparsesync._options import Path
 from sparsesync._publisher import Publisher, Report
 from sparsesync._store import open_store
 
+# The default of the setting sync_timeout.
+SYNC_SECONDS = 3600
+
 
 class RunPublisher:
     """The Publisher of one training run.

@@ -10,14 +10,13 @@ import torch.distributed as dist
 from sparsesync import megatron
 from sparsesync._errors import UnsupportedError
 from sparsesync._follower import Follower
-from sparsesync._training import RunPublisher, metrics_of, take_store
+from sparsesync._training import SYNC_SECONDS, RunPublisher, metrics_of, take_store
 
 __all__ = ["install"]
 
 # What slime's actor calls to make its updater, from the newest name to the oldest.
 _MAKERS = ("create_weight_updater", "UpdateWeightFromDistributed")
 _FOLLOWER_OPTIONS = ("in_flight", "max_paused", "mirror")
-_SYNC_SECONDS = 3600
 
 
 def install(args: Any) -> None:
@@ -56,7 +55,7 @@ class _Updater:
     def __init__(self, args: Any, model: Any, *_: Any, **__: Any) -> None:
         settings = {"base": args.hf_checkpoint} | args.sparsesync
         self._store = take_store(settings, "sparsesync")
-        self._timeout = settings.pop("sync_timeout", _SYNC_SECONDS)
+        self._timeout = settings.pop("sync_timeout", SYNC_SECONDS)
         self._following = {key: settings.pop(key) for key in _FOLLOWER_OPTIONS if key in settings}
         self._following["base"] = settings["base"]
         self._publisher = RunPublisher(self._store, settings)

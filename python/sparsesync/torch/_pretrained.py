@@ -125,9 +125,9 @@ class PretrainedFacts:
 
 def _built_in_fp32(model: Any, dtype: Any) -> set[str]:
     """What the class itself makes FP32 in a 16-bit model, as opposed to a trainer's own upcasts."""
-    from transformers.modeling_utils import set_zero3_state
-
     if model not in _fp32_names:
+        from transformers.modeling_utils import set_zero3_state
+
         kind: Any = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
         tensors = {}
         # A class with a constructor of its own cannot be asked. ZeRO-3 must not partition this one.

@@ -38,8 +38,9 @@ def require_whole(module: Any, path: str, *, takes_flat_ranges: bool = False) ->
 
 
 def require_no_flat_pieces(root: Any) -> None:
-    for module in filter(lambda one: _is_fsdp1(type(one)), root.modules()):
-        _require_summoned(module, "the model")
+    for module in root.modules() if "torch.distributed.fsdp" in sys.modules else ():
+        if _is_fsdp1(type(module)):
+            _require_summoned(module, "the model")
     for name, parameter in root.named_parameters() if "deepspeed" in sys.modules else ():
         require_gathered(name, parameter)
 

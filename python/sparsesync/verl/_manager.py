@@ -16,12 +16,11 @@ from verl.utils.ray_utils import auto_await
 
 from sparsesync._errors import UnsupportedError
 from sparsesync._follower import Follower, HostedServer
-from sparsesync._training import take_store
+from sparsesync._training import SYNC_SECONDS, take_store
 from sparsesync.verl._settings import BACKEND, PLACE, SEPARATE, plain, require_drivable
 
 # With this mode, and no other, a worker hands over its training engine instead of gathering.
 _WITH_ENGINE = "delta_sharded"
-_SYNC_SECONDS = 3600
 
 _syncs: weakref.WeakKeyDictionary[Any, "_Sync"] = weakref.WeakKeyDictionary()
 
@@ -77,7 +76,7 @@ class _Sync:
     def __init__(self, manager: Any) -> None:
         self._settings = plain(manager.config.engine_kwargs.get(BACKEND) or {})
         self._store = take_store(self._settings, PLACE)
-        self._timeout = self._settings.get("sync_timeout", _SYNC_SECONDS)
+        self._timeout = self._settings.get("sync_timeout", SYNC_SECONDS)
         self._follow(manager.replicas)
 
     async def run(self, manager: Any, step: int | None) -> dict[str, float]:
