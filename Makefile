@@ -98,9 +98,14 @@ test-models: wheel $(MODELS)/.models
 	$(BIN)/uv pip install --quiet --python $(MODELS)/bin/python --reinstall build/wheel/*.whl
 	$(MODELS)/bin/pytest --quiet -s -rsfE tests/models
 
-# Megatron-Bridge's own list of packages is full of CUDA kernels.
+# Megatron-Bridge's and SGLang's own lists of packages are full of CUDA kernels.
 test-trainers: $(TRAINERS)/.trainers | packages
-	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-deps megatron-bridge==0.8.0
+	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-deps megatron-bridge==0.8.0 \
+		sglang==0.5.12
+	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-deps sglang==0.5.15 \
+		--target $(TRAINERS)/sglang-0.5.15
+	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-deps megatron-core==0.18.2 \
+		--target $(TRAINERS)/megatron-0.18
 	$(BIN)/uv pip install --quiet --python $(TRAINERS)/bin/python --no-build-isolation \
 		--reinstall-package sparsesync . -C build-dir=$(TRAINERS)-objects
 	$(TRAINERS)/bin/pytest --quiet -rsfE tests/trainers

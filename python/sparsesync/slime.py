@@ -56,8 +56,9 @@ class _Updater:
         settings = {"base": args.hf_checkpoint} | args.sparsesync
         self._store = take_store(settings, "sparsesync")
         self._timeout = settings.pop("sync_timeout", SYNC_SECONDS)
-        self._following = {key: settings.pop(key) for key in _FOLLOWER_OPTIONS if key in settings}
-        self._following["base"] = settings["base"]
+        given = {key: settings.pop(key) for key in _FOLLOWER_OPTIONS if key in settings}
+        # slime's own updater aborts too.
+        self._following = {"in_flight": "abort", "base": settings["base"]} | given
         self._publisher = RunPublisher(self._store, settings)
         # slime sets it to 0 unless it loads a checkpoint of the run's own.
         self._is_restart = args.start_rollout_id != 0

@@ -11,8 +11,7 @@ namespace sparsesync {
 namespace {
 
 constexpr const char* kPausedLabel = "unverified, and paused by sparsesync";
-constexpr const char* kUsePlugin =
-    "Install sparsesync beside SGLang 1.0 or later, for its plug-in.";
+constexpr const char* kUsePlugin = "Install sparsesync beside SGLang, for its plug-in.";
 
 bool is_above_one(const Json& info, const char* key) {
   return info.contains(key) && info[key].is_number() && info[key] > 1;

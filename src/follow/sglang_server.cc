@@ -8,6 +8,8 @@ namespace sparsesync {
 namespace {
 
 constexpr const char* kIsItSglang = "Is it an SGLang server?";
+// Before this release, a pause that sets requests aside can lose one, and prevents a flush.
+constexpr std::array kRetracts = {0, 5, 23};
 
 class SglangServer final : public EngineServer {
  public:
@@ -24,7 +26,7 @@ class SglangServer final : public EngineServer {
     if (!std::exchange(uses_plugin_, false) && !find_plugin(deadline))
       return {to_text(reload().answer(parse_rank_request(request), info_, deadline))};
     std::vector<std::string> answers = ask_plugin(request, deadline);
-    if (options_.mirror && gives_up_plugin(answers)) return ask_ranks(request, deadline);
+    if (can_reload() && gives_up_plugin(answers)) return ask_ranks(request, deadline);
     uses_plugin_ = true;
     return answers;
   }
@@ -42,6 +44,10 @@ class SglangServer final : public EngineServer {
 
   // Its own mode for aborting looks only once a second whether the requests have ended.
   void pause(const Deadline& deadline) override {
+    if (only_aborts_) {
+      admin_.send("pause_generation", Json{{"mode", "abort"}}, deadline);
+      return;
+    }
     retract(deadline);
     if (options_.aborts) admin_.send("abort_request", Json{{"abort_all", true}}, deadline);
   }
@@ -53,10 +59,12 @@ class SglangServer final : public EngineServer {
 
   void clear_caches(const Deadline& deadline) override {
     try {
-      admin_.send("flush_cache", Json::object(), deadline);
+      // After an abort, the last batch may still be running.
+      admin_.send(only_aborts_ ? "flush_cache?timeout=30" : "flush_cache", Json::object(),
+                  deadline);
     } catch (const ServerRefusal& refusal) {
       // Somebody else has paused it in the mode that keeps the running requests' cache.
-      if (refusal.status != 400 || !uses_plugin_ || !is_paused(deadline)) throw;
+      if (refusal.status != 400 || !uses_plugin_ || only_aborts_ || !is_paused(deadline)) throw;
       retract(deadline);
       admin_.send("flush_cache", Json::object(), deadline);
     }
@@ -81,7 +89,14 @@ class SglangServer final : public EngineServer {
   // Trying the plug-in's route would not do: without it, that waits for all requests to end.
   bool find_plugin(const Deadline& deadline) {
     info_ = user_.get("server_info", deadline);
-    require_release("SGLang", info_["version"], {0, 5, 23});
+    require_release("SGLang", info_["version"], {0, 5, 12});
+    only_aborts_ = is_older(info_["version"], kRetracts);
+    if (only_aborts_ && !options_.aborts) {
+      fail<UnsupportedError>(
+          "it runs SGLang {}, whose pause cannot keep requests. Abort them (--in-flight abort), or "
+          "upgrade to 0.5.23.",
+          info_["version"].dump());
+    }
     const Json& states = info_["internal_states"];
     if (!states.is_array() || states.empty() || !states[0].is_object())
       fail<StoreError>("/server_info tells of no scheduler. {}", kIsItSglang);
@@ -119,12 +134,14 @@ class SglangServer final : public EngineServer {
     return has_given_up_plugin_ = true;
   }
 
+  [[nodiscard]] bool can_reload() const { return options_.mirror && !only_aborts_; }
+
   SglangReload& reload() {
-    if (!options_.mirror) {
+    if (!can_reload()) {
       fail<UnsupportedError>(
-          "it runs SGLang {} without the plug-in. Install sparsesync beside SGLang 1.0 or later, "
-          "or name a mirror for it to reload (--mirror).",
-          info_["version"].dump());
+          "it runs SGLang {} without the plug-in. Install sparsesync beside it{}.",
+          info_["version"].dump(),
+          only_aborts_ ? "" : ", or name a mirror for it to reload (--mirror)");
     }
     if (!reload_) reload_ = std::make_unique<SglangReload>(admin_, *options_.mirror);
     return *reload_;
@@ -135,6 +152,7 @@ class SglangServer final : public EngineServer {
   ServerApi admin_;
   Json info_;
   bool uses_plugin_ = false;
+  bool only_aborts_ = false;
   bool has_given_up_plugin_ = false;
   std::unique_ptr<SglangReload> reload_;
 };

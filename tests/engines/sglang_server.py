@@ -4,6 +4,7 @@ import contextlib
 import json
 import shlex
 import sys
+import time
 from pathlib import Path
 
 from servers import call, free_port, running
@@ -46,6 +47,13 @@ class Server:
         sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": prompt, "sampling_params": sampling} | more
         return self.call("/generate", body)["meta_info"]
+
+    def start_a_request(self, pool):
+        running = pool.submit(self.generate, 500)
+        while not any(load["num_running_reqs"] for load in self.call("/v1/loads")["loads"]):
+            assert not running.done()
+            time.sleep(0.01)
+        return running
 
     def next_token(self):
         """Its whole distribution, and how much of the prompt came from the cache."""

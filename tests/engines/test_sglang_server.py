@@ -1,7 +1,6 @@
 """A live SGLang server that generates, and the follower."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,14 +20,6 @@ def _keys(monkeypatch):
     monkeypatch.setenv("SPARSESYNC_ADMIN_KEY", KEYS["ADMIN_KEY"])
 
 
-def start_a_request(server, pool):
-    running = pool.submit(server.generate, 500)
-    while not any(load["num_running_reqs"] for load in server.call("/v1/loads")["loads"]):
-        assert not running.done()
-        time.sleep(0.01)
-    return running
-
-
 def as_a_cold_server_has_it(checkpoint, options=""):
     with serving(checkpoint, options) as cold:
         return cold.next_token()[0], [rank["bits"] for rank in cold.ranks()]
@@ -45,7 +36,7 @@ def test_each_delta_is_patched_in_and_gives_a_cold_servers_outputs(chains, tmp_p
         server.next_token()
         first = server.ranks()
         for version in (1, 2, 3):
-            running = start_a_request(server, pool)
+            running = server.start_a_request(pool)
             follower.sync(version=version, timeout=300)
             assert not running.done()
             assert running.result()["completion_tokens"] == 500
@@ -141,7 +132,7 @@ def test_two_ranks_with_other_peoples_pauses_aborts_and_a_part_of_the_model(
             chain / "cut-store", [server.url], in_flight="abort", **options
         )
         follower.sync(version=0)
-        running = start_a_request(server, pool)
+        running = server.start_a_request(pool)
         follower.sync(version=1)
         assert running.result()["finish_reason"]["type"] == "abort"
 

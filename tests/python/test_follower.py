@@ -353,7 +353,7 @@ def test_an_adapter_is_refused_before_any_pause(site, engine, tmp_path):
 
 @pytest.mark.parametrize(
     ("engine", "release", "named"),
-    [("vllm", "0.23.1", "vLLM 0.23.1.*0.24.0"), ("mirror", "0.5.10", "SGLang 0.5.10.*0.5.23")],
+    [("vllm", "0.23.1", "vLLM 0.23.1.*0.24.0"), ("mirror", "0.5.10", "SGLang 0.5.10.*0.5.12")],
 )
 def test_a_release_that_is_too_old_is_refused_by_name(site, engine, release, named):
     site = site(engine)

@@ -1,12 +1,10 @@
 """What each of SGLang's scheduler processes keeps for the follower."""
 
 import json
-import logging
 import os
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel
 
 import sparsesync
 from sparsesync._serving._models import Draft, ServedModels
@@ -14,8 +12,8 @@ from sparsesync._serving._options import VARIABLE, local_checkpoint, read_option
 from sparsesync._serving._weights import ServedWeights, use_device
 from sparsesync.adapters import EngineRank
 from sparsesync.sglang._reload import reloader
+from sparsesync.sglang._scheduler import Scheduler, logger
 
-_logger = logging.getLogger("sglang.sparsesync")
 _REFUSED = {
     "enable_eplb": "expert rebalancing moves weights while they are verified",
     "cpu_offload_gb": "offloaded weights move while they are verified",
@@ -23,8 +21,8 @@ _REFUSED = {
 
 
 class SchedulerRank:
-    def __init__(self, updater: Any) -> None:
-        self._updater, self._runner = updater, updater.tp_worker.model_runner
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._runner = scheduler, scheduler.runner
         self._from_follower: dict[str, Any] = {}
         self._weights: ServedWeights | None = None
         device = torch.device(self._runner.device, self._runner.gpu_id)
@@ -34,15 +32,15 @@ class SchedulerRank:
         if (options := payload.get("options", self._from_follower)) != self._from_follower:
             self.rank.forget_weights()
             self._from_follower, self._weights = options, None
-        released = self._updater.offload_tags
-        is_taken = "weights" in released or self._updater._session is not None
+        released = self._scheduler.updater.offload_tags
+        is_taken = "weights" in released or self._scheduler.has_open_update()
         self.rank.set_memory("no_weights" if is_taken else "weights_only" if released else "all")
         commits = json.loads(payload["request"]).get("commits")
         if commits:
-            self._updater.scheduler.wait_for_launched_forward()
+            self._scheduler.wait_for_forward()
         status = json.loads(self.rank.answer(payload["request"]))
         if commits and status["holds"] and self._weights:
-            self._weights.log_new_routes(_logger)
+            self._weights.log_new_routes(logger)
             # SGLang sets it after a load of its own that failed, and then refuses to run.
             self._runner.model._weights_invalid_error = None
         return status
@@ -50,20 +48,20 @@ class SchedulerRank:
     def _subscribe(self) -> sparsesync.Subscriber:
         if self._weights is None:
             self._require_supported()
-            ranks = get_parallel().tp_size * get_parallel().dp_size
+            ranks = self._scheduler.sizes().tp_size * self._scheduler.sizes().dp_size
             server = f"{os.getppid()}-{self._runner.server_args.port}" if ranks > 1 else None
             self._weights = ServedWeights(self._models(), self._options(), server)
         return self._weights.subscribe()
 
     def _require_supported(self) -> None:
-        if get_parallel().pp_size > 1:
+        if self._scheduler.sizes().pp_size > 1:
             raise sparsesync.UnsupportedError(
                 "only the first stage of a pipeline answers the follower. Drop --pp-size."
             )
         for option, reason in _REFUSED.items():
             if getattr(self._runner.server_args, option):
                 raise sparsesync.UnsupportedError(f"{reason}. Drop --{option.replace('_', '-')}.")
-        if rejection := self._updater._weight_update_error("sparsesync"):
+        if rejection := self._scheduler.rejection():
             raise sparsesync.UnsupportedError(f"SGLang takes no updates here: {rejection}")
 
     def _options(self) -> dict[str, Any]:
@@ -81,16 +79,16 @@ class SchedulerRank:
         target = self._runner
         models = ServedModels(
             target.model,
-            reloader(target),
+            reloader(self._scheduler, target),
             getattr(target.model_config.hf_text_config, "num_hidden_layers", 0),
         )
         own_checkpoints = target.server_args.model_path, target.model_config.model_path
         models.drafts = [
             Draft(
                 runner.model,
-                reloader(runner),
+                reloader(self._scheduler, runner),
                 runner.model_config.model_path in own_checkpoints,
             )
-            for _, runner in self._updater._select_runners("draft")
+            for runner in self._scheduler.draft_runners()
         ]
         return models

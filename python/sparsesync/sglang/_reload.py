@@ -6,40 +6,37 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-from sglang.srt.model_executor.model_runner_components.weight_updater import (
-    _discard_pending_weight_halves,
-)
-from sglang.srt.model_loader.loader import DefaultModelLoader, _modules_with_quant_method
+from sglang.srt.lora.layers import BaseLayerWithLoRA
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 
 from sparsesync._serving._models import layer_of
 from sparsesync.sglang._layers import Layer, noted_layer
+from sparsesync.sglang._scheduler import Scheduler
 from sparsesync.torch._tracing import LoadWeights
 
 
-def reloader(runner: Any) -> LoadWeights:
-    layers = [noted_layer(module) for module, _ in _modules_with_quant_method(runner.model)]
-    return functools.partial(_load_weights, runner, layers)
+def reloader(scheduler: Scheduler, runner: Any) -> LoadWeights:
+    layers = [
+        noted_layer(module)
+        for module in runner.model.modules()
+        # A LoRA wrapper only passes on the method of its layer.
+        if getattr(module, "quant_method", None) and not isinstance(module, BaseLayerWithLoRA)
+    ]
+    return functools.partial(_load_weights, scheduler, runner, layers)
 
 
-def _load_weights(runner: Any, layers: list[Layer], pairs: Iterable[tuple[str, Any]]) -> None:
-    model = runner.model
+def _load_weights(
+    scheduler: Scheduler, runner: Any, layers: list[Layer], pairs: Iterable[tuple[str, Any]]
+) -> None:
     # Where a load needs memory of its own, it takes that for one of the model's blocks at a time.
     needs_room = any(layer.needs_room() for layer in layers)
     blocks = itertools.groupby(pairs, lambda pair: needs_room and (layer_of(pair[0]),))
-    with runner.weight_updater.weight_scope(), set_default_torch_dtype(runner.model_config.dtype):
-        _discard_pending_weight_halves(model)
+    with scheduler.loading(runner), set_default_torch_dtype(runner.model_config.dtype):
         for _, block in blocks:
             with contextlib.ExitStack() as stack:
                 for context in [layer.as_built() for layer in layers]:
                     stack.enter_context(context)
-                DefaultModelLoader.load_weights_only(
-                    model,
-                    _on_one_thread(block),
-                    torch.device(runner.device),
-                    validate_complete=False,
-                )
+                scheduler.load(runner, _on_one_thread(block))
                 for layer in layers:
                     if layer.is_loaded:
                         layer.module.quant_method.process_weights_after_loading(layer.module)
