@@ -23,13 +23,11 @@ class Tracker:
     def step(self, part: MutableWeights | None = None) -> Iterator[None]:
         """Surrounds a write to the weights, or to a `part` of them, which is copied meanwhile."""
         weights = self._weights if part is None else self._named_alike(part)
-        self._core.begin_step(open_source(weights))
+        self._begin_step(weights)
         try:
             yield
         finally:
-            if isinstance(weights, WeightsView):
-                weights.finish_step()
-            self._core.end_step(open_source(weights))
+            self._end_step(weights)
 
     def attach(self, optimizer: Any) -> contextlib.ExitStack:
         """Surrounds each step() of a torch or Megatron optimizer, until the result is closed."""
@@ -39,10 +37,10 @@ class Tracker:
             optimizer.step = self.step()(optimizer.step)
             return hooks
         for register, half in (
-            (optimizer.register_step_pre_hook, self._core.begin_step),
-            (optimizer.register_step_post_hook, self._core.end_step),
+            (optimizer.register_step_pre_hook, self._begin_step),
+            (optimizer.register_step_post_hook, self._end_step),
         ):
-            hooks.enter_context(register(lambda *_, half=half: half(open_source(self._weights))))
+            hooks.enter_context(register(lambda *_, half=half: half(self._weights)))
         return hooks
 
     def cast(self, master: Weights) -> None:
@@ -60,6 +58,14 @@ class Tracker:
     def missed(self) -> list[str]:
         """The tensors that the newest publish had to send whole."""
         return self._core.missed()
+
+    def _begin_step(self, weights: MutableWeights) -> None:
+        self._core.begin_step(open_source(weights))
+
+    def _end_step(self, weights: MutableWeights) -> None:
+        if isinstance(weights, WeightsView):
+            weights.finish_step()
+        self._core.end_step(open_source(weights))
 
     def _named_alike(self, tensors: MutableWeights) -> MutableWeights:
         if not is_module(self._weights):

@@ -1,4 +1,4 @@
-"""A real Megatron model inside stand-ins for slime's actor and for verl's Megatron engine."""
+"""A real Megatron model inside a stand-in for slime's actor, and in verl's Megatron engine."""
 
 import megatron_models as models
 
@@ -9,6 +9,7 @@ import types
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 import yaml
 from safetensors.torch import save_file
@@ -63,26 +64,55 @@ def slime(folder):
             args.start_rollout_id = None
 
 
+def verls_engine(checkpoint, config, layout):
+    """verl's own, except that Megatron-Bridge would build the layers with Transformer Engine."""
+    from verl.trainer.config import CheckpointConfig
+    from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
+    from verl.workers.engine.megatron import MegatronEngineWithLMHead
+
+    class Engine(MegatronEngineWithLMHead):
+        def _build_tf_config(self):
+            self.param_dtype, self.share_embeddings_and_output_weights = torch.bfloat16, False
+            self.is_value_model = False
+            self.bridge, self.provider, self.peft_cls, self.tf_config = (
+                mock.Mock(),
+                None,
+                None,
+                None,
+            )
+
+        def _build_megatron_module(self):
+            model, _ = models.wrap(chunks := models.build(config, **layout))
+            self.chunks, self.tf_config = chunks, chunks[0].config
+            return model
+
+    engine = Engine(
+        HFModelConfig(path=str(checkpoint), load_tokenizer=False),
+        McoreEngineConfig(**layout, param_offload=True, sequence_parallel=False),
+        McoreOptimizerConfig(lr=2e-6, clip_grad=0, total_training_steps=9),
+        CheckpointConfig(),
+    )
+    engine.initialize()
+    return engine
+
+
 def verl(folder):
     from verl.checkpoint_engine import CheckpointEngineRegistry
 
-    import verl_cpu  # noqa: F401
-
-    config, moves = models.config_of("qwen3"), []
-    chunks = models.build(config, **models.split(pp=2))
-    model, optimizer = models.wrap(chunks)
-    engine = types.SimpleNamespace(
-        module=model,
-        engine_config=types.SimpleNamespace(strategy="megatron"),
-        model_config=types.SimpleNamespace(hf_config=config, lora_rank=0, lora={}),
-        is_param_offload_enabled=True,
-        to=lambda device, **parts: moves.append(parts),
-    )
+    config = models.config_of("qwen3", architectures=["Qwen3ForCausalLM"])
+    config.save_pretrained(checkpoint := folder / f"checkpoint-{dist.get_rank()}")
+    engine = verls_engine(checkpoint, config, models.split(pp=2))
     sender = CheckpointEngineRegistry.new("sparsesync", bucket_size=0, store=str(folder / "run"))
     subscriber = sparsesync.Subscriber(folder / "run", worker := worker_for(config))
-    for step in range(2):
-        models.train_step(model, optimizer, step)
-        assert asyncio.run(sender.send_weights(engine, step))["sparsesync/version"] == step
+    memory = engine.module[0].buffers[0].param_data.untyped_storage()
+    for step in range(3):
+        with engine.train_mode():
+            models.train_step(engine.module, engine.optimizer, step)
+            expected = gather(engine.chunks, config)
+        assert memory.nbytes() == 0
+        metrics = asyncio.run(sender.send_weights(engine, step))
+        assert memory.nbytes() == 0
+        assert metrics["sparsesync/version"] == step
+        assert step == 0 or 0 < metrics["sparsesync/changed_share"] < 0.5
         assert subscriber.sync().metadata == {"step": step}
-        assert_holds(worker, gather(chunks, config), folder / f"saved-{dist.get_rank()}")
-    assert moves == [{"model": True, "optimizer": False, "grad": False}] * 4
+        assert_holds(worker, expected, folder / f"saved-{dist.get_rank()}")

@@ -13,6 +13,7 @@ def _is_gpu(device):
 class _CpuForCuda(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
+        kwargs.pop("pin_memory", None)
         if func is torch.Tensor.cuda:
             return args[0]
         if func is torch.Tensor.type and len(args) == 1:  # The optimizers go by this name.
@@ -43,6 +44,7 @@ torch.distributed.all_to_all_single = _all_to_all
 torch.autograd._engine_run_backward = _backward
 torch.cuda.current_device = lambda: 0
 torch.cuda.synchronize = lambda *_: None
+torch.cuda.mem_get_info = lambda *_: (1, 1)
 torch.cuda.is_current_stream_capturing = lambda: False
 torch.cuda.stream = lambda _: contextlib.nullcontext()
 torch.cuda.current_stream = torch.cuda.default_stream = lambda *_: _stream

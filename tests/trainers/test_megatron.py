@@ -1,5 +1,7 @@
 """Real Megatron-Core models and optimizers on gloo ranks, followed by Hugging Face models."""
 
+import sys
+
 import pytest
 
 from launch import on_ranks
@@ -52,6 +54,10 @@ def test_the_pages_examples_run(tmp_path):
     on_ranks(2, "megatron_rank.documented", tmp_path)
 
 
-@pytest.mark.parametrize("host", ["slime", "verl"])
-def test_a_trainer_that_holds_the_model_publishes_it(host, tmp_path):
-    on_ranks(2, f"megatron_hosts.{host}", tmp_path)
+def test_slimes_updater_publishes_the_model(tmp_path):
+    on_ranks(2, "megatron_hosts.slime", tmp_path)
+
+
+def test_verls_megatron_engine_publishes_its_offloaded_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{sys.prefix}/megatron-0.18")  # verl fails with later ones.
+    on_ranks(2, "megatron_hosts.verl", tmp_path)

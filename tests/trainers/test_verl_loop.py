@@ -1,4 +1,4 @@
-"""verl's whole asynchronous GRPO loop. It needs a vLLM that can generate on this machine."""
+"""verl's whole asynchronous GRPO loop. By default, a tiny model's rollouts come from SGLang."""
 
 import verl_run
 
@@ -9,11 +9,14 @@ import subprocess
 import sys
 
 import datasets
-import pytest
+import torch
+import transformers
 
+from chains import SIZES, make_tokenizer
 from helpers import run
 
 MODEL = os.environ.get("SPARSESYNC_VERL_MODEL")
+ENGINE = os.environ.get("SPARSESYNC_VERL_ENGINE", "sglang")
 STEPS = 4
 SETTINGS = """
     algorithm.adv_estimator=grpo data.train_batch_size=2 data.max_prompt_length=64
@@ -32,8 +35,18 @@ SETTINGS = """
 REWARD = "def compute_score(solution_str, **_):\n    return float(len(solution_str))\n"
 
 
-@pytest.mark.skipif(not MODEL, reason="SPARSESYNC_VERL_MODEL names no model's folder")
+def tiny_model(folder):
+    torch.manual_seed(0)
+    # With such large weights, some tokens are far likelier than others.
+    config = transformers.LlamaConfig(**SIZES, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return folder
+
+
 def test_the_rollouts_follow_the_training(tmp_path):
+    model = MODEL or tiny_model(tmp_path / "model")
     prompts = [[{"role": "user", "content": f"Say something about {n}."}] for n in range(32)]
     rows = [
         {"prompt": one, "data_source": "", "reward_model": {"ground_truth": ""}} for one in prompts
@@ -42,7 +55,7 @@ def test_the_rollouts_follow_the_training(tmp_path):
     (reward := tmp_path / "reward.py").write_text(REWARD)
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     words = [
-        *verl_run.overrides(MODEL, store := tmp_path / "run", "vllm"),
+        *verl_run.overrides(model, store := tmp_path / "run", ENGINE),
         *SETTINGS.split(),
         f"data.train_files={data}",
         f"data.val_files={data}",
@@ -67,3 +80,4 @@ def test_the_rollouts_follow_the_training(tmp_path):
         print({key: value for key, value in one.items() if "sparsesync" in key or "probs" in key})
         # The replica starts from dummy weights, which would be far from the trainer's.
         assert one["training/rollout_probs_diff_mean"] < 0.02
+        assert one["training/rollout_actor_probs_pearson_corr"] > 0.95

@@ -11,9 +11,16 @@ import pytest
 TESTS = Path(__file__).parents[1]
 sys.path += [str(TESTS / "python"), str(TESTS / "engines")]
 os.environ |= {
-    "PYTHONPATH": ":".join(map(str, [TESTS / "trainers", TESTS / "engines"])),
+    "PYTHONPATH": ":".join(
+        str(TESTS / one) for one in ("trainers", "engines", "engines/sglang_site")
+    ),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # With that, Ray stays on loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_NCCL_SO_PATH": "none",
+    "SGLANG_PLUGINS": "sparsesync",
+    "SGLANG_USE_CPU_ENGINE": "1",
     "VERL_ENGINE_DEVICE": "cuda",
     "VERL_USE_EXTERNAL_MODULES": "verl_cpu",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -44,6 +51,10 @@ ON_THE_CPU = """
     rollout.tensor_model_parallel_size=1 rollout.enforce_eager=true rollout.max_model_len=128
     +rollout.enable_sleep_mode=false rollout.enable_prefix_caching=false
 """
+SGLANG_ON_THE_CPU = """
+    device=cpu attention_backend=torch_native sampling_backend=pytorch grammar_backend=none
+    disable_overlap_schedule=true max_total_tokens=2048 enable_memory_saver=false
+"""
 
 
 def overrides(model, store, engine):
@@ -52,6 +63,8 @@ def overrides(model, store, engine):
     words = shlex.split(" ".join(examples).replace("\\\n", "").replace("/shared/run", str(store)))
     for word in [*ON_THE_CPU.split(), f"model.path={model}", f"rollout.name={engine}"]:
         words.append("+" * word.startswith("+") + "actor_rollout_ref." + word.lstrip("+"))
+    for word in SGLANG_ON_THE_CPU.split() if engine == "sglang" else ():
+        words.append(f"+actor_rollout_ref.rollout.engine_kwargs.sglang.{word}")
     return words
 
 

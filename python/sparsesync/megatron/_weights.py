@@ -8,7 +8,7 @@ from sparsesync._errors import MismatchError, UnsupportedError
 from sparsesync._providers import BlockProvider, WeightsView
 from sparsesync.megatron._config import read_config, require_match
 from sparsesync.megatron._layout import Placed, place
-from sparsesync.megatron._names import draft_copies, lookup_for
+from sparsesync.megatron._names import EMBEDDING, HEAD, draft_copies, lookup_for
 from sparsesync.torch._conversion import cut
 
 _SPLITS = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
@@ -101,10 +101,11 @@ class _Provider(BlockProvider):
                     f"{name.partition('.')[2]!r} no longer has the shape {list(placed.shape)}. "
                     "Call weights() again."
                 )
+            owner = EMBEDDING if name.endswith((EMBEDDING, HEAD)) else name
             for piece in placed.slices:
                 for saved in (piece.name, *self._wanted.get(piece.name, ())):
                     if block := cut(whole, piece._replace(name=saved)):
-                        blocks.setdefault((saved, piece.offset), block)
+                        blocks.setdefault((owner, saved, piece.offset), block)
         return list(blocks.values())
 
     def choose_names(self, is_known: Callable[[str], bool]) -> bool:

@@ -50,6 +50,14 @@ def register() -> None:
     CheckpointEngineManager.update_weights = auto_await(update_weights)
 
 
+def _repair_server_info(_: Any) -> None:
+    """verl 0.9.1 gives SGLang its ports as the scheduler's facts, and /server_info then fails."""
+    from sglang.srt.entrypoints.http_server import get_global_state
+
+    if not isinstance(get_global_state().scheduler_info, dict):
+        get_global_state().scheduler_info = {}
+
+
 class _Replica(HostedServer):
     """verl pauses it, so that its clients go on with the requests that the pause has cut short."""
 
@@ -58,6 +66,8 @@ class _Replica(HostedServer):
         self._replica = replica
         self.step: int | None = None
         self._paused_at = self.pause_seconds = 0.0
+        if replica.config.name == "sglang":
+            ray.get([one.__ray_call__.remote(_repair_server_info) for one in replica.servers[:1]])
 
     def pause(self) -> None:
         self._paused_at = time.monotonic()
@@ -103,4 +113,5 @@ class _Sync:
         self._followed, self._replicas = list(replicas), [_Replica(one) for one in replicas]
         self._follower: Follower | None = None
         if replicas:
-            self._follower = Follower(self._store, self._replicas, engine=replicas[0].config.name)
+            engine = replicas[0].config.name
+            self._follower = Follower(self._store, self._replicas, engine=engine, in_flight="abort")
