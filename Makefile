@@ -19,6 +19,7 @@ CHAIN := build/chains/pretrained
 LONG_CHAIN := build/chains/long
 KIT := build/gpu-kit
 DIST ?= dist
+WHEEL_BUILD = build/python-$(WHEEL_PYTHON)
 SEEDS ?= 10000
 FUZZ_SECONDS ?= 600
 # Containers often set it, and each process of the tests would then compile PyTorch's sources again.
@@ -26,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo study wheel check test test-gpu gpu-kit test-gpu-kit \
 	test-install test-engines test-vllm test-sglang test-models test-trainers test-aarch64 bench bench-pause \
-	bench-requests bench-sharding bench-split bench-spans bench-fp8 bench-link lint format sanitize simulate soak fuzz clean packages \
+	bench-requests bench-sharding bench-split bench-spans bench-fp8 bench-link bench-fan-out lint format sanitize simulate soak fuzz clean packages \
 	clang-packages
 .NOTPARALLEL:
 
@@ -39,11 +40,16 @@ study: setup .venv/.demo
 	$(BIN)/python examples/grpo/study.py --plot build/study.png \
 		$(if $(MODEL),--model "$$MODEL" --steps 30)
 
-# From the objects that setup has built. auditwheel adds the shared libraries that it links.
-wheel: setup .venv/.wheel
-	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(BIN)/python --clear \
-		--out-dir build/wheel -C build-dir=build/release -C cmake.define.SPARSESYNC_DEVELOP=ON
-	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir "$(DIST)" build/wheel/*.whl
+# From the objects that setup has built, unless WHEEL_PYTHON names another Python.
+wheel: $(if $(WHEEL_PYTHON),$(WHEEL_BUILD)/.wheel,setup .venv/.wheel)
+	$(if $(WHEEL_PYTHON),$(WHEEL_BUILD)/bin,$(BIN))/python tools/make_wheel.py \
+		$(if $(WHEEL_PYTHON),$(WHEEL_BUILD)/objects,build/release) "$(DIST)"
+
+# PYENV_VERSION makes pyenv's python3.12 answer, where that is the only one.
+build/python-%/.wheel: pyproject.toml | $(BIN)/uv
+	test -d $(@D) || PYENV_VERSION=$* $(BIN)/uv venv --quiet --python $* $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group build --group wheel pip
+	@touch $@
 
 check: setup .venv/.test
 	cmake --build build/release --target sparsesync_tests sparsesync_simulator sparsesync_main
@@ -66,12 +72,12 @@ test-gpu: setup .venv/.test
 	$(BIN)/python benchmarks/tracking.py --device cuda
 	$(BIN)/python benchmarks/pause.py --device cuda
 
-gpu-kit: $(BIN)/uv | packages
-	tools/gpu_kit/make $(BIN)/uv $(KIT)
+gpu-kit: build/python-3.12/.wheel
+	tools/gpu_kit/make build/python-3.12 $(KIT)
 
 # With no network, and no more packages than the kit may count on.
 test-gpu-kit: gpu-kit
-	$(BIN)/uv venv --quiet --allow-existing --python $(KIT)-build/venv/bin/python $(KIT)-host
+	$(BIN)/uv venv --quiet --allow-existing --python build/python-3.12/bin/python $(KIT)-host
 	$(BIN)/uv pip install --quiet --python $(KIT)-host/bin/python --group gpu-host
 	PATH="$(CURDIR)/$(KIT)-host/bin:$$PATH" unshare --map-root-user --net $(KIT)/run --emulated \
 		--report $(KIT)-report.txt
@@ -83,19 +89,19 @@ test-install: setup .venv/.test
 test-engines: test-vllm test-sglang
 
 test-vllm: wheel $(ENGINES)/.engines $(OLDEST_VLLM)/.engines
-	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall build/wheel/*.whl
+	$(BIN)/uv pip install --quiet --python $(ENGINES)/bin/python --reinstall build/release/wheel/*.whl
 	$(ENGINES)/bin/pytest --quiet -rsfE tests/engines --ignore-glob '*sglang*'
-	$(BIN)/uv pip install --quiet --python $(OLDEST_VLLM)/bin/python --reinstall build/wheel/*.whl
+	$(BIN)/uv pip install --quiet --python $(OLDEST_VLLM)/bin/python --reinstall build/release/wheel/*.whl
 	$(OLDEST_VLLM)/bin/pytest --quiet -rsfE tests/engines/test_vllm_models.py \
 		tests/engines/test_vllm_replicas.py
 
 test-sglang: wheel $(SGLANG)/.engines
 	$(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python --no-deps sglang==1.0.1
-	$(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python --no-deps --reinstall build/wheel/*.whl
+	$(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python --no-deps --reinstall build/release/wheel/*.whl
 	$(SGLANG)/bin/pytest --quiet -rsfE tests/engines/test_sglang_*.py
 
 test-models: wheel $(MODELS)/.models
-	$(BIN)/uv pip install --quiet --python $(MODELS)/bin/python --reinstall build/wheel/*.whl
+	$(BIN)/uv pip install --quiet --python $(MODELS)/bin/python --reinstall build/release/wheel/*.whl
 	$(MODELS)/bin/pytest --quiet -s -rsfE tests/models
 
 # Megatron-Bridge's and SGLang's own lists of packages are full of CUDA kernels.
@@ -155,6 +161,9 @@ bench-link: setup .venv/.bench
 	@tools/install_packages iproute2
 	$(BIN)/python benchmarks/thin_link.py
 	$(BIN)/python benchmarks/distance.py
+
+bench-fan-out: setup .venv/.bench
+	$(BIN)/python benchmarks/fan_out.py
 
 lint: setup .venv/.lint clang-packages
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -224,7 +233,6 @@ $(ENGINES)/.engines $(OLDEST_VLLM)/.engines $(SGLANG)/.engines $(MODELS)/.models
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group $(notdir $(@D))
 	@touch $@
 
-# PYENV_VERSION makes pyenv's python3.12 answer, where that is the only one.
 $(TRAINERS)/.trainers: pyproject.toml | $(BIN)/uv
 	test -d $(@D) || PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --python $(TRAINERS_PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --group trainers

@@ -1,12 +1,14 @@
 """Each way of installing, and the main job afterwards, outside the checkout."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import services
 from helpers import ROOT, bits_of, load_bits, make_weights, save, trained
 from pages import Reader, examples_in, lines_of
 
@@ -15,6 +17,11 @@ pytestmark = pytest.mark.from_scratch
 FROM_SOURCE, WHEEL, CMAKE = map(lines_of, examples_in("install"))
 [CPP] = examples_in("cpp")
 BUILD_SECONDS = 1800
+IN_PYTHON = (
+    "import sparsesync, helpers; worker = helpers.make_weights(1); "
+    'sparsesync.Subscriber("run", worker).sync(); '
+    "print(helpers.bits_of(worker) == helpers.bits_of(helpers.trained(helpers.make_weights())))"
+)
 # What every manylinux system has.
 SYSTEM_LIBRARIES = re.compile(r"(ld-linux.*|lib(c|m|gcc_s|stdc\+\+|z|resolv|pthread|dl|rt))\.so")
 
@@ -54,6 +61,25 @@ def test_the_wheel_runs_without_the_systems_libraries():
     assert [p for p in sources if p.suffix != ".pyc" and not (packages / p).exists()] == []
     assert list(packages.glob("sparsesync-*.dist-info/licenses/LICENSE"))
     assert not (packages / "include").exists()
+    [licences] = packages.glob("sparsesync-*.dist-info/licenses/third-party")
+    names = {one.name for one in licences.iterdir()}
+    assert {"libcli11-dev", "libzstd1", "nanobind", "robin-map", "Apache-2.0"} <= names
+    assert len(names) > len(list(packages.glob("sparsesync.libs/*")))
+
+
+def test_one_wheel_serves_python_3_12_and_the_newest():
+    Reader().shell(
+        f"make -C '{ROOT}' wheel WHEEL_PYTHON=3.12 DIST=\"$PWD/dist\"", seconds=BUILD_SECONDS
+    )
+    [wheel] = Path("dist").glob("*-cp312-abi3-manylinux*.whl")
+    conda = f"{services.program('micromamba')} create -yq --override-channels -c conda-forge"
+    for name, wanted in (("oldest", "python=3.12"), ("newest", "'python>3.13' python-gil")):
+        reader = Reader(Path(name, "bin").absolute())
+        reader.shell(f"{conda} -p ./{name} {wanted} pip", seconds=BUILD_SECONDS)
+        reader.shell(f"python -m pip install {wheel} numpy ml_dtypes", seconds=BUILD_SECONDS)
+        assert_runs_the_main_job(reader, f"{name}/bin/sparsesync")
+        assert reader.shell(f"PYTHONPATH='{ROOT}/tests/python' python -c '{IN_PYTHON}'") == "True\n"
+        shutil.rmtree("run")
 
 
 def test_the_cmake_package_builds_both_examples(tmp_path):
