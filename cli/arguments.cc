@@ -42,9 +42,9 @@ std::shared_ptr<Store> open_named_store(const std::string& url, const StoreArgum
   return store;
 }
 
-Stream open_stream(const StoreArguments& arguments) {
-  return Stream(open_named_store(arguments.store, arguments),
-                {arguments.base, arguments.cache_dir, arguments.threads});
+StreamAdmin open_stream(const StoreArguments& arguments) {
+  return StreamAdmin(open_named_store(arguments.store, arguments),
+                     {arguments.base, arguments.cache_dir, arguments.threads});
 }
 
 void warn_of_shell_order(const std::vector<std::string>& checkpoints, Console& console) {

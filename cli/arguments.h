@@ -7,7 +7,7 @@
 
 #include "command.h"
 #include "console.h"
-#include "maintain/stream.h"
+#include "maintain/stream_admin.h"
 
 namespace sparsesync::cli {
 
@@ -36,7 +36,7 @@ struct StoreArguments : CommonArguments {
 
 // With the options of --store-option.
 std::shared_ptr<Store> open_named_store(const std::string& url, const StoreArguments& arguments);
-Stream open_stream(const StoreArguments& arguments);
+StreamAdmin open_stream(const StoreArguments& arguments);
 // A shell puts "step-10" before "step-9".
 void warn_of_shell_order(const std::vector<std::string>& checkpoints, Console& console);
 

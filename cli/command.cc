@@ -35,8 +35,8 @@ int parse_and_run(std::vector<std::string> words, const Extensions& extensions) 
   Verbs verbs(command, extensions.find_on_hub);
   add_analyze(verbs, extensions.load_renderer);
   for (const auto add :
-       {add_diff, add_apply, add_digest, add_inspect, add_publish, add_pull, add_follow, add_log,
-        add_verify, add_anchor, add_compact, add_gc, add_serve}) {
+       {add_diff, add_apply, add_digest, add_inspect, add_publish, add_pull, add_follow, add_status,
+        add_log, add_compare, add_verify, add_anchor, add_compact, add_gc, add_serve}) {
     add(verbs);
   }
 

@@ -26,7 +26,7 @@ void print_compaction(const Compaction& done, Console& console) {
 }
 
 void run_compact(const CompactArguments& arguments, Console& console) {
-  Stream stream = open_stream(arguments);
+  StreamAdmin stream = open_stream(arguments);
   CompactOptions options{.repairs = arguments.repair, .adds_anchors = arguments.follow};
   if (!arguments.follow) {
     const Compaction done = stream.compact(options, console.call());

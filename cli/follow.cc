@@ -6,6 +6,7 @@
 #include "base/raw.h"
 #include "base/secrets.h"
 #include "follow/servers.h"
+#include "monitoring.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
@@ -19,6 +20,7 @@ struct FollowArguments : StoreArguments {
   std::optional<std::string> ready_file;
   std::optional<std::uint64_t> version;
   std::optional<std::uint64_t> max_paused;
+  MonitoringArguments monitoring;
 };
 
 // Exists only while the servers are ready, and holds the oldest version that one of them serves.
@@ -94,9 +96,15 @@ void run_follow(const FollowArguments& arguments, Console& console) {
                                [&](std::optional<std::uint64_t> version) {
                                  version ? ready.show(*version) : ready.withdraw();
                                }};
-  console.follow([&] {
-    fleet.follow(arguments.version, console.call().timeout, console.untimed(), listener);
-  });
+  const auto workers = [&] {
+    std::vector<WorkerState> states = fleet.workers();
+    for (WorkerState& state : states) state.stride = arguments.version ? 0 : 1;
+    return states;
+  };
+  const auto metrics = serve_metrics(arguments.monitoring, store, workers, console);
+  const FollowOptions how{arguments.version, console.call().timeout,
+                          std::optional<Seconds>(arguments.monitoring.verify_every)};
+  console.follow([&] { fleet.follow(how, console.untimed(), listener); });
 }
 
 }  // namespace
@@ -124,6 +132,7 @@ void add_follow(Verbs& verbs) {
              [&in_flight = arguments.in_flight](const std::string& name) { in_flight = name; });
   add_path(verb, "--ready-file", arguments.ready_file,
            "Exists only while every server serves a version of the stream");
+  add_monitoring(verb, arguments.monitoring);
 }
 
 }  // namespace sparsesync::cli

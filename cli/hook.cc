@@ -25,7 +25,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
 }
 
 pid_t spawn(const std::string& command, const std::map<std::string, std::string>& added,
-            bool keeps_stdout_clean) {
+            const File& lock, bool keeps_stdout_clean) {
   std::vector<std::string> words = {"/bin/sh", "-c", "--", command};
   std::vector<std::string> variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -36,6 +36,9 @@ pid_t spawn(const std::string& command, const std::map<std::string, std::string>
 
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
+  // Scripts use the single digits for themselves.
+  constexpr int kLockDescriptor = 19;
+  ::posix_spawn_file_actions_adddup2(&actions, lock.descriptor(), kLockDescriptor);
   if (keeps_stdout_clean)
     ::posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
   // Python ignores these two, and a child would inherit that.
@@ -60,8 +63,9 @@ pid_t spawn(const std::string& command, const std::map<std::string, std::string>
 }  // namespace
 
 void run_hook(const std::string& command, const std::map<std::string, std::string>& environment,
-              bool keeps_stdout_clean) {
-  const pid_t child = spawn(command, environment, keeps_stdout_clean);
+              const File& lock, bool keeps_stdout_clean) {
+  if (!lock.try_lock(File::Lock::kShared)) fail<StoreError>("cannot lock the mirror for --exec.");
+  const pid_t child = spawn(command, environment, lock, keeps_stdout_clean);
   int status = 0;
   bool has_asked_to_end = false;
   for (pid_t ended = 0; ended != child; ended = ::waitpid(child, &status, WNOHANG)) {
@@ -71,6 +75,8 @@ void run_hook(const std::string& command, const std::map<std::string, std::strin
     if (was_interrupted() && !has_asked_to_end) has_asked_to_end = ::kill(child, SIGTERM) == 0;
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
+  // A server that the command has left running on purpose must not hold the mirror still.
+  if (WIFEXITED(status) && (WEXITSTATUS(status) == 0 || !has_asked_to_end)) lock.unlock();
   if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return;
   if (was_interrupted()) throw Interrupted();
   fail<std::runtime_error>("the --exec command {} {}. The mirror is sound: pull again to rerun it.",

@@ -1,14 +1,27 @@
+#include <fmt/chrono.h>
+
 #include "base/fail.h"
 #include "verbs.h"
 
 namespace sparsesync::cli {
 namespace {
 
-void run_log(const StoreArguments& arguments, Console& console) {
-  const std::vector<VersionRecord> records = open_stream(arguments).versions(console.call());
-  constexpr std::string_view kRow = "{:>7}  {:<12} {:>11} {:>9}  {:<32}  {}";
+struct LogArguments : StoreArguments {
+  std::optional<std::uint64_t> last;
+};
+
+std::string format_time(std::optional<double> time) {
+  constexpr double kYear10000 = 253402300800;
+  if (!time || *time >= kYear10000) return "-";
+  return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(static_cast<std::time_t>(*time)));
+}
+
+void run_log(const LogArguments& arguments, Console& console) {
+  const std::vector<VersionRecord> records =
+      open_stream(arguments).versions(arguments.last, console.call());
+  constexpr std::string_view kRow = "{:>7}  {:<12} {:>11} {:>9}  {:<32}  {:<20}  {}";
   std::string text =
-      fmt::format(kRow, "version", "stored as", "changed", "size", "digest", "metadata");
+      fmt::format(kRow, "version", "stored as", "changed", "size", "digest", "time", "metadata");
   Json versions = Json::array();
   for (const auto& [manifest, is_retained, has_side_anchor, spans] : records) {
     const std::uint64_t version = manifest->version;
@@ -30,16 +43,19 @@ void run_log(const StoreArguments& arguments, Console& console) {
                         {"changed", manifest->changed},
                         {"bytes", manifest->data.bytes},
                         {"epoch", manifest->epoch},
+                        {"time", or_null(manifest->time)},
                         {"metadata", Json::parse(manifest->metadata)}});
     const std::string stored =
         fmt::format("{}{}", is_retained ? kind_name(manifest->kind) : "removed",
                     has_side_anchor ? "+anchor" : "");
     text += "\n" + fmt::format(kRow, version, stored, manifest->changed,
                                format_bytes(manifest->data.bytes), manifest->digest,
-                               printable(manifest->metadata));
+                               format_time(manifest->time), printable(manifest->metadata));
     text += span_lines;
   }
-  if (const std::uint64_t lost = records.back().manifest->version + 1 - records.size(); lost > 0) {
+  const std::uint64_t asked =
+      std::min(records.back().manifest->version + 1, arguments.last.value_or(UINT64_MAX));
+  if (const std::uint64_t lost = asked - records.size(); lost > 0) {
     console.warn(fmt::format(
         "manifests that are lost or damaged, and left out: {}. 'sparsesync verify' names them.",
         lost));
@@ -51,7 +67,9 @@ void run_log(const StoreArguments& arguments, Console& console) {
 }  // namespace
 
 void add_log(Verbs& verbs) {
-  verbs.add_for_store("log", "List a stream's versions", run_log, false);
+  const auto [verb, arguments] =
+      verbs.add_for_store("log", "List a stream's versions", run_log, false);
+  add_number(verb, "--last", arguments.last, "Only the newest N", 1);
 }
 
 }  // namespace sparsesync::cli

@@ -25,6 +25,11 @@ void add_store_options(CLI::App& verb, StoreArguments& arguments) {
       ->type_name("NAME=VALUE");
 }
 
+void add_store(CLI::App& verb, StoreArguments& arguments) {
+  add_path(verb, "STORE", arguments.store, "The stream's folder, or its URL")->required();
+  add_store_options(verb, arguments);
+}
+
 void add_base(CLI::App& verb, StoreArguments& arguments) {
   add_path(verb, "--base", arguments.base, "The checkpoint that is the stream's version 0");
 }

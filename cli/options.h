@@ -12,7 +12,7 @@ namespace sparsesync::cli {
 
 template <typename Value>
 CLI::Option* add_path(CLI::App& verb, const char* name, Value& value, const char* help) {
-  return verb.add_option(name, value, help)->check(not_empty())->type_name("PATH");
+  return verb.add_option(name, value, help)->transform(a_path())->type_name("PATH");
 }
 
 template <typename Value>
@@ -31,6 +31,8 @@ CLI::Option* add_seconds(CLI::App& verb, const char* name, Value& value, const c
 CLI::Option* add_choice(CLI::App& verb, const char* name, const std::vector<std::string>& choices,
                         const char* help, const std::function<void(const std::string&)>& take);
 void add_store_options(CLI::App& verb, StoreArguments& arguments);
+// The operand STORE, and its options.
+void add_store(CLI::App& verb, StoreArguments& arguments);
 void add_base(CLI::App& verb, StoreArguments& arguments);
 void add_cache_dir(CLI::App& verb, StoreArguments& arguments);
 void add_dtype(CLI::App& verb, std::optional<DType>& dtype, const char* help);

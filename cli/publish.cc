@@ -108,8 +108,7 @@ class PublishVerb {
  private:
   std::set<Save> published_saves() {
     std::set<Save> saves;
-    if (!stream_.newest(console_.call())) return saves;
-    for (const ManifestPtr& manifest : stream_.manifests(console_.call())) {
+    for (const ManifestPtr& manifest : stream_.manifests({}, console_.call())) {
       const Json metadata = Json::parse(manifest->metadata);
       const Json name = metadata.value(kNameKey, Json());
       const Json time = metadata.value(kTimeKey, Json());
@@ -237,7 +236,7 @@ class PublishVerb {
   Console& console_;
   std::shared_ptr<Runtime> runtime_ = system_runtime();
   std::shared_ptr<Store> store_;
-  Stream stream_;
+  StreamAdmin stream_;
   const PublisherOptions options_ = publisher_options();
   Advice advice_;
   std::optional<Fitter> fitter_;
@@ -279,7 +278,9 @@ void add_publish(Verbs& verbs) {
       ->type_name("JSON");
   add_number(verb, "--bucket-bytes", arguments.bucket_bytes,
              "The size of a transfer (default: it follows the delta's size)",
-             limits::kSmallestBucketBytes, limits::kBucketBytes);
+             limits::kSmallestBucketBytes, limits::kBucketBytes)
+      ->transform(size_with_unit())
+      ->type_name("SIZE");
   add_number(verb, "--keep", arguments.keep,
              "Retain at least this many versions, and remove what they do not need", 1);
   add_profile(verb, arguments.profile);

@@ -4,6 +4,7 @@
 
 #include "analyze/units.h"
 #include "base/fail.h"
+#include "base/folder.h"
 #include "base/number.h"
 
 // Checks of single arguments.
@@ -22,9 +23,22 @@ inline CLI::Validator whole_number(std::uint64_t least, std::uint64_t most) {
   return {check, ""};
 }
 
-// An unset shell variable must not come to mean the current folder.
-inline CLI::Validator not_empty() {
-  return {[](const std::string& text) { return text.empty() ? "it is empty" : ""; }, ""};
+// An unset shell variable must not come to mean the current folder. A supervisor passes ~ on as it
+// is.
+inline CLI::Validator a_path() {
+  return {[](std::string& text) { return (text = expand_home(text)).empty() ? "it is empty" : ""; },
+          ""};
+}
+
+// Turns such as 8MiB into a number.
+inline CLI::Validator size_with_unit() {
+  const auto check = [](std::string& text) {
+    const std::optional<std::uint64_t> bytes = parse_size(text);
+    if (!bytes) return fmt::format("{} is not a size such as 65536, 8MiB or 1.5 GB", quote(text));
+    text = std::to_string(*bytes);
+    return std::string();
+  };
+  return {check, ""};
 }
 
 // It may be a secret that lost its name, so it is not shown.

@@ -40,8 +40,7 @@ class Verbs {
   Added<Arguments> add_for_store(const char* name, const char* purpose, Run<Arguments> run,
                                  bool rebuilds = true) {
     const auto [verb, arguments] = add(name, purpose, run, rebuilds);
-    add_path(verb, "STORE", arguments.store, "The stream's folder, or its URL")->required();
-    add_store_options(verb, arguments);
+    add_store(verb, arguments);
     if (rebuilds) add_base(verb, arguments);
     return {verb, arguments};
   }
@@ -66,6 +65,8 @@ void add_publish(Verbs& verbs);
 void add_pull(Verbs& verbs);
 void add_follow(Verbs& verbs);
 void add_log(Verbs& verbs);
+void add_status(Verbs& verbs);
+void add_compare(Verbs& verbs);
 void add_verify(Verbs& verbs);
 void add_anchor(Verbs& verbs);
 void add_compact(Verbs& verbs);

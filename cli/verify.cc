@@ -5,7 +5,7 @@ namespace sparsesync::cli {
 namespace {
 
 void run_verify(const StoreArguments& arguments, Console& console) {
-  const Audit audit = open_stream(arguments).verify(console.call());
+  const AuditFindings audit = open_stream(arguments).verify(console.call());
   std::string text = fmt::format("versions {} to {}: {} rebuilt and verified, anchors: {}",
                                  audit.oldest, audit.newest, audit.rebuilt, audit.anchors);
   if (audit.spans != 0) text += fmt::format(", spans: {}", audit.spans);
@@ -23,9 +23,7 @@ void run_verify(const StoreArguments& arguments, Console& console) {
                  {"spans", audit.spans},
                  {"problems", audit.problems}},
                 text);
-  if (audit.problems.empty()) return;
-  fail<CorruptError>("the stream is damaged. The first problem of {}: {}", audit.problems.size(),
-                     audit.problems[0]);
+  audit.require_sound();
 }
 
 }  // namespace

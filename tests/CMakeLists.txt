@@ -34,7 +34,7 @@ target_link_options(sparsesync_simulator PRIVATE ${wrapped})
 
 add_test_program(sparsesync_thread_tests
   streams/threads_test.cc streams/async_test.cc streams/pipeline_test.cc streams/relay_test.cc
-  streams/ranks_test.cc streams/follower_test.cc)
+  streams/ranks_test.cc streams/follower_test.cc streams/operator_test.cc)
 target_link_libraries(sparsesync_thread_tests PRIVATE GTest::gtest_main)
 
 add_test_program(sparsesync_fuzzer fuzz/fuzzer.cc ${fuzz_sources})

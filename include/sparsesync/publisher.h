@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +19,8 @@
 namespace sparsesync {
 
 enum class SnapshotPlace : std::uint8_t { kHost, kDevice };
+
+struct Report;
 
 struct PublisherOptions {
   // A checkpoint that is version 0. It sets the names, shapes and dtypes, and supplies side files.
@@ -49,6 +52,8 @@ struct PublisherOptions {
   // quantized brings its own scheme, and needs neither of these two.
   std::optional<Quantization> quantize;
   std::vector<std::string> quantize_skip;  // Shell patterns for more tensors to leave as they are.
+  // Told of each version, by the thread that has committed it. It must not throw.
+  std::function<void(const Report&)> on_commit;
 };
 
 struct PublishOptions {

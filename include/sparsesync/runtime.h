@@ -20,6 +20,8 @@ class Runtime {
   virtual Seconds now() = 0;  // Never goes back.
   virtual void sleep(Seconds duration) = 0;
   virtual std::uint64_t random() = 0;
+  // Since 1970. It is only recorded and shown. This one is the system's.
+  virtual Seconds wall_time();
 };
 
 std::shared_ptr<Runtime> system_runtime();
@@ -35,6 +37,8 @@ struct CallOptions {
   // Called often, on the calling thread only, with the share of the current stage that is done.
   // It may throw to abandon the call.
   std::function<void(double)> on_progress;
+  // Told, on the calling thread only, of each failure that the call answers by trying again.
+  std::function<void(std::string_view)> on_retry;
 };
 
 // One call's CallOptions with the clock running, as passed to a Store or a Group.
@@ -45,11 +49,14 @@ class Deadline {
   // Throws TimeoutError if the call must end. `doing` completes "timed out while ...".
   void check(std::string_view doing) const;
   void report(std::string_view doing, double share_done) const;
+  void report_retry(std::string_view failure) const;
   // Sleeps in short slices with a check between them.
   void sleep(Seconds duration, std::string_view doing) const;
 
   // This deadline, or ten minutes from now if it has no timeout.
   [[nodiscard]] Deadline for_waiting() const;
+  // This deadline, or `longest` from now if that comes first.
+  [[nodiscard]] Deadline within(Seconds longest) const;
   // A new deadline on the same clock, for tidying up after this one has ended.
   [[nodiscard]] Deadline afterwards(Seconds timeout) const;
   // This timeout with another stop token, and no progress callback, for a helper thread.

@@ -39,6 +39,13 @@ struct SyncOptions {
   CallOptions call;
 };
 
+enum class UpdateKind : std::uint8_t {
+  kDelta,    // From the version before.
+  kCatchUp,  // From any other version.
+  kFull,     // Most of the weights are loaded whole.
+  kRepair,   // The weights had lost their version.
+};
+
 struct UpdateInfo {
   std::uint64_t version = 0;
   std::string digest;
@@ -52,6 +59,13 @@ struct UpdateInfo {
   // Said once: that this rank needs a mirror or a private copy, and which split would spare it, or
   // which tensors a model passes over.
   std::string warning;
+  UpdateKind kind = UpdateKind::kDelta;
+  std::vector<std::string> repaired_tensors;  // Sorted. Those that were found overwritten.
+  // The phases, which begin once the version exists. Fetching counts only where it held up the
+  // rest.
+  double fetch_seconds = 0;
+  double verify_seconds = 0;  // Decoding too.
+  double commit_seconds = 0;  // Zero until the commit.
 };
 
 // A version that has been fetched, decoded and verified against the live weights.
@@ -81,6 +95,9 @@ class Subscriber {
   std::shared_ptr<Update> prepare(const SyncOptions& options = {});
   // Prepares and commits.
   std::shared_ptr<Update> sync(const SyncOptions& options = {});
+  // Returns at once, and ends the calls that are under way, though never in a write. One that has a
+  // `wait` returns null, and any other throws TimeoutError. Later calls are refused.
+  void close();
 
   // Absent until the weights are proven to be a version, and while a commit writes.
   [[nodiscard]] std::optional<std::uint64_t> version() const;

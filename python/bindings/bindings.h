@@ -12,6 +12,9 @@ namespace sparsesync::python {
 
 namespace nb = nanobind;
 
+using Path = std::optional<std::filesystem::path>;
+using Count = std::optional<std::uint64_t>;
+
 void bind_errors(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_weights(nb::module_& module);
@@ -22,6 +25,7 @@ void bind_deltas(nb::module_& module);
 void bind_stores(nb::module_& module);
 void bind_python_stores(nb::module_& module);
 void bind_streams(nb::module_& module);
+void bind_readers(nb::module_& module);
 void bind_followers(nb::module_& module);
 void bind_command(nb::module_& module);
 

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <future>
-#include <system_error>
-#include <thread>
 
+#include "base/threads.h"
 #include "bindings.h"
 #include "gil.h"
 #include "sparsesync/bytes.h"
@@ -37,11 +36,7 @@ template <typename Call>
 auto start_python(Call call) {
   std::packaged_task task([call = std::move(call)] { return call_python(call); });
   auto result = task.get_future();
-  try {
-    std::thread(std::move(task)).detach();
-  } catch (const std::system_error& error) {
-    throw StoreError(std::string("cannot start a thread: ") + error.what());
-  }
+  start_thread(std::move(task)).detach();
   return result;
 }
 

@@ -34,6 +34,7 @@ void bind_command(nb::module_& module) {
   module.def("format_ratio", &format_ratio);
   module.def("format_seconds", &format_seconds);
   module.def("format_share", &format_share);
+  module.def("parse_size", [](const std::string& text) { return parse_size(text); });
 }
 
 }  // namespace sparsesync::python

@@ -1,3 +1,5 @@
+#include <system_error>
+
 #include "bindings.h"
 #include "sparsesync/error.h"
 
@@ -22,6 +24,7 @@ void translate(const nb::module_& errors, const char* name) {
 
 void bind_errors(nb::module_& /*module*/) {
   const nb::module_ errors = nb::module_::import_("sparsesync._errors");
+  translate<std::system_error>(errors, "StoreError");  // Such as from std::filesystem.
   translate<Error>(errors, "Error");
   translate<CorruptError>(errors, "CorruptError");
   translate<MismatchError>(errors, "MismatchError");

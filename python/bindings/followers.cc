@@ -144,10 +144,16 @@ void bind_followers(nb::module_& module) {
              new (self) Fleet(store, std::move(fleet), {max_paused});
            })
       .def("sync",
-           [](Fleet& self, std::optional<std::uint64_t> version, Timeout timeout, nb::handle warn) {
+           [](Fleet& self, std::optional<std::uint64_t> version, Timeout timeout, nb::handle warn,
+              nb::handle note) {
              const Deadline deadline(interruptible(timeout));
              const FleetListener listener{
-                 [&](std::string_view text) { with_gil([&] { warn(std::string(text)); }); }};
+                 [&](std::string_view text) { with_gil([&] { warn(std::string(text)); }); },
+                 [&](const std::string& server, const Switched& one) {
+                   with_gil([&] {
+                     note(hide_secrets(server), one.version->version, one.pause.count());
+                   });
+                 }};
              return without_gil([&] { return self.sync(version, deadline, listener); });
            })
       .def("is_ready", [](const Fleet& self) { return self.ready_version().has_value(); });

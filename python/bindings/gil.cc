@@ -17,6 +17,10 @@ CallOptions interruptible(std::optional<double> timeout_seconds) {
         });
         *next = Clock::now() + kInterval;
       };
+  options.on_retry = [](std::string_view failure) {
+    with_gil(
+        [&] { nb::module_::import_("sparsesync._log").attr("note_retry")(std::string(failure)); });
+  };
   return options;
 }
 

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "base/threads.h"
 #include "sparsesync/runtime.h"
 
 namespace sparsesync::python {
@@ -23,6 +24,7 @@ auto park_at_shutdown(Call call) {
 
 template <typename Call>
 auto without_gil(Call call) {
+  take_thread_local_memory();
   struct Release {
     PyThreadState* state = PyEval_SaveThread();
     ~Release() {

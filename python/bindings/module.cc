@@ -1,9 +1,11 @@
+#include "base/threads.h"
 #include "bindings.h"
 
 NB_MODULE(_core, module) {
   using namespace sparsesync::python;
   // Objects that a daemon thread still holds at exit are no leak.
   nb::set_leak_warnings(false);
+  sparsesync::take_thread_local_memory();
   module.attr("__version__") = SPARSESYNC_VERSION;
   bind_errors(module);
   bind_devices(module);
@@ -15,6 +17,7 @@ NB_MODULE(_core, module) {
   bind_stores(module);
   bind_python_stores(module);
   bind_streams(module);
+  bind_readers(module);
   bind_followers(module);
   bind_command(module);
 }

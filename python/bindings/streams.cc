@@ -1,16 +1,13 @@
 #include <nanobind/stl/variant.h>
 
-#include "bindings.h"
-#include "gil.h"
+#include "callback.h"
+#include "delta/update_kind.h"
 #include "model/quantization_plan.h"
 #include "sparsesync/publisher.h"
 #include "sparsesync/subscriber.h"
 
 namespace sparsesync::python {
 namespace {
-
-using Path = std::optional<std::filesystem::path>;
-using Count = std::optional<std::uint64_t>;
 
 nb::dict to_dict(const Report& report) {
   nb::dict fields;
@@ -57,6 +54,20 @@ void bind_publisher(nb::module_& module) {
       .def_rw("tracker", &PublisherOptions::tracker)
       .def_rw("snapshot", &PublisherOptions::snapshot)
       .def_rw("quantize_skip", &PublisherOptions::quantize_skip)
+      .def("call_on_commit",
+           [](PublisherOptions& self, nb::object note) {
+             self.on_commit = [held = hold(std::move(note))](const Report& report) {
+               with_gil([&] {
+                 try {
+                   (*held)(to_dict(report));
+                 } catch (nb::python_error& error) {
+                   error.discard_as_unraisable("logging a version");
+                 } catch (const std::exception&) {
+                   PyErr_Clear();  // The version stands.
+                 }
+               });
+             };
+           })
       .def("quantize_as",
            [](PublisherOptions& self, const std::string& scheme) {
              self.quantize = parse_quantization(scheme).value();
@@ -117,7 +128,12 @@ void bind_subscriber(nb::module_& module) {
       .def_ro("undoable", &UpdateInfo::undoable)
       .def_ro("backend", &UpdateInfo::backend)
       .def_ro("bus_bytes", &UpdateInfo::bus_bytes)
-      .def_ro("warning", &UpdateInfo::warning);
+      .def_ro("warning", &UpdateInfo::warning)
+      .def_prop_ro("kind", [](const UpdateInfo& self) { return std::string(name_of(self.kind)); })
+      .def_ro("repaired_tensors", &UpdateInfo::repaired_tensors)
+      .def_ro("fetch_seconds", &UpdateInfo::fetch_seconds)
+      .def_ro("verify_seconds", &UpdateInfo::verify_seconds)
+      .def_ro("commit_seconds", &UpdateInfo::commit_seconds);
   nb::class_<Update>(module, "Update")
       .def("info", &Update::info, nb::rv_policy::reference_internal)
       .def("commit",
@@ -145,6 +161,7 @@ void bind_subscriber(nb::module_& module) {
              return without_gil(
                  [&] { return commits ? self.sync(options) : self.prepare(options); });
            })
+      .def("close", &Subscriber::close)
       .def("version", &Subscriber::version);
 }
 

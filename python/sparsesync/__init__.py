@@ -14,16 +14,21 @@ from sparsesync._errors import (
     UnsupportedError,
 )
 from sparsesync._follower import Follower
+from sparsesync._mirror import Mirror
 from sparsesync._publisher import PendingPublish, Publisher, Report
 from sparsesync._store import open_store
-from sparsesync._subscriber import Subscriber, Update
+from sparsesync._stream import Audit, Stream, VersionInfo
+from sparsesync._subscriber import Subscriber
 from sparsesync._tracker import Tracker
+from sparsesync._update import Update, UpdateInfo
 
 __all__ = [
+    "Audit",
     "ConflictError",
     "CorruptError",
     "Error",
     "Follower",
+    "Mirror",
     "MismatchError",
     "NotFoundError",
     "PendingPublish",
@@ -32,11 +37,14 @@ __all__ = [
     "Shard",
     "Store",
     "StoreError",
+    "Stream",
     "Subscriber",
     "TimeoutError",
     "Tracker",
     "UnsupportedError",
     "Update",
+    "UpdateInfo",
+    "VersionInfo",
     "__version__",
     "apply",
     "diff",

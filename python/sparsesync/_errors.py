@@ -1,5 +1,8 @@
 import builtins
+import logging
 import warnings
+
+from sparsesync import _log
 
 
 class Error(Exception):
@@ -40,6 +43,7 @@ class Refused(MismatchError):
 
 def advise(text: str, stacklevel: int) -> None:
     """It never raises, since the other ranks go on, and a version may be committed already."""
+    _log.note("advice", "%(text)s", {"text": text}, logging.WARNING)
     try:
         warnings.warn(f"sparsesync: {text}", RuntimeWarning, stacklevel=stacklevel + 1)
     except RuntimeWarning as advice:

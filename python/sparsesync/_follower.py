@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from sparsesync import _core
+from sparsesync import _core, _log
 from sparsesync._errors import advise
 from sparsesync._options import Path, checkpoint, count, path, thread_count
 from sparsesync._store import as_store
@@ -72,4 +72,10 @@ class Follower:
         switched and resumed, and then this raises. A server that somebody else has paused is
         switched, and stays paused.
         """
-        return self._core.sync(count("version", version), timeout, lambda text: advise(text, 3))
+        version = count("version", version)
+        return self._core.sync(version, timeout, lambda text: advise(text, 3), _note_switch)
+
+
+def _note_switch(server: str, version: int, pause_seconds: float) -> None:
+    fields = {"server": server, "version": version, "pause_seconds": pause_seconds}
+    _log.note("switched", "%(server)s took version %(version)d in %(pause_seconds).3f s", fields)

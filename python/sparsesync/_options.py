@@ -27,6 +27,14 @@ def count(name: str, value: int | None) -> int | None:
     return value
 
 
+def size(name: str, value: int | str | None) -> int | None:
+    if not isinstance(value, str):
+        return count(name, value)
+    if (parsed := _core.parse_size(value)) is None:
+        raise ValueError(f"{name} must be a size such as 65536, '8MiB' or '1.5 GB', not {value!r}")
+    return parsed
+
+
 def thread_count(threads: int | None) -> int:
     return _core.default_threads() if threads is None else threads
 

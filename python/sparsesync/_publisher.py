@@ -1,15 +1,17 @@
 import contextlib
 import dataclasses
-import json
+import logging
 import pathlib
+import sys
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-from sparsesync import _core
+from sparsesync import _core, _log
 from sparsesync._errors import advise
+from sparsesync._metadata import as_json
 from sparsesync._options import (
     Path,
     Profile,
@@ -20,6 +22,7 @@ from sparsesync._options import (
     count,
     path,
     profile_named,
+    size,
     split_rules,
     thread_count,
 )
@@ -71,6 +74,14 @@ class PendingPublish:
         """Waits for the commit, and raises what made it fail."""
         return _report_from(self._pending.result(timeout))
 
+    def __await__(self) -> Generator[Any, None, Report]:
+        """Cancelling the wait leaves the upload as it is."""
+        import asyncio
+
+        while not self.done():
+            yield from asyncio.sleep(0.005).__await__()
+        return self.result()
+
 
 class Publisher:
     """Appends versions to a stream. Without a `tracker`, it holds one copy of the weights.
@@ -95,7 +106,7 @@ class Publisher:
         profile: Profile = "smallest",
         split: Split | None = None,
         keep: int | None = None,
-        bucket_bytes: int | None = None,
+        bucket_bytes: int | str | None = None,
         snapshot: Literal["host", "device"] = "host",
         snapshot_dir: Path | None = None,
         group: Any = None,
@@ -118,8 +129,8 @@ class Publisher:
         options.threads = thread_count(threads)
         for pattern, ways in split_rules(split):
             options.add_split_rule(pattern, ways)
-        if (size := count("bucket_bytes", bucket_bytes)) is not None:
-            options.bucket_bytes = size
+        options.bucket_bytes = size("bucket_bytes", bucket_bytes) or 0
+        options.call_on_commit(_note_commit)
         if (name := cast_dtype(dtype)) is not None:
             options.cast_to(name)
         if quantize is not None:
@@ -136,8 +147,7 @@ class Publisher:
         self._group, self._threads = group, options.threads
         self._stamped: tuple[object, dict[str, Any]] = (None, {})
         self._core = _core.Publisher(as_store(store), options, timeout)
-        # Without it, a script that ends after publish_async would lose the version in silence.
-        weakref.finalize(self, self._core.close, None)
+        _close_at_exit(self)
         self._advise(stacklevel=3)
 
     def publish(
@@ -206,7 +216,7 @@ class Publisher:
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
         if not isinstance(weights, WeightsView):
-            text = _as_json(metadata or {})
+            text = as_json(metadata or {})
             weights = located(weights)
             yield open_source(weights), text, checkpoint_folder(weights)
             return
@@ -219,23 +229,26 @@ class Publisher:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in weights.side_files().items():
                 pathlib.Path(folder, name).write_text(content)
-            text = _as_json({**(metadata or {}), **stamp})
+            text = as_json({**(metadata or {}), **stamp})
             yield open_source(weights), text, folder
 
 
-def _as_json(metadata: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps({**metadata}, allow_nan=False, default=_plain, separators=(",", ":"))
-    except ValueError as error:
-        raise ValueError(
-            f"metadata must be JSON, which has no NaN or infinity: {metadata}"
-        ) from error
+def _close_at_exit(publisher: Publisher) -> None:
+    """Without it, a process that ends after publish_async would lose the version in silence."""
+    close = weakref.finalize(publisher, publisher._core.close, None)
+    # A child of multiprocessing ends without running what atexit has.
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util.Finalize(publisher, close, exitpriority=0)
 
 
-def _plain(value: Any) -> object:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"metadata must be JSON, which has no {type(value).__name__}")
-    return value.tolist()
+def _note_commit(fields: dict[str, Any]) -> None:
+    text = (
+        "published version %(version)d: %(changed)d elements changed, %(bytes)d bytes, "
+        "encode %(encode_seconds).3f s, upload %(upload_seconds).3f s"
+    )
+    if fields["warning"]:
+        text += ". Its upkeep failed: %(warning)s"
+    _log.note("published", text, fields, logging.WARNING if fields["warning"] else logging.INFO)
 
 
 def _report_from(fields: dict[str, Any]) -> Report:

@@ -1,51 +1,14 @@
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from sparsesync import _core
 from sparsesync._errors import advise
-from sparsesync._options import Path, checkpoint, count, path, thread_count
+from sparsesync._options import Path, checkpoint, count, path, size, thread_count
 from sparsesync._providers import Engine, WeightsView
 from sparsesync._ranks import join
 from sparsesync._store import as_store
+from sparsesync._update import Update
 from sparsesync._weights import EngineTarget, LiveTarget, MutableWeights
-
-
-class Update:
-    """A version that has been fetched, decoded and verified against the live weights."""
-
-    def __init__(self, update: _core.Update, target: LiveTarget | EngineTarget) -> None:
-        info = update.info()
-        self._core = update
-        self._target = target
-        self.version: int = info.version
-        self.digest: str = info.digest
-        self.metadata: dict[str, Any] = json.loads(info.metadata)
-        self.changed_tensors: list[str] = info.changed_tensors
-        self.bytes: int = info.bytes
-        self.undoable: bool = info.undoable
-
-    @property
-    def backend(self) -> str:
-        """It is "cuda" if any of the weights were computed on a GPU, and otherwise "host"."""
-        return self._core.info().backend
-
-    @property
-    def bus_bytes(self) -> int:
-        """What has crossed between the host and devices for this version, so far."""
-        return self._core.info().bus_bytes
-
-    def commit(self, *, timeout: float | None = None) -> None:
-        """Writes the changed elements. Nothing may read the weights meanwhile."""
-        self._core.commit(timeout)
-        self.bytes = self._core.info().bytes
-
-    def undo(self, *, timeout: float | None = None) -> None:
-        """Takes back the commit, if it is still the newest."""
-        self._core.undo(timeout)
-
-    def __repr__(self) -> str:
-        return f"Update(version={self.version}, digest={self.digest!r}, bytes={self.bytes})"
 
 
 class Subscriber:
@@ -64,7 +27,7 @@ class Subscriber:
         base: Path | None = None,
         only: Iterable[str] | None = None,
         cache_dir: Path | None = None,
-        patch_bytes: int | None = None,
+        patch_bytes: int | str | None = None,
         group: Any = None,
         threads: int | None = None,
         timeout: float | None = None,
@@ -84,7 +47,7 @@ class Subscriber:
             checkpoint("base", base),
             None if only is None else list(only),
             path("cache_dir", cache_dir),
-            count("patch_bytes", patch_bytes),
+            size("patch_bytes", patch_bytes),
             threads,
             ranks,
         )
@@ -110,6 +73,19 @@ class Subscriber:
         """Prepares and commits."""
         return self._obtain(version, wait, True, timeout)
 
+    def close(self) -> None:
+        """Returns at once, and ends the calls in other threads, though never in a write.
+
+        One that has a `wait` returns None, and any other raises TimeoutError.
+        """
+        self._core.close()
+
+    def __enter__(self) -> "Subscriber":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def _obtain(
         self, version: int | None, wait: float, commits: bool, timeout: float | None
     ) -> Update | None:
@@ -118,4 +94,7 @@ class Subscriber:
             return None
         if warning := update.info().warning:
             advise(warning, stacklevel=3)
-        return Update(update, self._target)
+        result = Update(update, self._target)
+        if commits:
+            result._log("committed")
+        return result

@@ -38,6 +38,7 @@ std::string format_bandwidth(double bits_per_second) {
 }
 
 std::string format_seconds(double seconds) {
+  if (seconds >= 7200) return short_number(seconds / 3600) + " h";
   return seconds < 0.9995 ? short_number(1000 * seconds) + " ms" : short_number(seconds) + " s";
 }
 
@@ -47,6 +48,27 @@ std::string format_share(double share) {
 
 std::string format_ratio(double ratio) {
   return fmt::format("{:.{}f}x", ratio, ratio < 10 ? 1 : 0);
+}
+
+std::optional<std::uint64_t> parse_size(std::string_view text) {
+  double value = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, value, std::chars_format::fixed);
+  std::string_view rest(parsed.ptr, end);
+  rest.remove_prefix(std::min(rest.find_first_not_of(' '), rest.size()));
+  const std::string unit = lower_case(rest);
+  const bool may_be_bits = rest.size() == 2 && rest[1] == 'b' && rest != unit;
+  if (parsed.ec != std::errc() || may_be_bits) return std::nullopt;
+  if (!unit.empty() && unit != "b") {
+    const std::size_t power = lower_case(kPrefixes).find(unit[0]);
+    if (power == std::string::npos || (unit.substr(1) != "b" && unit.substr(1) != "ib"))
+      return std::nullopt;
+    value *= std::pow(unit.size() == 3 ? 1024.0 : 1000.0, static_cast<double>(power + 1));
+  } else if (value != std::floor(value)) {
+    return std::nullopt;
+  }
+  return value >= 0 && value < 0x1p63 ? std::optional<std::uint64_t>(std::llround(value))
+                                      : std::nullopt;
 }
 
 std::optional<double> parse_bandwidth(std::string_view text) {

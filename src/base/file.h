@@ -46,6 +46,7 @@ class File {
   ~File();
 
   [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
   [[nodiscard]] std::uint64_t size() const;
   // Changes whenever the file is written or replaced.
   struct Stamp {

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <pwd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -65,6 +66,23 @@ bool is_present(const fs::path& path) {
 bool is_folder(const fs::path& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);
+}
+
+std::string expand_home(const std::string& path) {
+  if (!path.starts_with('~') || is_present(path)) return path;
+  const std::size_t slash = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, slash - 1);
+  const char* home = user.empty() ? ::secure_getenv("HOME") : nullptr;
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> texts{};
+  if (home == nullptr) {
+    user.empty() ? ::getpwuid_r(::getuid(), &entry, texts.data(), texts.size(), &found)
+                 : ::getpwnam_r(user.c_str(), &entry, texts.data(), texts.size(), &found);
+    if (found == nullptr) return path;
+    home = found->pw_dir;
+  }
+  return home + path.substr(slash);
 }
 
 bool is_plain_name(std::string_view name) {

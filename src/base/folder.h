@@ -9,6 +9,8 @@ namespace sparsesync {
 
 [[nodiscard]] bool is_present(const fs::path& path);  // True for a broken link too.
 [[nodiscard]] bool is_folder(const fs::path& path);
+// With ~ or ~user at its start replaced as a shell does it, unless that very path exists.
+std::string expand_home(const std::string& path);
 // Whether `name` is one path component, so that it cannot lead out of a folder.
 [[nodiscard]] bool is_plain_name(std::string_view name);
 

@@ -120,3 +120,12 @@ void JsonFields::reject(const char* key) const {
 }
 
 }  // namespace sparsesync
+
+// It recurses, and parse_json_object bounds the depth.
+template <>
+void sparsesync::Json::json_value::destroy(value_t type) {
+  if (type == value_t::object) delete object;
+  if (type == value_t::array) delete array;
+  if (type == value_t::string) delete string;
+  if (type == value_t::binary) delete binary;
+}

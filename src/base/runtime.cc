@@ -1,8 +1,9 @@
 #include "sparsesync/runtime.h"
 
+#include <sys/random.h>
+
 #include <algorithm>
 #include <limits>
-#include <random>
 
 #include "base/fail.h"
 
@@ -18,14 +19,21 @@ class SystemRuntime final : public Runtime {
  public:
   Seconds now() override { return std::chrono::steady_clock::now().time_since_epoch(); }
   void sleep(Seconds duration) override { std::this_thread::sleep_for(duration); }
-  // No generator state, so that forked processes do not draw the same numbers.
+  // It keeps no state for forked processes to share, and needs no descriptor.
   std::uint64_t random() override {
-    std::random_device device("/dev/urandom");
-    return std::uint64_t{device()} << 32 | device();
+    std::uint64_t number = 0;
+    while (::getrandom(&number, sizeof(number), 0) < 0) {
+      if (errno != EINTR) fail<StoreError>("the kernel gives no random numbers: error {}.", errno);
+    }
+    return number;
   }
 };
 
 }  // namespace
+
+Seconds Runtime::wall_time() {
+  return std::chrono::system_clock::now().time_since_epoch();
+}
 
 std::shared_ptr<Runtime> system_runtime() {
   return std::make_shared<SystemRuntime>();
@@ -54,6 +62,10 @@ void Deadline::report(std::string_view doing, double share_done) const {
   check(doing);
 }
 
+void Deadline::report_retry(std::string_view failure) const {
+  if (options_.on_retry && std::this_thread::get_id() == caller_) options_.on_retry(failure);
+}
+
 void Deadline::sleep(Seconds duration, std::string_view doing) const {
   const Seconds end = runtime_->now() + duration;
   const Seconds slice = options_.stop.stop_possible() ? kStoppableSleepSlice : kSleepSlice;
@@ -64,9 +76,13 @@ void Deadline::sleep(Seconds duration, std::string_view doing) const {
 }
 
 Deadline Deadline::for_waiting() const {
+  return options_.timeout ? *this : within(kLongestWait);
+}
+
+Deadline Deadline::within(Seconds longest) const {
   Deadline bounded = *this;
-  if (!options_.timeout) {
-    bounded.options_.timeout = kLongestWait;
+  if (!options_.timeout || longest < remaining()) {
+    bounded.options_.timeout = longest;
     bounded.start_ = runtime_->now();
   }
   return bounded;

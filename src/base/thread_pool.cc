@@ -1,13 +1,13 @@
 #include "base/thread_pool.h"
-#include "base/bus_meter.h"
 
 #include <algorithm>
-#include <system_error>
 #include <utility>
 
 #include "base/bounds.h"
+#include "base/bus_meter.h"
 #include "base/fail.h"
 #include "base/raw.h"
+#include "base/threads.h"
 
 namespace sparsesync {
 
@@ -32,14 +32,15 @@ void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& 
     for (std::size_t i = 0; i < count; ++i) task(i);
     return;
   }
+  helpers_.reserve(size_);
   std::unique_lock lock(mutex_);
   while (helpers_.size() + 1 < std::min(size_, count)) {
     try {
-      helpers_.emplace_back([this, rounds_seen = round_, meter = BusMeter::current()] {
+      helpers_.push_back(start_thread([this, rounds_seen = round_, meter = BusMeter::current()] {
         BusMeter::current() = meter;
         serve(rounds_seen);
-      });
-    } catch (const std::system_error&) {
+      }));
+    } catch (const StoreError&) {
       break;  // The process is at a limit, and fewer threads give the same result.
     }
   }

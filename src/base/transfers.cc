@@ -1,8 +1,8 @@
 #include "base/transfers.h"
 
 #include <algorithm>
-#include <system_error>
 
+#include "base/threads.h"
 #include "base/waiting.h"
 
 namespace sparsesync {
@@ -14,6 +14,9 @@ Transfers::Transfers(int lanes, const Deadline& deadline)
 void Transfers::add(Task task) {
   const std::lock_guard lock(mutex_);
   if (stop_.stop_requested()) return;
+  // A lane must not allocate outside its task, where nothing would catch the failure.
+  const std::size_t tasks = is_done_.size() + waiting_.size() + 1;
+  if (is_done_.capacity() < tasks) is_done_.reserve(2 * tasks);
   waiting_.push_back(std::move(task));
   has_work_.notify_one();
   add_lane_if_useful();
@@ -29,8 +32,10 @@ void Transfers::widen(std::size_t most) {
 void Transfers::add_lane_if_useful() {
   const std::size_t unfinished = is_done_.size() - done_in_a_row_ + waiting_.size();
   try {
-    if (lanes_.size() < std::min(most_lanes_, unfinished)) lanes_.emplace_back([this] { serve(); });
-  } catch (const std::system_error&) {
+    if (lanes_.size() >= std::min(most_lanes_, unfinished)) return;
+    lanes_.reserve(most_lanes_);
+    lanes_.push_back(start_thread([this] { serve(); }));
+  } catch (const StoreError&) {
     // Out of threads: the other lanes do the work, or else the caller.
   }
 }

@@ -9,6 +9,7 @@
 #include "codec/tag.h"
 #include "kernels/ranks.h"
 #include "kernels/sheets.h"
+#include "sparsesync/error.h"
 
 namespace sparsesync {
 namespace {
@@ -26,6 +27,15 @@ struct EncoderScratch {
 EncoderScratch& encoder_scratch() {
   thread_local EncoderScratch scratch;
   return scratch;
+}
+
+// The classes come from a second reading of the old cells, which may be a caller's live memory.
+void require_members(std::span<const std::uint32_t> ranks, std::size_t class_size) {
+  std::uint32_t is_wrong = !ranks.empty() && ranks.back() >= class_size ? 1 : 0;
+  for (std::size_t i = 1; i < ranks.size(); ++i) is_wrong |= ranks[i] <= ranks[i - 1] ? 1 : 0;
+  if (is_wrong == 0) return;
+  throw MismatchError(
+      "the old weights changed while they were read. Keep them still during the call.");
 }
 
 // Its loops use locals, because a store through a byte pointer would reload every member.
@@ -120,7 +130,10 @@ class SparseEncoder {
     SubsetCoder subsets;
     for (std::size_t cls = 0; cls < boundaries_.classes; ++cls) {
       const std::span<std::uint32_t> cells(items_ + starts_[cls], changed_in(cls));
-      if (is_classed) kernels::places_to_ranks(index, cls, cells);
+      if (is_classed) {
+        kernels::places_to_ranks(index, cls, cells);
+        require_members(cells, index.counts[cls].size);
+      }
       subsets.put(writer, cells, is_classed ? index.counts[cls].size : scan_.cells(),
                   span_of(boundaries_, cls));
     }

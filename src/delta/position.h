@@ -20,13 +20,16 @@ struct Position {
     return partial_digests.empty() ? digests : partial_digests;
   }
 
-  // A full version may have given `live` another schema.
-  [[nodiscard]] bool matches(const LiveWeights& live, const TensorDigests& measured) const {
-    return std::ranges::all_of(live.followed(), [&](std::size_t tensor) {
-      const auto then =
-          live.schema() == schema ? tensor : schema->find((*live.schema())[tensor].name);
-      return then && measured[tensor] == measured_digests()[*then];
-    });
+  // The tensors that do not hold the version. A full version may have given `live` another schema.
+  [[nodiscard]] std::vector<std::string> differing(const LiveWeights& live,
+                                                   const TensorDigests& measured) const {
+    std::vector<std::string> names;
+    for (const std::size_t tensor : live.followed()) {
+      const std::string& name = (*live.schema())[tensor].name;
+      const auto then = live.schema() == schema ? tensor : schema->find(name);
+      if (!then || measured[tensor] != measured_digests()[*then]) names.push_back(name);
+    }
+    return names;
   }
 
   // Whether the digests are likely to lead to `target`, which saves measuring the weights first.

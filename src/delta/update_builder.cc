@@ -98,8 +98,17 @@ UpdateBuilder::UpdateBuilder(std::shared_ptr<const LiveWeights> live, TileSource
     live_digests_ = options_.expected->measured_digests();
 }
 
+template <typename Act>
+auto UpdateBuilder::timed(CallContext& context, Act act) {
+  const Seconds start = context.deadline.runtime().now();
+  auto result = act();
+  computing_time_ += context.deadline.runtime().now() - start;
+  return result;
+}
+
 PassSums UpdateBuilder::run_pass(CallContext& context) {
-  if (pass_ == BuildPass::kMeasure) return {live_->measure(context)};
+  if (pass_ == BuildPass::kMeasure)
+    return {timed(context, [&] { return live_->measure(context); })};
   const std::vector<std::size_t> tensors = first_names(live_->map(), open_);
   forget(tensors);
   // The source lets go before the ranks meet, since another rank may be waiting for its mirror.
@@ -142,7 +151,8 @@ PassSums UpdateBuilder::replay(Chain chain, std::vector<Part> parts, CallContext
   for (std::span<Part> rest = parts; !rest.empty();) {
     const std::vector<Part> batch = take_before(source_.await_more(), rest, *live_->schema());
     context.batch = {context.batch.start + context.batch.size, cells_in(batch) / all_cells};
-    const std::vector<ReplayedPart> replayed = replay_parts(job, batch, context);
+    const std::vector<ReplayedPart> replayed =
+        timed(context, [&] { return replay_parts(job, batch, context); });
     for (std::size_t i = 0; i < batch.size(); ++i) {
       live[batch[i].partner].sum += replayed[i].live_sum;
       result[batch[i].partner].sum += replayed[i].new_sum;
@@ -158,12 +168,16 @@ PassSums UpdateBuilder::replay(Chain chain, std::vector<Part> parts, CallContext
 void UpdateBuilder::plan_patch(const Chain& chain, std::span<const Part> parts) {
   std::uint64_t least_bytes = 0;
   bool is_first_load = !options_.expected;
+  double loaded_cells = 0;
   for (const Part& part : parts) {
     least_bytes += least_patch_bytes(chain, part, live_->map());
     const Start start = chain.starts[part.tensor];
+    if (start.origin == Origin::kAnchor || start.origin == Origin::kBase)
+      loaded_cells += cells_in({&part, 1});
     if (start.origin == Origin::kLive && start.first_delta < chain.deltas.size())
       is_first_load = false;
   }
+  if (replays_.empty()) loads_most_ = 2 * loaded_cells > cells_in(parts);
   if (options_.spill_folder && replays_.empty() && !is_first_load) {
     patch_.spill_to(live_->target(), *options_.spill_folder);
   }
@@ -188,8 +202,8 @@ void UpdateBuilder::forget(const std::vector<std::size_t>& tensors) {
 void UpdateBuilder::verify(const PassDigests& found) {
   live_digests_.resize(found.live.size());
   for (const std::size_t tensor : open_) live_digests_[tensor] = found.live[tensor];
-  if (options_.expected && !options_.expected->matches(*live_, live_digests_))
-    matches_expected_ = false;
+  if (options_.expected && overwritten_.empty())
+    overwritten_ = options_.expected->differing(*live_, live_digests_);
   if (found.result) close_reached(*found.result);
   is_done_ = pass_ == options_.last_pass || (pass_ != BuildPass::kMeasure && open_.empty());
   pass_ = static_cast<BuildPass>(static_cast<int>(pass_) + (is_done_ ? 0 : 1));

@@ -50,8 +50,12 @@ class UpdateBuilder {
   [[nodiscard]] const LiveWeights& live() const { return *live_; }
   void verify(const PassDigests& found);
 
-  // False once the weights are found not to hold the expected position, even if no update follows.
-  [[nodiscard]] bool matches_expected() const { return matches_expected_; }
+  // The tensors that were found not to hold the expected position, even if no update follows.
+  [[nodiscard]] const std::vector<std::string>& overwritten() const { return overwritten_; }
+  // Whether most of the cells come from an anchor or the base.
+  [[nodiscard]] bool loads_most() const { return loads_most_; }
+  // Of the passes, without their waits for the source.
+  [[nodiscard]] Seconds computing_time() const { return computing_time_; }
   // What the live weights were last found to have, and what they will have after the update.
   [[nodiscard]] const TensorDigests& live_digests() const { return live_digests_; }
   [[nodiscard]] Position position_after(ManifestPtr version) const;
@@ -67,6 +71,8 @@ class UpdateBuilder {
   Chain begin_pass(std::vector<std::size_t> tensors, CallContext& context);
   PassSums replay(Chain chain, std::vector<Part> parts, CallContext& context);
   void plan_patch(const Chain& chain, std::span<const Part> parts);
+  template <typename Act>
+  auto timed(CallContext& context, Act act);
   void forget(const std::vector<std::size_t>& tensors);
   void close_reached(const TensorDigests& reached);
 
@@ -75,7 +81,9 @@ class UpdateBuilder {
   BuildOptions options_;
   BuildPass pass_;
   bool is_done_ = false;
-  bool matches_expected_ = true;
+  std::vector<std::string> overwritten_;
+  bool loads_most_ = false;
+  Seconds computing_time_{0};
   std::vector<std::size_t> open_;
   TensorDigests live_digests_;
   TensorDigests reached_digests_;

@@ -11,6 +11,8 @@ namespace {
 
 constexpr Seconds kLongestPoll{0.2};
 constexpr Seconds kTimeToLoad{600};
+// The follower waits for longer, but an operator is told.
+constexpr Seconds kLongestHealthyAnswer{3};
 
 // For a step after a failure, which is the one to report. The next check repeats the step.
 template <typename Step>
@@ -63,23 +65,79 @@ Switched Driver::update(const ManifestPtr& version, const Deadline& deadline) {
     }
     const bool was_stopped = is_stopped(patience) && !owns_pause_;
     const Seconds start = deadline.runtime().now();
-    if (!was_stopped) pause(wanted, unstoppable(Seconds(1)));
+    if (!was_stopped) {
+      paused_at_ = start;
+      pause(wanted, unstoppable(Seconds(1)));
+    }
     load(*version, unstoppable(kTimeToLoad));
     held_ = version;
     if (owns_pause_) resume(deadline.afterwards(kTimeForShortCall));
-    return {version, deadline.runtime().now() - start, was_stopped};
-  } catch (...) {
-    settle_after_failure(deadline.afterwards(kTimeForShortCall));
+    verified_at_ = deadline.runtime().now();
+    is_verifying_ = false;
+    const std::lock_guard lock(state_mutex_);
+    own_.pause_seconds = (verified_at_ - start).count();
+    ++own_.updates;
+    return {version, verified_at_ - start, was_stopped};
+  } catch (const std::exception& error) {
+    settle_after_failure(error.what(), deadline.afterwards(kTimeForShortCall));
     throw;
   }
 }
 
+void Driver::verify(std::optional<Seconds> interval, const Deadline& deadline) {
+  const auto cannot = [](const RankStatus& rank) { return !rank.state || rank.lacks_memory; };
+  if (!serves() || std::ranges::any_of(ranks_, cannot)) return;
+  const Seconds cost(std::ranges::max(ranks_, {}, &RankStatus::prepare_seconds).prepare_seconds);
+  const Seconds now = deadline.runtime().now();
+  if (!is_verifying_ && now - verified_at_ < time_between_verifications(interval, cost)) return;
+  ask({.wanted = WantedVersion{held_->version, held_->digest}, .prepares_again = !is_verifying_},
+      deadline);
+  const auto has_failed = [](const RankStatus& rank) { return !rank.error.empty(); };
+  const auto is_done = [&](const RankStatus& rank) { return rank.prepared == held_->digest; };
+  is_verifying_ = std::ranges::none_of(ranks_, has_failed) && !std::ranges::all_of(ranks_, is_done);
+  verified_at_ = now;
+}
+
+void Driver::note_outcome(std::string_view failure) {
+  const std::lock_guard lock(state_mutex_);
+  own_.is_answering = !is_silent_;
+  own_.is_paused = owns_pause_;
+  own_.version = held_ ? std::optional(held_->version) : std::nullopt;
+  own_.digest = held_ ? held_->digest : "";
+  if (!failure.empty()) own_.note_error(failure);
+}
+
+WorkerState Driver::state() const {
+  const std::lock_guard lock(state_mutex_);
+  WorkerState state = own_;
+  if (asked_at_ && system_runtime()->now() - *asked_at_ > kLongestHealthyAnswer)
+    state.is_answering = false;
+  state.verified_time = of_ranks_.verified_time;
+  state.kind = of_ranks_.kind;
+  state.fetch_seconds = of_ranks_.fetch_seconds;
+  state.verify_seconds = of_ranks_.verify_seconds;
+  state.repairs = of_ranks_.repairs;
+  state.bytes = of_ranks_.bytes;
+  state.take_error_if_later(of_ranks_);
+  return state;
+}
+
 void Driver::ask(const RankRequest& request, const Deadline& deadline) {
+  const auto set_asked_at = [&](std::optional<Seconds> time) {
+    const std::lock_guard lock(state_mutex_);
+    asked_at_ = time;
+  };
+  set_asked_at(system_runtime()->now());
+  const ScopeExit ends_wait([&] { set_asked_at(std::nullopt); });
   std::vector<RankStatus> ranks;
   for (const std::string& answer : server_->ask_ranks(to_text(request), deadline))
     ranks.push_back(parse_rank_status(answer));
   if (ranks.empty()) fail<StoreError>("it answered for no rank. Is it of another engine?");
   ranks_ = std::move(ranks);
+  {
+    const std::lock_guard lock(state_mutex_);
+    of_ranks_ = state_of(ranks_);
+  }
   // The ranks of a server mostly have the same thing to say.
   const auto warned = std::ranges::find_if(ranks_, [](auto& one) { return !one.warning.empty(); });
   if (warned != ranks_.end()) warn_(printable(warned->warning));
@@ -161,13 +219,16 @@ void Driver::resume(const Deadline& deadline) {
 }
 
 void Driver::give_up_pause(const Deadline& deadline) {
-  if (ranks_[0].has_follower_pause) ask({.has_follower_pause = false}, deadline);
+  RankRequest request{.has_follower_pause = false};
+  if (const std::optional<Seconds> start = std::exchange(paused_at_, std::nullopt))
+    request.pause_seconds = (deadline.runtime().now() - *start).count();
+  if (ranks_[0].has_follower_pause) ask(request, deadline);
   owns_pause_ = false;
 }
 
-void Driver::settle_after_failure(const Deadline& deadline) {
+void Driver::settle_after_failure(const std::string& failure, const Deadline& deadline) {
   // A request that names no version lets a rank give up what it holds for the commit.
-  try_only([&] { ask({}, deadline); });
+  try_only([&] { ask({.failure = failure}, deadline); });
   if (may_serve_) {
     if (owns_pause_) try_only([&] { resume(deadline); });
     return;

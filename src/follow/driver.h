@@ -1,7 +1,9 @@
 #pragma once
 
+#include <mutex>
 #include <semaphore>
 
+#include "base/secrets.h"
 #include "follow/messages.h"
 #include "format/records.h"
 #include "sparsesync/follower.h"
@@ -21,16 +23,26 @@ struct Switched {
 };
 
 // Takes one server of any engine from version to version. It labels and resumes the server only
-// once every rank has said that it holds the version. One thread at a time may call.
+// once every rank has said that it holds the version. One thread at a time may call, and any thread
+// may ask for its state.
 class Driver {
  public:
   Driver(std::shared_ptr<EngineServer> server, PausePlaces& places, Warn warn)
-      : server_(std::move(server)), places_(places), warn_(std::move(warn)) {}
+      : server_(std::move(server)),
+        places_(places),
+        warn_(std::move(warn)),
+        own_{.name = hide_secrets(name())} {}
 
   // Finds out whether it still holds its version, and ends a pause that a failure has left.
   void check(const Deadline& deadline);
   // Comes after check(). Once it pauses the server, nothing interrupts it.
   Switched update(const ManifestPtr& version, const Deadline& deadline);
+  // Has the ranks verify their idle weights in the background, if that is due. The next check()
+  // finds any that are wrong.
+  void verify(std::optional<Seconds> interval, const Deadline& deadline);
+  // Comes after each of those three, with its failure if it had one.
+  void note_outcome(std::string_view failure);
+  [[nodiscard]] WorkerState state() const;
 
   [[nodiscard]] std::string name() const { return server_->name(); }
   [[nodiscard]] bool holds(const Manifest& version) const {
@@ -56,7 +68,7 @@ class Driver {
   void commit(const Manifest& version, const Deadline& deadline);
   void resume(const Deadline& deadline);
   void give_up_pause(const Deadline& deadline);
-  void settle_after_failure(const Deadline& deadline);
+  void settle_after_failure(const std::string& failure, const Deadline& deadline);
 
   std::shared_ptr<EngineServer> server_;
   PausePlaces& places_;
@@ -66,6 +78,14 @@ class Driver {
   bool is_silent_ = false;
   bool owns_pause_ = false;  // From before a pause is asked for, until it is known to be over.
   bool may_serve_ = true;    // False from the first write until the label.
+  std::optional<Seconds> paused_at_;
+  Seconds verified_at_{0};
+  bool is_verifying_ = false;
+
+  mutable std::mutex state_mutex_;  // Guards what follows.
+  WorkerState own_;
+  WorkerState of_ranks_;
+  std::optional<Seconds> asked_at_;  // While an answer is awaited.
 };
 
 }  // namespace sparsesync

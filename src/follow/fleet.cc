@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/scope_exit.h"
+#include "base/threads.h"
 #include "checkpoint/side_files.h"
 #include "stream/await.h"
 
@@ -96,12 +97,13 @@ std::uint64_t Fleet::sync(std::optional<std::uint64_t> version, const Deadline& 
   return target->version;
 }
 
-void Fleet::follow(std::optional<std::uint64_t> version, std::optional<Seconds> step_timeout,
-                   const Deadline& deadline, const FleetListener& listener) {
+void Fleet::follow(const FollowOptions& options, const Deadline& deadline,
+                   const FleetListener& listener) {
+  const std::optional<std::uint64_t> version = options.version;
   const CallLock call(call_mutex_, deadline);
   target_.reset();
   const auto repeating = [&](const Lane& step) -> Lane {
-    return [this, step, step_timeout](const Deadline& own) {
+    return [this, step, step_timeout = options.step_timeout](const Deadline& own) {
       retry_forever(
           [&] {
             step(Deadline({step_timeout, own.stop_token()}));
@@ -123,6 +125,9 @@ void Fleet::follow(std::optional<std::uint64_t> version, std::optional<Seconds> 
       const ManifestPtr target = target_.value_or(nullptr);
       lock.unlock();
       update(server, target, own);
+      on_server(server, [&](Driver& driver) {
+        driver.verify(options.verify_every, own.within(kTimeForShortCall));
+      });
       lock.lock();
       const auto has_moved = [&] { return target_.value_or(nullptr) != target; };
       wait_at_most(kCheckInterval, changed_, lock, has_moved, untimed(own), "following");
@@ -137,6 +142,12 @@ std::optional<std::uint64_t> Fleet::ready_version() const {
   return std::ranges::min(served_, {}, &Manifest::version)->version;
 }
 
+std::vector<WorkerState> Fleet::workers() const {
+  std::vector<WorkerState> states;
+  std::ranges::transform(drivers_, std::back_inserter(states), &Driver::state);
+  return states;
+}
+
 void Fleet::run(const std::vector<Lane>& lanes, const Deadline& deadline,
                 const FleetListener& listener) {
   std::stop_source stop;
@@ -147,7 +158,7 @@ void Fleet::run(const std::vector<Lane>& lanes, const Deadline& deadline,
   const ScopeExit stops([&] { stop.request_stop(); });
   threads.reserve(lanes.size());
   for (const Lane& lane : lanes) {
-    threads.emplace_back([&, own = deadline.stopped_by(stop.get_token())] {
+    threads.push_back(start_thread([&, own = deadline.stopped_by(stop.get_token())] {
       std::exception_ptr thrown;
       try {
         lane(own);
@@ -158,7 +169,7 @@ void Fleet::run(const std::vector<Lane>& lanes, const Deadline& deadline,
       if (thrown && stop.request_stop()) failure = thrown;
       --running;
       changed_.notify_all();
-    });
+    }));
   }
   for (bool is_over = false; !is_over;) {
     std::unique_lock lock(mutex_);
@@ -245,7 +256,9 @@ void Fleet::on_server(std::size_t server, const std::function<void(Driver&)>& st
   });
   try {
     step(driver);
+    driver.note_outcome("");
   } catch (const Error& error) {
+    driver.note_outcome(error.what());
     const char* state = " It may hold a mix of versions, and stays paused until a sync succeeds.";
     std::rethrow_exception(
         make_error(kind_of(error).value_or(ErrorKind::kStore),

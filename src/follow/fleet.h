@@ -14,6 +14,12 @@ struct FleetServers {
   bool take_adapters = true;
 };
 
+struct FollowOptions {
+  std::optional<std::uint64_t> version;  // Or else the newest.
+  std::optional<Seconds> step_timeout;
+  std::optional<Seconds> verify_every;  // See time_between_verifications.
+};
+
 // Each is called on the thread that called the fleet.
 struct FleetListener {
   Warn warn = [](std::string_view) {};
@@ -32,10 +38,11 @@ class Fleet {
                      const FleetListener& listener = {});
   // Keeps the servers at the version, or at the newest, through every failure that may pass. It
   // ends by throwing another failure, or what the deadline throws.
-  void follow(std::optional<std::uint64_t> version, std::optional<Seconds> step_timeout,
-              const Deadline& deadline, const FleetListener& listener);
+  void follow(const FollowOptions& options, const Deadline& deadline,
+              const FleetListener& listener);
   // The oldest version that a server serves. Absent unless all of them serve one.
   [[nodiscard]] std::optional<std::uint64_t> ready_version() const;
+  [[nodiscard]] std::vector<WorkerState> workers() const;
 
  private:
   using Lane = std::function<void(const Deadline&)>;
@@ -59,7 +66,7 @@ class Fleet {
   std::shared_ptr<SharedMirror> mirror_;
   bool takes_adapters_;
   PausePlaces places_;
-  std::vector<Driver> drivers_;
+  std::deque<Driver> drivers_;
 
   mutable std::mutex mutex_;  // Guards what follows.
   std::condition_variable changed_;

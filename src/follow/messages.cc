@@ -8,16 +8,18 @@ namespace {
 
 template <typename Value>
 std::optional<Value> optional_field(const Json& object, const char* key) {
-  if (!object.contains(key) || object[key].is_null()) return std::nullopt;
-  return object[key].get<Value>();
-}
-
-template <typename Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
+  std::optional<Value> value;
+  read_if_present(object, key, value);
+  return value;
 }
 
 }  // namespace
+
+WorkerState state_of(std::span<const RankStatus> ranks) {
+  std::vector<WorkerState> states;
+  for (const RankStatus& rank : ranks) states.push_back(rank.state.value_or(WorkerState()));
+  return combine_ranks(states);
+}
 
 std::string to_text(const RankRequest& request) {
   Json fields = Json::object();
@@ -28,7 +30,11 @@ std::string to_text(const RankRequest& request) {
   if (request.commits) fields["commits"] = true;
   if (request.has_follower_pause) fields["has_follower_pause"] = *request.has_follower_pause;
   if (request.is_updating) fields["is_updating"] = *request.is_updating;
-  return fields.dump();
+  if (request.prepares_again) fields["prepares_again"] = true;
+  if (request.only_looks) fields["only_looks"] = true;
+  if (request.pause_seconds) fields["pause_seconds"] = *request.pause_seconds;
+  if (request.failure) fields["failure"] = *request.failure;
+  return fields.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 std::string to_text(const RankStatus& status) {
@@ -42,16 +48,23 @@ std::string to_text(const RankStatus& status) {
               {"is_updating", status.is_updating},
               {"has_replicas", status.has_replicas},
               {"lacks_memory", status.lacks_memory},
-              {"has_follower_pause", or_null(status.has_follower_pause)}}
+              {"has_follower_pause", or_null(status.has_follower_pause)},
+              {"state", or_null(status.state)},
+              {"prepare_seconds", status.prepare_seconds}}
       .dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 RankRequest parse_rank_request(const std::string& text) {
   try {
     const Json fields = Json::parse(text);
-    RankRequest request{std::nullopt, fields.value("commits", false),
+    RankRequest request{std::nullopt,
+                        fields.value("commits", false),
                         optional_field<bool>(fields, "has_follower_pause"),
-                        optional_field<bool>(fields, "is_updating")};
+                        optional_field<bool>(fields, "is_updating"),
+                        fields.value("prepares_again", false),
+                        fields.value("only_looks", false),
+                        optional_field<double>(fields, "pause_seconds"),
+                        optional_field<std::string>(fields, "failure")};
     if (fields.contains("version") || request.commits) {
       request.wanted = {optional_field<std::uint64_t>(fields, "version"),
                         optional_field<std::string>(fields, "digest")};
@@ -76,7 +89,9 @@ RankStatus parse_rank_status(const std::string& text) {
             fields.at("is_updating"),
             fields.at("has_replicas"),
             fields.value("lacks_memory", false),
-            optional_field<bool>(fields, "has_follower_pause")};
+            optional_field<bool>(fields, "has_follower_pause"),
+            optional_field<WorkerState>(fields, "state"),
+            fields.value("prepare_seconds", 0.0)};
   } catch (const Json::exception&) {
     fail<UnsupportedError>("its plug-in gives an unknown answer. Install this release there too.");
   }

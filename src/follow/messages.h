@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/error_kind.h"
+#include "follow/worker_state.h"
 
 // What a follower and a rank say to each other, as JSON. Either may be of an earlier release, so
 // fields are only ever added, and each side ignores those that it does not know.
@@ -24,6 +25,11 @@ struct RankRequest {
   bool commits = false;
   std::optional<bool> has_follower_pause;
   std::optional<bool> is_updating;
+  bool prepares_again = false;  // Which verifies weights that hold the wanted version already.
+  bool only_looks = false;      // It is no follower's, and leaves all as it is.
+  // What only the follower knows, for those who look.
+  std::optional<double> pause_seconds;
+  std::optional<std::string> failure;
 };
 
 struct RankStatus {
@@ -39,7 +45,11 @@ struct RankStatus {
   bool lacks_memory = false;  // The engine must not run.
   // The ranks remember whose pause it is, since they outlive a follower. Absent if they cannot.
   std::optional<bool> has_follower_pause;
+  std::optional<WorkerState> state;  // Absent for a rank that cannot verify its weights.
+  double prepare_seconds = 0;        // Of the preparation that has ended last.
 };
+
+WorkerState state_of(std::span<const RankStatus> ranks);
 
 std::string to_text(const RankRequest& request);
 std::string to_text(const RankStatus& status);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/threads.h"
 
 namespace sparsesync {
 namespace {
@@ -39,6 +40,10 @@ RankFailure describe_failure(const std::exception_ptr& failure) {
 
 std::string Rank::answer(const std::string& request) {
   const RankRequest asked = parse_rank_request(request);
+  if (asked.only_looks) return status_text();
+  if (asked.pause_seconds) state_.pause_seconds = asked.pause_seconds;
+  if (asked.failure) state_.note_error(*asked.failure);
+  if (asked.prepares_again) job_.stop.request_stop();
   if (asked.has_follower_pause) status_.has_follower_pause = asked.has_follower_pause;
   status_.is_updating = asked.is_updating.value_or(status_.is_updating);
   status_.prepared.clear();
@@ -52,16 +57,24 @@ std::string Rank::answer(const std::string& request) {
     const RankFailure failure = hooks_.describe(std::current_exception());
     status_.error = failure.message.empty() ? name_of(failure.kind) : failure.message;
     status_.error_kind = failure.kind;
+    state_.note_error(status_.error);
     job_ = {};
   }
-  status_.holds = subscriber_ && subscriber_->version() ? digest_ : "";
-  status_.lacks_memory = memory_ != EngineMemory::kAll;
-  std::string text = to_text(status_);
+  std::string text = status_text();
   if (!asked.commits && !asked.is_updating) {
     status_.error.clear();
     status_.warning.clear();
   }
   return text;
+}
+
+std::string Rank::status_text() {
+  const bool holds = subscriber_ && subscriber_->version();
+  status_.holds = holds ? state_.digest : "";
+  status_.lacks_memory = memory_ != EngineMemory::kAll;
+  WorkerState& state = status_.state.emplace(state_);
+  if (!holds) state.version.reset();
+  return to_text(status_);
 }
 
 void Rank::set_memory(EngineMemory memory) {
@@ -83,14 +96,18 @@ void Rank::start(const WantedVersion& wanted) {
   if (!subscriber_) subscriber_ = hooks_.subscribe();
   const std::stop_source stop;
   std::packaged_task task([enter = hooks_.enter_thread, subscriber = subscriber_, wanted,
-                           held = digest_, token = stop.get_token()]() mutable {
+                           held = state_.digest, token = stop.get_token()]() mutable {
     // The weights must not be let go of after the outcome is known.
     const std::shared_ptr<Subscriber> own = std::move(subscriber);
     enter();
-    return prepare_wanted(*own, wanted, held, token);
+    const std::shared_ptr<Runtime> clock = system_runtime();
+    const Seconds start = clock->now();
+    std::shared_ptr<Update> update = prepare_wanted(*own, wanted, held, token);
+    return Outcome{std::move(update), clock->now() - start, clock->wall_time().count()};
   });
-  job_ = {wanted, stop, task.get_future()};
-  std::thread(std::move(task)).detach();
+  Job job{wanted, stop, task.get_future()};
+  start_thread(std::move(task)).detach();
+  job_ = std::move(job);
 }
 
 bool Rank::is_prepared(const WantedVersion& wanted) {
@@ -100,7 +117,9 @@ bool Rank::is_prepared(const WantedVersion& wanted) {
   if (job_.outcome.valid() && job_.wanted != wanted) job_.stop.request_stop();
   if (!job_.outcome.valid() || (job_.stop.stop_requested() && is_done())) start(wanted);
   if (job_.stop.stop_requested() || !is_done()) return false;
-  job_.outcome.get();
+  const Outcome& outcome = job_.outcome.get();
+  status_.prepare_seconds = outcome.duration.count();
+  if (!outcome.update) state_.verified_time = outcome.end_time;
   return true;
 }
 
@@ -122,7 +141,7 @@ void Rank::commit(const WantedVersion& wanted) {
 }
 
 void Rank::write_prepared() {
-  const std::shared_ptr<Update> update = std::exchange(job_, {}).outcome.get();
+  const std::shared_ptr<Update> update = std::exchange(job_, {}).outcome.get().update;
   if (!update) return;
   const bool was_torn = std::exchange(status_.is_torn, true);
   try {
@@ -132,10 +151,11 @@ void Rank::write_prepared() {
     if (failure.is_refusal || failure.kind == ErrorKind::kConflict) status_.is_torn = was_torn;
     throw;
   }
-  digest_ = update->info().digest;
+  state_.note_update(update->info());
   status_.is_torn = false;
   ++status_.commits;
   if (!update->info().warning.empty()) status_.warning = update->info().warning;
+  if (update->info().kind == UpdateKind::kRepair) status_.warning = describe_repair(update->info());
 }
 
 void Rank::cancel() {

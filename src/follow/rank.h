@@ -36,10 +36,15 @@ class Rank {
   void forget_weights();
 
  private:
+  struct Outcome {
+    std::shared_ptr<Update> update;
+    Seconds duration;
+    double end_time;  // In seconds since 1970.
+  };
   struct Job {
     WantedVersion wanted;
     std::stop_source stop;
-    std::shared_future<std::shared_ptr<Update>> outcome;  // Invalid if there is no job.
+    std::shared_future<Outcome> outcome;  // Invalid if there is no job.
   };
 
   void start(const WantedVersion& wanted);
@@ -47,12 +52,13 @@ class Rank {
   void commit(const WantedVersion& wanted);
   void write_prepared();
   void cancel();
+  std::string status_text();
 
   RankHooks hooks_;
   std::shared_ptr<Subscriber> subscriber_;
   EngineMemory memory_ = EngineMemory::kAll;
   Job job_;
-  std::string digest_;  // Of the last commit.
+  WorkerState state_;  // Its version and digest are those of the last commit.
   RankStatus status_{.has_follower_pause = false};
 };
 

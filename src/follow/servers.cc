@@ -16,16 +16,16 @@ ServerKey user_key() {
   return {key_in("SPARSESYNC_SERVER_KEY"), "Put its API key in SPARSESYNC_SERVER_KEY."};
 }
 
+ServerKey admin_key() {
+  const std::string key = key_in("SPARSESYNC_ADMIN_KEY");
+  return {key.empty() ? user_key().token : key,
+          "Start SGLang with --admin-api-key, and put that key in SPARSESYNC_ADMIN_KEY."};
+}
+
 SglangOptions sglang_options(const std::shared_ptr<Store>& store, const EngineOptions& options) {
   if (options.in_flight == "wait")
     fail<std::invalid_argument>("SGLang's pause cannot wait for requests. Keep or abort them");
-  const std::string admin_key = key_in("SPARSESYNC_ADMIN_KEY");
-  SglangOptions sglang{
-      user_key(),
-      {admin_key.empty() ? user_key().token : admin_key,
-       "Start SGLang with --admin-api-key, and put that key in SPARSESYNC_ADMIN_KEY."},
-      options.in_flight == "abort",
-      Json::object()};
+  SglangOptions sglang{user_key(), admin_key(), options.in_flight == "abort", Json::object()};
   // The servers have another working folder.
   const auto add = [&](const char* option, const std::string& place) {
     const std::string whole = scheme_of(place).empty() ? fs::absolute(place).string() : place;
@@ -39,6 +39,11 @@ SglangOptions sglang_options(const std::shared_ptr<Store>& store, const EngineOp
 }
 
 }  // namespace
+
+std::shared_ptr<EngineServer> open_for_looking(const std::string& url, const std::string& engine) {
+  return engine == "sglang" ? open_sglang(url, {user_key(), admin_key(), true})
+                            : open_vllm(url, user_key(), "keep");
+}
 
 FleetServers open_servers(const std::shared_ptr<Store>& store, const std::vector<std::string>& urls,
                           const EngineOptions& options) {

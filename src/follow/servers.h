@@ -16,6 +16,9 @@ struct EngineOptions {
 FleetServers open_servers(const std::shared_ptr<Store>& store, const std::vector<std::string>& urls,
                           const EngineOptions& options);
 
+// For requests that only look, which need the plug-in.
+std::shared_ptr<EngineServer> open_for_looking(const std::string& url, const std::string& engine);
+
 // It needs the plug-in in sparsesync/vllm.
 std::shared_ptr<EngineServer> open_vllm(const std::string& url, ServerKey key,
                                         std::string in_flight);
@@ -24,7 +27,7 @@ struct SglangOptions {
   ServerKey key;
   ServerKey admin_key;
   bool aborts = false;
-  Json stream;                           // The options by which the plug-in finds the stream.
+  Json stream;  // The options by which the plug-in finds the stream, or null.
   std::shared_ptr<SharedMirror> mirror;  // May be null.
 };
 

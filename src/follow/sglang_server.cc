@@ -114,7 +114,9 @@ class SglangServer final : public EngineServer {
   }
 
   std::vector<std::string> ask_plugin(const std::string& request, const Deadline& deadline) {
-    Json answer = call_plugin({{"request", request}, {"options", options_.stream}}, deadline);
+    Json payload = {{"request", request}};
+    if (!options_.stream.is_null()) payload["options"] = options_.stream;
+    Json answer = call_plugin(payload, deadline);
     std::vector<std::string> answers;
     for (const Json& rank : answer["ranks"]) answers.push_back(rank.dump());
     return answers;

@@ -96,6 +96,8 @@ Buffer make_record(const Manifest& manifest) {
                  {"replay_bytes", manifest.replay_bytes}};
   if (manifest.side_files) object["side_files"] = to_json(*manifest.side_files);
   if (manifest.cuts) object["cuts"] = to_json(*manifest.cuts);
+  if (manifest.time)
+    object["time_ms"] = static_cast<std::uint64_t>(std::max(1000 * *manifest.time, 0.0));
   return make_json_frame(FrameKind::kManifest, object);
 }
 
@@ -120,6 +122,7 @@ Manifest parse_manifest(Bytes frame, std::uint64_t version, std::string_view wha
     manifest.side_files = take_meta_ref(fields.object("side_files"), what);
   }
   if (fields.has("cuts")) manifest.cuts = take_meta_ref(fields.object("cuts"), what);
+  if (fields.has("time_ms")) manifest.time = static_cast<double>(fields.number("time_ms")) / 1000;
   if (manifest.root > version ||
       (manifest.kind == VersionKind::kDelta) == (manifest.root == version)) {
     fail_damaged(what, "its kind does not go with its root");

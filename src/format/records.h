@@ -66,6 +66,7 @@ struct Manifest {
   std::uint64_t frame_bytes = 0;
 
   std::optional<MetaRef> cuts;  // If it was published with a split. The object lies with its data.
+  std::optional<double> time;   // Of the commit, in seconds since 1970.
 };
 using ManifestPtr = std::shared_ptr<const Manifest>;
 

@@ -122,6 +122,7 @@ class HttpClient::Connection {
     curl_easy_getinfo(easy.get(), CURLINFO_RESPONSE_CODE, &answer.status);
     if (!code) {
       answer.failure = fmt::format("it was silent for {:g} s", request.longest_silence.count());
+      answer.was_silent = true;
     } else if (code != CURLE_OK && !exchange.has_had_enough) {
       answer.failure = printable(error_[0] != '\0' ? error_.data() : curl_easy_strerror(*code));
       answer.is_hopeless = is_hopeless(*code);

@@ -21,6 +21,7 @@ struct HttpAnswer {
   std::map<std::string, std::string> headers;  // By their names in lower case.
   std::string failure;                         // Why the exchange broke off, if it did.
   bool is_hopeless = false;                    // That failure would only repeat.
+  bool was_silent = false;
 
   [[nodiscard]] std::optional<std::string> header(std::string_view name) const;
 };

@@ -75,8 +75,7 @@ Socket Socket::listen(ListenAddress& address) {
       ::listen(socket.descriptor_, SOMAXCONN) != 0 ||
       ::getsockname(socket.descriptor_, where, &address.length_) != 0) {
     const std::string why = std::generic_category().message(errno);
-    fail<StoreError>("cannot listen on {}: {}. Choose another address with --listen.",
-                     address.text(), why);
+    fail<StoreError>("cannot listen on {}: {}. Choose another address.", address.text(), why);
   }
   return socket;
 }

@@ -16,7 +16,7 @@ class Auditor {
         spool_folder_(std::move(spool_folder)),
         context_(context) {}
 
-  Audit run() {
+  AuditFindings run() {
     head_ = reader_.require_head(context_.deadline);
     result_.newest = head_->version;
     do_without_spans_on_failure([&] {
@@ -148,13 +148,13 @@ class Auditor {
   std::optional<ScratchWeights> weights_;
   bool has_start_ = false;
   std::optional<MetaRef> checked_side_files_;
-  Audit result_;
+  AuditFindings result_;
 };
 
 }  // namespace
 
-Audit audit_stream(StreamClient& client, const std::optional<fs::path>& spool_folder,
-                   CallContext& context) {
+AuditFindings audit_stream(StreamClient& client, const std::optional<fs::path>& spool_folder,
+                           CallContext& context) {
   return Auditor(client, spool_folder.value_or(default_temporary_folder()), context).run();
 }
 

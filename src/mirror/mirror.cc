@@ -1,244 +1,69 @@
-#include "mirror/mirror.h"
+#include "sparsesync/mirror.h"
 
-#include "base/fail.h"
-#include "base/json.h"
-#include "checkpoint/draft_checkpoint.h"
-#include "format/frame.h"
-#include "mirror/journal.h"
+#include "base/waiting.h"
+#include "mirror/mirror_sync.h"
+#include "stream/await.h"
 
 namespace sparsesync {
-namespace {
 
-constexpr std::string_view kStateName = "state.json";
-constexpr std::string_view kJournalName = "journal";
-constexpr std::uint64_t kFileBytes = 5'000'000'000;
+class Mirror::Impl {
+ public:
+  Impl(const std::shared_ptr<Store>& store, const fs::path& path, const MirrorOptions& options)
+      : folder(fs::absolute(path)),
+        reader_(store),
+        sync_(store, folder, {.base = options.base, .threads = options.threads}) {}
 
-File open_lock(const fs::path& private_folder) {
-  make_folders(private_folder);
-  return {private_folder / "lock", File::Mode::kOpenOrCreate};
-}
-
-MirrorState load_state(const fs::path& path) {
-  const std::optional<File> file = File::open_if_present(path);
-  if (!file) return {};
-  try {
-    return parse_mirror_state(file->read_all(limits::kRecordBytes), quote_path(path));
-  } catch (const CorruptError&) {
-    return {};  // The folder then has to prove that it holds a version, as a stranger's does.
+  std::optional<UpdateInfo> sync(const SyncOptions& options) {
+    if (!(options.wait >= Seconds(0))) fail<std::invalid_argument>("wait must be zero or more");
+    const Deadline deadline(options.call);
+    const CallLock lock(mutex_, deadline);
+    if (options.wait > Seconds(0) && !await_target(options, deadline)) return std::nullopt;
+    const HeldMirror held = sync_.pull(options.version, deadline);
+    const ManifestPtr before = std::exchange(returned_, held.manifest);
+    if (!held.has_written && before && before->checksum == held.manifest->checksum)
+      return std::nullopt;
+    return held.info;
   }
-}
 
-void give_own_copy(const fs::path& path, const fs::path& drafts) {
-  const std::optional<File> shared = File::open_if_present(path);
-  if (!shared || !shared->has_other_links()) return;
-  DraftFile draft(drafts);
-  draft.file().copy_from(*shared);
-  draft.replace(path);
-}
+  const fs::path folder;
 
-}  // namespace
-
-std::unique_ptr<Checkpoint> open_folder(const fs::path& folder, File::Mode mode) {
-  auto weights = std::make_unique<Checkpoint>(folder, mode);
-  choose_all_names(*weights);
-  return weights;
-}
-
-MirrorState parse_mirror_state(Bytes text, std::string_view what) {
-  const Json object = parse_json_object(text_of(text), what);
-  const JsonFields fields(object, what);
-  if (fields.number("format") != kFormatVersion) {
-    fail<UnsupportedError>("{} has format version {}. Upgrade sparsesync.", what,
-                           fields.number("format"));
-  }
-  MirrorState state;
-  if (fields.has("version")) {
-    state.claim = {fields.hex("stream"), fields.number("version"), fields.text("digest")};
-  }
-  for (const Json& entry : fields.array("files")) {
-    const std::string name = entry.is_string() ? entry.get<std::string>() : "";
-    if (!is_weights_name(name) && !is_side_file_name(name)) {
-      fail_damaged(what, "it lists a file that a mirror cannot hold");
+ private:
+  // Waits for news. Returns whether there is a version to pull, even if it is an old one.
+  bool await_target(const SyncOptions& options, const Deadline& deadline) {
+    const Seconds end = deadline.runtime().now() + options.wait;
+    while (true) {
+      const ManifestPtr head =
+          with_retries(deadline, end, [&](bool) { return look_for_head(reader_, deadline); });
+      if (head) reader_.keep_only(head->version);
+      const bool exists = head && options.version <= head->version;
+      const bool is_news =
+          exists && (options.version || !returned_ || returned_->checksum != head->checksum);
+      const Seconds left = end - deadline.runtime().now();
+      if (is_news || left <= Seconds(0)) return exists;
+      await_version(reader_.store(), options.version.value_or(head ? head->version + 1 : 0), left,
+                    deadline);
     }
-    state.owned.insert(name);
   }
-  return state;
+
+  CallMutex mutex_;
+  StreamReader reader_;
+  MirrorSync sync_;
+  ManifestPtr returned_;
+};
+
+Mirror::Mirror(std::shared_ptr<Store> store, const fs::path& folder, const MirrorOptions& options) {
+  require_thread_count(options.threads);
+  if (folder.empty()) fail<std::invalid_argument>("the mirror's path is empty");
+  impl_ = std::make_shared<Impl>(std::move(store), folder, options);
 }
 
-Mirror::Mirror(fs::path folder)
-    : folder_(std::move(folder)),
-      private_folder_(private_folder(folder_)),
-      lock_(open_lock(private_folder_)) {}
-
-bool Mirror::try_lock(File::Lock lock) {
-  if (!lock_.try_lock(lock)) {
-    unlock();
-    return false;
-  }
-  state_ = load_state(private_folder_ / kStateName);
-  return true;
+std::optional<UpdateInfo> Mirror::sync(const SyncOptions& options) {
+  return impl_->sync(options);
 }
 
-std::vector<std::string> Mirror::foreign_weights() const {
-  std::vector<std::string> names = list_weights_files(folder_);
-  std::erase_if(names, [&](const std::string& name) { return state_.owned.contains(name); });
-  return names;
-}
-
-std::optional<Buffer> Mirror::read_side_file(const std::string& name) const {
-  const std::optional<File> file = File::open_if_present(folder_ / side_file_path(name));
-  if (!file || file->size() > limits::kSideFileBytes) return std::nullopt;
-  return file->read_all(limits::kSideFileBytes);
-}
-
-MirrorFiles Mirror::unpack(SideFiles stored) const {
-  MirrorFiles files{{}, take_style_file(stored)};
-  for (const auto& [name, content] : stored) {
-    if (!name.starts_with(kDefaultPrefix)) files.side_files.emplace(name, content);
-  }
-  for (auto& [stored_name, content] : stored) {
-    const std::string name =
-        stored_name.substr(stored_name.starts_with(kDefaultPrefix) ? kDefaultPrefix.size() : 0);
-    const bool has_room =
-        state_.owned.contains(name) || !is_present(folder_ / side_file_path(name));
-    if (name != stored_name && is_side_file_name(name) && has_room)
-      files.side_files.emplace(name, std::move(content));
-  }
-  return files;
-}
-
-bool Mirror::holds(const SideFiles& files) const {
-  return std::all_of(files.begin(), files.end(),
-                     [&](const auto& file) { return holds(file.first, file.second); });
-}
-
-void Mirror::require_room_for(const SideFiles& files) const {
-  for (const auto& [name, content] : files) {
-    if (state_.owned.contains(name) || !is_present(folder_ / side_file_path(name)) ||
-        holds(name, content))
-      continue;
-    fail<ConflictError>(
-        "{} differs from the stream's, and sparsesync did not write it. Move it away.",
-        quote_path(folder_ / side_file_path(name)));
-  }
-}
-
-void Mirror::drop_claim() {
-  if (state_.claim) save({std::nullopt, state_.owned});
-}
-
-void Mirror::recover() {
-  sweep_drafts(private_folder_);
-  const std::optional<File> journal = File::open_if_present(private_folder_ / kJournalName);
-  if (!journal) return;
-  const std::unique_ptr<Checkpoint> weights = state_.claim ? nullptr : open_for_patching();
-  try {
-    if (weights) replay_journal(journal->map(journal->size()).bytes, *weights);
-  } catch (const CorruptError&) {
-    // What the journal cannot finish is fetched again.
-  }
-  remove_file(journal->path());
-  sync_folder(private_folder_);
-}
-
-void Mirror::adopt(const SideFiles& files) {
-  MirrorState state{std::nullopt, state_.owned};
-  const Listing listing = open_folder(folder_)->listing();
-  for (const std::string& name : list_weights_files(folder_)) {
-    const bool is_used = std::ranges::find(listing.files, name) != listing.files.end();
-    if (!is_utf8(name) || (!is_used && !name.ends_with(".json"))) {
-      fail<ConflictError>("{} would go stale beside the mirror's weights. Move it away.",
-                          quote_path(folder_ / name));
-    }
-    state.owned.insert(name);
-  }
-  for (const auto& [name, content] : files) {
-    if (holds(name, content)) state.owned.insert(name);
-  }
-  save(std::move(state));
-}
-
-std::unique_ptr<Checkpoint> Mirror::open_for_patching() const {
-  try {
-    const std::vector<std::string> names = open_folder(folder_)->listing().files;
-    for (const std::string& name : names) {
-      if (!state_.owned.contains(name)) return nullptr;
-    }
-    for (const std::string& name : names) give_own_copy(folder_ / name, private_folder_);
-    return open_folder(folder_, File::Mode::kUpdate);
-  } catch (const StoreError&) {
-    throw;
-  } catch (const Error&) {
-    return nullptr;
-  }
-}
-
-void Mirror::patch(PendingWrite& write, int threads) {
-  if (write.changed_tensors().empty()) return;
-  if (write.is_undoable()) {
-    DraftFile journal(private_folder_);
-    write_journal(journal.file(), write.patch().on_host());
-    journal.replace(private_folder_ / kJournalName);
-  }
-  drop_claim();
-  write.write(Direction::kForward, threads);
-  remove_file(private_folder_ / kJournalName);
-  sync_folder(private_folder_);
-}
-
-void Mirror::rebuild(ChainSource& source, const Schema& schema, const MirrorFiles& files,
-                     CallContext& context) {
-  // PEFT and vLLM look for an adapter in one file of that name.
-  const bool is_one_file = is_adapter(files.side_files);
-  FileSplit split = split_by_size(schema, is_one_file ? UINT64_MAX : kFileBytes, files.style);
-  if (is_one_file) split.files[0].first = kAdapterFileName;
-  DraftCheckpoint draft(std::move(split), source, schema, private_folder_, context);
-  const std::vector<std::string> names = draft.split().names();
-  MirrorState state{std::nullopt, state_.owned};
-  state.owned.insert(names.begin(), names.end());
-  save(std::move(state));
-  remove_owned([&](const std::string& name) {
-    return is_weights_name(name) && std::find(names.begin(), names.end(), name) == names.end();
-  });
-  draft.install(folder_);
-}
-
-void Mirror::finish(const SideFiles& files, const Claim& claim) {
-  const auto is_unwanted = [&](const std::string& name) {
-    return !is_weights_name(name) && !files.contains(name);
-  };
-  MirrorState state{std::nullopt, state_.owned};
-  for (const auto& file : files) state.owned.insert(file.first);
-  if (!holds(files) || std::any_of(state.owned.begin(), state.owned.end(), is_unwanted)) {
-    save(state);
-    for (const auto& [name, content] : files) {
-      if (!holds(name, content)) write_side_file(folder_, name, content, private_folder_);
-    }
-    remove_owned(is_unwanted);
-    state = state_;
-  }
-  state.claim = claim;
-  save(std::move(state));
-}
-
-void Mirror::save(MirrorState state) {
-  Json object = {{"format", kFormatVersion}, {"version", nullptr}, {"files", state.owned}};
-  if (state.claim) {
-    object["stream"] = to_hex(state.claim->stream);
-    object["version"] = state.claim->version;
-    object["digest"] = state.claim->digest;
-  }
-  replace_file(private_folder_ / kStateName, bytes_of(object.dump(2) + "\n"), private_folder_);
-  state_ = std::move(state);
-}
-
-void Mirror::remove_owned(const std::function<bool(const std::string&)>& is_unwanted) {
-  for (const std::string& name : state_.owned) {
-    if (is_unwanted(name))
-      remove_file(folder_ / (is_weights_name(name) ? fs::path(name) : side_file_path(name)));
-  }
-  sync_folder(folder_);
-  std::erase_if(state_.owned, is_unwanted);
+std::optional<std::uint64_t> Mirror::version() const {
+  const std::optional<Claim> claim = MirrorFolder::recorded_claim(impl_->folder);
+  return claim ? std::optional(claim->version) : std::nullopt;
 }
 
 }  // namespace sparsesync

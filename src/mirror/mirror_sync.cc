@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/folder.h"
 #include "delta/update_builder.h"
+#include "delta/update_kind.h"
 #include "stream/await.h"
 #include "stream/retry.h"
 #include "stream/stream_tiles.h"
@@ -18,6 +19,32 @@ Claim claim_of(const Manifest& manifest) {
   return {manifest.stream, manifest.version, manifest.digest};
 }
 
+// A folder that cannot be read fails the check.
+bool passes(const std::function<bool()>& check) {
+  try {
+    return check();
+  } catch (const TimeoutError&) {
+    throw;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Adds the time for which it lives to a phase.
+class Stopwatch {
+ public:
+  Stopwatch(double& seconds, const CallContext& context)
+      : seconds_(seconds), clock_(context.deadline.runtime()) {}
+  ~Stopwatch() { seconds_ += (clock_.now() - start_).count(); }
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+
+ private:
+  double& seconds_;
+  Runtime& clock_;
+  Seconds start_ = clock_.now();
+};
+
 }  // namespace
 
 MirrorSync::MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSyncOptions options)
@@ -25,7 +52,7 @@ MirrorSync::MirrorSync(std::shared_ptr<Store> store, fs::path folder, MirrorSync
       options_(std::move(options)),
       process_(::getpid()),
       // TMPDIR is often small, and the mirror's own file system has room for a model.
-      client_(std::move(store), open_base(options_.base), Mirror::private_folder(folder_)) {
+      client_(std::move(store), open_base(options_.base), MirrorFolder::private_folder(folder_)) {
   if (holds_stream(folder_)) {
     fail<ConflictError>("{} is a store, and cannot be a mirror. Check the arguments.",
                         quote_path(folder_));
@@ -64,6 +91,8 @@ HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool
   prefetcher_.reset();
   const std::uint64_t bytes_before = reader.downloaded_bytes();
   HeldMirror held{{find()}};
+  const Seconds start = deadline.runtime().now();
+  held.info.kind = UpdateKind::kCatchUp;
   if (options_.is_private) {
     // If this fails, opening the mirror says why.
     std::error_code ignored;
@@ -71,14 +100,22 @@ HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool
     fs::permissions(folder_, fs::perms::owner_all, ignored);
   }
   // Anew, in case the folder was removed, and its lock with it.
-  mirror_ = std::make_unique<Mirror>(folder_);
+  mirror_ = std::make_unique<MirrorFolder>(folder_);
   held.lock.reset(mirror_.get());
   with_retries(deadline, [&](bool is_retry) {
     if (is_retry) held.manifest = find();
     lock_at_version(held, takes_newer, is_retry, trust, context);
   });
   client_.forget_all_but(held.manifest->version);
-  held.bytes = reader.downloaded_bytes() - bytes_before;
+  UpdateInfo& info = held.info;
+  info.version = held.manifest->version;
+  info.digest = held.manifest->digest;
+  info.metadata = held.manifest->metadata;
+  info.bytes = reader.downloaded_bytes() - bytes_before;
+  info.undoable = false;
+  if (held.has_changed_stream) info.warning = "the mirror held another stream until now.";
+  info.fetch_seconds =
+      (deadline.runtime().now() - start).count() - info.verify_seconds - info.commit_seconds;
   return held;
 }
 
@@ -134,8 +171,9 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
     if (lock(File::Lock::kShared)) {
       const Claim wanted = claim_of(*pulled.manifest);
       if (mirror_->state().claim == wanted && refuted != wanted) {
-        if (written == wanted || trust == Trust::kClaim || verify(*pulled.manifest, context))
-          return;
+        if (written == wanted || trust == Trust::kClaim) return;
+        const Stopwatch verifying(pulled.info.verify_seconds, context);
+        if (verify(*pulled.manifest, context)) return;
         refuted = wanted;
       }
       mirror_->unlock();
@@ -144,7 +182,11 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
       const std::optional<Claim> claim = mirror_->state().claim;
       if (claim && claim->stream != pulled.manifest->stream) pulled.has_changed_stream = true;
       if (claim == refuted) mirror_->drop_claim();
-      update(pulled.manifest, is_retry, context);
+      update(pulled, is_retry, context);
+      if (refuted) {
+        pulled.info.kind = UpdateKind::kRepair;
+        pulled.info.repaired_tensors = pulled.info.changed_tensors;
+      }
       pulled.has_written = true;
       written = claim_of(*pulled.manifest);
       refuted.reset();
@@ -155,35 +197,48 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
   }
 }
 
-bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
-  const SideFiles files = files_of(manifest, context.deadline).side_files;
-  try {
-    return mirror_->holds(files) &&
-           to_hex(digest_weights(*open_folder(folder_), context).digest()) == manifest.digest;
-  } catch (const TimeoutError&) {
-    throw;
-  } catch (const Error&) {
-    return false;
-  }
+bool MirrorSync::is_intact(const Manifest& manifest, const Deadline& deadline) {
+  CallContext context(options_.threads, deadline);
+  MirrorFolder folder(folder_);
+  // Another process may be writing to it, or may have taken it to another version.
+  if (!folder.try_lock(File::Lock::kShared)) return true;
+  const std::optional<Claim>& claim = folder.state().claim;
+  return claim && (claim != claim_of(manifest) || has_weights_of(manifest, context));
 }
 
-void MirrorSync::update(const ManifestPtr& target, bool is_retry, CallContext& context) {
+bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
+  const SideFiles files = files_of(manifest, context.deadline).side_files;
+  return passes([&] { return mirror_->holds(files); }) && has_weights_of(manifest, context);
+}
+
+bool MirrorSync::has_weights_of(const Manifest& manifest, CallContext& context) {
+  return passes([&] {
+    return to_hex(digest_weights(*open_folder(folder_), context).digest()) == manifest.digest;
+  });
+}
+
+void MirrorSync::update(Pulled& pulled, bool is_retry, CallContext& context) {
+  const ManifestPtr& target = pulled.manifest;
   mirror_->recover();
   const MirrorFiles files = files_of(*target, context.deadline);
   if (!mirror_->foreign_weights().empty()) adopt(context);
   mirror_->require_room_for(files.side_files);
-  if (!patch(target, files.style, is_retry, context)) {
+  if (!patch(pulled, files.style, is_retry, context)) {
     Chain chain = client_.fetch_all(target, context);
     const std::shared_ptr<const Schema> schema = chain.schema;
     ChainSource source(std::move(chain));
+    pulled.info.kind = UpdateKind::kFull;
+    pulled.info.changed_tensors = schema->names(schema->all());
+    const Stopwatch writing(pulled.info.commit_seconds, context);
     mirror_->rebuild(source, *schema, files, context);
   }
   mirror_->finish(files.side_files, claim_of(*target));
 }
 
 // False if the folder does not hold the version's names and shapes.
-bool MirrorSync::patch(const ManifestPtr& target, const FileStyle& style, bool is_retry,
+bool MirrorSync::patch(Pulled& pulled, const FileStyle& style, bool is_retry,
                        CallContext& context) {
+  const ManifestPtr& target = pulled.manifest;
   const std::unique_ptr<Checkpoint> weights = mirror_->open_for_patching();
   if (!weights) {
     mirror_->drop_claim();
@@ -198,6 +253,8 @@ bool MirrorSync::patch(const ManifestPtr& target, const FileStyle& style, bool i
   if (passes_full_version && target->kind != VersionKind::kBase && style != FileStyle() &&
       style != style_of(*weights))
     return false;
+  std::optional<std::uint64_t> from;
+  if (claim && claim->stream == target->stream) from = claim->version;
   StreamTiles tiles(client_, target, {is_retry});
   UpdateBuilder builder(std::make_shared<LiveWeights>(
                             *weights, schema, LiveOptions{.patch_bytes = options_.patch_bytes}),
@@ -205,9 +262,17 @@ bool MirrorSync::patch(const ManifestPtr& target, const FileStyle& style, bool i
                         build_options_for(*target, claimed(*target, context.deadline), is_retry));
   while (!builder.is_done()) {
     builder.verify(add_up_alone(builder.run_pass(context), builder));
-    if (!builder.matches_expected()) mirror_->drop_claim();
+    if (!builder.overwritten().empty()) mirror_->drop_claim();
   }
   PendingWrite write = builder.finish();
+  UpdateInfo& info = pulled.info;
+  if (!from && tiles.found()) from = tiles.found()->manifest->version;
+  info.changed_tensors = schema->names(write.changed_tensors());
+  info.repaired_tensors = builder.overwritten();
+  info.kind = info.repaired_tensors.empty() ? kind_of_update(from, *target, builder.loads_most())
+                                            : UpdateKind::kRepair;
+  info.verify_seconds += builder.computing_time().count();
+  const Stopwatch writing(info.commit_seconds, context);
   // A process that was killed may have left writes that are right, but not yet on disk.
   if (!mirror_->state().claim) weights->finish();
   mirror_->patch(write, options_.threads);

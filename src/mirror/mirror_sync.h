@@ -6,7 +6,8 @@
 #include <optional>
 
 #include "delta/position.h"
-#include "mirror/mirror.h"
+#include "mirror/mirror_folder.h"
+#include "sparsesync/subscriber.h"
 #include "stream/bucket_prefetcher.h"
 #include "stream/client.h"
 
@@ -23,7 +24,7 @@ struct Pulled {
   ManifestPtr manifest;
   bool has_written = false;  // False if the mirror was right already.
   bool has_changed_stream = false;
-  std::uint64_t bytes = 0;  // Downloaded.
+  UpdateInfo info;
 };
 
 // A mirror that no process changes for as long as this lives, which must end before the next pull.
@@ -49,6 +50,8 @@ class MirrorSync {
   // The same for a version that the caller has read. Its number alone may be another's by now.
   HeldMirror pull_exactly(const ManifestPtr& version, const Deadline& deadline,
                           Trust trust = Trust::kNone);
+  // False if something has changed its weights since it was pulled to the version.
+  bool is_intact(const Manifest& manifest, const Deadline& deadline);
   // Comes after pull(). Holds the mirror again, or throws ConflictError if it has moved on.
   MirrorLock hold_at(const Manifest& manifest);
   // Its weights, which may be read only while it is held.
@@ -65,9 +68,9 @@ class MirrorSync {
   void lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
                        CallContext& context);
   bool verify(const Manifest& manifest, CallContext& context);
-  void update(const ManifestPtr& target, bool is_retry, CallContext& context);
-  bool patch(const ManifestPtr& target, const FileStyle& style, bool is_retry,
-             CallContext& context);
+  bool has_weights_of(const Manifest& manifest, CallContext& context);
+  void update(Pulled& pulled, bool is_retry, CallContext& context);
+  bool patch(Pulled& pulled, const FileStyle& style, bool is_retry, CallContext& context);
   void adopt(CallContext& context);
   std::optional<Position> claimed(const Manifest& target, const Deadline& deadline);
   MirrorFiles files_of(const Manifest& manifest, const Deadline& deadline);
@@ -76,7 +79,8 @@ class MirrorSync {
   MirrorSyncOptions options_;
   pid_t process_;  // A forked child leaves a private mirror alone.
   StreamClient client_;
-  std::unique_ptr<Mirror> mirror_;  // Made once there is a stream, so a typo leaves no folder.
+  std::unique_ptr<MirrorFolder>
+      mirror_;  // Made once there is a stream, so a typo leaves no folder.
   std::optional<BucketPrefetcher> prefetcher_;
 };
 

@@ -27,7 +27,7 @@ void MirrorTiles::hold(const Deadline& deadline) {
   HeldMirror held = mirror_.pull_exactly(wanted_.manifest, deadline, trust_);
   lock_ = std::move(held.lock);
   has_pulled_ = true;
-  downloaded_bytes_ += held.bytes;
+  downloaded_bytes_ += held.info.bytes;
 }
 
 }  // namespace sparsesync

@@ -309,11 +309,17 @@ class Publisher::Impl {
     return unfinished == 0;
   }
 
+  Report commit(const PendingVersion& version, GroupCall& call) {
+    Report report = committer_->commit(version, call);
+    if (options_.on_commit) options_.on_commit(report);
+    return report;
+  }
+
   Report commit_now(PendingVersion version, GroupCall& call) {
     version.weights = maker_.baseline();
     version.assignment = maker_.assignment();
     version.cuts = maker_.cuts();
-    Report report = committer_->commit(version, call);
+    Report report = commit(version, call);
     maker_.forget_all_but(0);
     return report;
   }
@@ -333,8 +339,7 @@ class Publisher::Impl {
     return [this, pending = std::make_shared<PendingVersion>(std::move(version))] {
       GroupCall background = start_call({});
       Report report;
-      background.run("upload a version",
-                     [&] { report = committer_->commit(*pending, background); });
+      background.run("upload a version", [&] { report = commit(*pending, background); });
       return report;
     };
   }

@@ -3,6 +3,7 @@
 #include <future>
 #include <utility>
 
+#include "base/threads.h"
 #include "base/waiting.h"
 
 namespace sparsesync {
@@ -32,7 +33,8 @@ std::shared_ptr<PendingPublish> UploadQueue::add(std::function<Report()> upload)
   auto outcome = std::make_shared<Outcome>(runtime_);
   const std::lock_guard lock(mutex_);
   // A thread that has emptied the queue does not take the lock again, so joining it here is safe.
-  if (unfinished_.empty()) thread_ = std::jthread([this] { serve(); });
+  failed_.reserve(failed_.size() + unfinished_.size() + 1);
+  if (unfinished_.empty()) thread_ = start_thread([this] { serve(); });
   unfinished_.emplace_back(std::move(upload), outcome);
   return outcome;
 }

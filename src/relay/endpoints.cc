@@ -78,6 +78,12 @@ Reply Endpoints::answer(const Query& query, const Deadline& deadline) const {
   }
   if (query.path == "/healthz") return plain_reply(200, "ok");
   if (query.path == "/metrics") return answer_metrics();
+  if (query.path == "/status") {
+    const Json status = {{"workers", objects_.workers()}};
+    Reply reply = plain_reply(200, status.dump(-1, ' ', true, Json::error_handler_t::replace));
+    reply.headers.front() = "Content-Type: application/json";
+    return reply;
+  }
   if (!query.path.starts_with('/') || !keys::is_in_stream(query.path.substr(1))) {
     return plain_reply(404, "A stream has no such object.");
   }

@@ -22,6 +22,10 @@ Buffer HeldObject::read(std::uint64_t offset, std::uint64_t length) const {
   return {part.begin(), part.end()};
 }
 
+WorkerState state_at(const ManifestPtr& head) {
+  return head ? WorkerState{.version = head->version, .digest = head->digest} : WorkerState();
+}
+
 Metric version_metric(std::uint64_t version) {
   return {"sparsesync_version", "The newest version that is served.", version};
 }

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "base/file.h"
+#include "follow/worker_state.h"
+#include "format/records.h"
 #include "sparsesync/runtime.h"
 
 namespace sparsesync {
@@ -34,9 +36,13 @@ struct Lookup {
 };
 
 struct Metric {
+  template <typename Number>
+  Metric(std::string full_name, std::string meaning, const Number& number)
+      : name(std::move(full_name)), help(std::move(meaning)), value(static_cast<double>(number)) {}
+
   std::string name;  // With its labels. A counter's ends in _total.
   std::string help;
-  std::uint64_t value = 0;
+  double value;
 };
 
 // What a server serves. Any thread may call.
@@ -49,8 +55,12 @@ class ObjectSource {
   // Returns early only once the key exists or, for a bucket, once its version is committed.
   virtual void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) = 0;
   virtual std::vector<Metric> metrics() = 0;
+  // For 'sparsesync status'.
+  virtual std::vector<WorkerState> workers() = 0;
 };
 
 Metric version_metric(std::uint64_t version);
+// A server, as a worker that holds `head`, which may be null.
+WorkerState state_at(const ManifestPtr& head);
 
 }  // namespace sparsesync

@@ -2,6 +2,7 @@
 
 #include "base/back_off.h"
 #include "base/fail.h"
+#include "base/threads.h"
 #include "stream/objects.h"
 
 namespace sparsesync {
@@ -46,11 +47,14 @@ void Relay::resume() {
 }
 
 std::jthread Relay::start(void (Relay::*loop)(const Deadline&)) {
-  return std::jthread([this, loop](const std::stop_token& stop) {
-    try {
-      (this->*loop)(Deadline({.stop = stop}));
-    } catch (const TimeoutError&) {
-      // The loops let only their stop through.
+  return start_thread([this, loop](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      try {
+        (this->*loop)(Deadline({.stop = stop}));
+      } catch (const std::exception&) {
+        // The loops let only their stop through, or a lack of memory while they handle a failure.
+        if (!stop.stop_requested()) std::this_thread::sleep_for(kOutagePause);
+      }
     }
   });
 }
@@ -161,6 +165,12 @@ Lookup Relay::open(const std::string& key, const Deadline& deadline) {
 
 void Relay::wait_for(const std::string& key, Seconds longest, const Deadline& deadline) {
   view_->wait_for(key, longest, deadline);
+}
+
+std::vector<WorkerState> Relay::workers() {
+  WorkerState state = state_at(view_->announced());
+  if (cache_.is_cut_off()) state.note_error("upstream cannot be reached.");
+  return {state};
 }
 
 std::vector<Metric> Relay::metrics() {

@@ -18,6 +18,7 @@ class Relay final : public ObjectSource {
   Lookup open(const std::string& key, const Deadline& deadline) override;
   void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override;
   std::vector<Metric> metrics() override;
+  std::vector<WorkerState> workers() override;
 
  private:
   void resume();

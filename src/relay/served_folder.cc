@@ -63,17 +63,24 @@ void ServedFolder::wait_for(const std::string& key, Seconds longest, const Deadl
   watch->has_appeared ? watch->changed.notify_all() : watch->changed.notify_one();
 }
 
-std::vector<Metric> ServedFolder::metrics() {
+ManifestPtr ServedFolder::newest() {
   const std::lock_guard lock(reader_mutex_);
   try {
-    if (const ManifestPtr head = reader_.head(Deadline())) {
-      reader_.keep_only(head->version);
-      return {version_metric(head->version)};
-    }
+    ManifestPtr head = reader_.head(Deadline());
+    if (head) reader_.keep_only(head->version);
+    return head;
   } catch (const Error&) {
-    // A stream that cannot be read has no version.
+    return nullptr;
   }
-  return {};
+}
+
+std::vector<Metric> ServedFolder::metrics() {
+  const ManifestPtr head = newest();
+  return head ? std::vector{version_metric(head->version)} : std::vector<Metric>();
+}
+
+std::vector<WorkerState> ServedFolder::workers() {
+  return {state_at(newest())};
 }
 
 }  // namespace sparsesync

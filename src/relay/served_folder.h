@@ -17,6 +17,7 @@ class ServedFolder final : public ObjectSource {
   Lookup open(const std::string& key, const Deadline& deadline) override;
   void wait_for(const std::string& key, Seconds longest, const Deadline& deadline) override;
   std::vector<Metric> metrics() override;
+  std::vector<WorkerState> workers() override;
 
  private:
   // However many wait for a key, one of them looks for it.
@@ -28,6 +29,7 @@ class ServedFolder final : public ObjectSource {
   };
 
   bool is_there(const std::string& key, bool is_thorough);
+  ManifestPtr newest();  // Null if the stream cannot be read.
 
   fs::path folder_;
   std::mutex mutex_;

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <system_error>
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "base/threads.h"
 #include "http/reply_head.h"
 
 namespace sparsesync {
@@ -44,8 +44,7 @@ struct Server::Connection {
 Server::Server(const ServerOptions& options) : options_(options), address_(options.listen) {
   if (!address_.is_loopback() && options.token.empty()) {
     fail<std::invalid_argument>(
-        "other hosts can reach {}, so it needs a token. Set SPARSESYNC_TOKEN, or pass --token-file",
-        address_.text());
+        "other hosts can reach {}, so it needs a token. Set SPARSESYNC_TOKEN", address_.text());
   }
   listener_.emplace(Socket::listen(address_));
 }
@@ -59,7 +58,11 @@ void Server::run(ObjectSource& objects, const Deadline& deadline) {
       deadline.check("serving");
       std::optional<Socket> socket = listener_->accept(kAcceptInterval);
       forget_finished();
-      if (socket) admit(std::move(*socket), endpoints);
+      try {
+        if (socket) admit(std::move(*socket), endpoints);
+      } catch (const std::bad_alloc&) {
+        continue;  // That client tries again.
+      }
     }
   } catch (...) {
     drain();
@@ -72,12 +75,13 @@ void Server::admit(Socket socket, const Endpoints& endpoints) {
   Connection& connection = connections_.emplace_back(std::move(socket));
   try {
     if (has_room) {
-      connection.thread = std::jthread([&] { serve(connection, endpoints); });
+      connection.thread = start_thread([&] { serve(connection, endpoints); });
       return;
     }
-  } catch (const std::system_error&) {
+  } catch (const StoreError&) {
     // Out of threads, which is being full too.
   }
+  connection.has_finished = true;
   Reply reply = plain_reply(503, "The server has too many connections.");
   reply.headers.emplace_back("Retry-After: 1");
   send(connection.socket, reply, true, false);

@@ -17,6 +17,7 @@ namespace {
 constexpr int kParallelTransfers = 4;
 constexpr int kParallelSmallReads = 64;
 constexpr int kTries = 5;  // In a row, without a new byte.
+constexpr int kSilentTries = 2;
 constexpr Seconds kLongestPause{2};
 constexpr Seconds kLongestRetryAfter{300};
 constexpr Seconds kStaticPollInterval{0.1};
@@ -163,7 +164,7 @@ class HttpStore final : public Store {
       if (trouble.empty()) return true;
       failures = body.gathered_bytes() > most_bytes ? 0 : failures + 1;
       most_bytes = std::max(most_bytes, body.gathered_bytes());
-      if (failures == kTries || !may_get_better(answer)) {
+      if (failures >= (answer.was_silent ? kSilentTries : kTries) || !may_get_better(answer)) {
         fail<StoreError>("cannot get {} from {}: {}.", key, quote(name_), trouble);
       }
     }

@@ -1,6 +1,8 @@
 #include <mutex>
 
 #include "base/fail.h"
+#include "base/folder.h"
+#include "format/keys.h"
 #include "http/url.h"
 #include "sparsesync/store.h"
 #include "store/builtin.h"
@@ -42,7 +44,10 @@ std::optional<std::filesystem::path> folder_of_store(const std::string& url) {
   if (!scheme.empty() && scheme != "file") return std::nullopt;
   const std::string path = url.substr(scheme.empty() ? 0 : scheme.size() + 3);
   if (path.empty()) fail<std::invalid_argument>("the store's path is empty");
-  return path;
+  // Release 0.1.0 took the path as it is spelled, and a stream that it has made there stays there.
+  if (scheme.empty() || is_folder(fs::path(path) / keys::kManifests)) return expand_home(path);
+  const bool names_host = lower_case(path).starts_with("localhost/");
+  return expand_home(without_escapes(names_host ? path.substr(path.find('/')) : path));
 }
 
 std::shared_ptr<Store> open_store(const std::string& url, const StoreOptions& options) {

@@ -17,12 +17,28 @@ inline Seconds longest_await(Seconds round_trip) {
   return std::clamp(30 * round_trip, Seconds(1), Seconds(10));
 }
 
+// How much longer than it was asked to a call may wait for a store that says nothing.
+inline constexpr Seconds kLongestSilence{20};
+
+// StreamReader::head, for a caller that has said how long it wants to wait.
+inline ManifestPtr look_for_head(StreamReader& reader, const Deadline& deadline) {
+  const Deadline bounded = deadline.within(kLongestSilence);
+  try {
+    return reader.head(bounded);
+  } catch (const TimeoutError&) {
+    if (bounded.remaining() > Seconds(0) || deadline.remaining() <= Seconds(0)) throw;
+    fail<SilentStore>("{} has not told its newest version within {:g} s. Is its server frozen?",
+                      quote(reader.store().name()), kLongestSilence.count());
+  }
+}
+
 // Returns once the version may exist, and within longest_await().
 inline void await_version(Store& store, std::uint64_t version, Seconds longest,
                           const Deadline& deadline, Seconds round_trip = {}) {
   const Seconds slice = std::min(longest, longest_await(round_trip));
   try {
-    store.wait_for(keys::numbered(keys::kManifests, version), slice, deadline.for_waiting());
+    store.wait_for(keys::numbered(keys::kManifests, version), slice,
+                   deadline.within(slice + kLongestSilence / 4));
   } catch (const StoreError&) {
     // The caller's next look reports it, if it lasts.
   } catch (const TimeoutError&) {

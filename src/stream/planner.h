@@ -13,7 +13,7 @@ namespace sparsesync {
 // What replaying a delta costs, in bytes of download. Even an empty one takes requests and time.
 std::uint64_t replay_cost(std::uint64_t delta_bytes, const Schema& schema);
 
-struct VersionInfo {
+struct PlannedVersion {
   const TensorDigests* digests = nullptr;    // Null if they are unknown.
   std::optional<std::uint64_t> delta_bytes;  // Absent if no usable delta leads to the version.
   std::uint64_t lookup_bytes = 0;            // Paid however few tensors are wanted.
@@ -36,9 +36,10 @@ class History {
  public:
   virtual ~History() = default;
 
-  virtual VersionInfo at(std::uint64_t version) = 0;
+  virtual PlannedVersion at(std::uint64_t version) = 0;
   // The digests that the live weights have if they hold the version. Null if that cannot be told.
-  virtual const TensorDigests* live_digests_at(std::uint64_t /*version*/, const VersionInfo& info) {
+  virtual const TensorDigests* live_digests_at(std::uint64_t /*version*/,
+                                               const PlannedVersion& info) {
     return info.digests;
   }
   // Whether what leads to the version can be decoded against just the live weights.

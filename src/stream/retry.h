@@ -8,6 +8,12 @@
 
 namespace sparsesync {
 
+// The store has not answered for so long that trying again would only repeat the wait.
+class SilentStore : public StoreError {
+ public:
+  using StoreError::StoreError;
+};
+
 // An object may be late, half copied or collected under the reader, and a request may fail.
 inline bool is_transient(const Error& error) {
   return dynamic_cast<const StoreError*>(&error) != nullptr ||
@@ -29,8 +35,10 @@ auto with_retries(const Deadline& deadline, Seconds until, Read read) {
       if (failures == 0) throw;
       throw TimeoutError(std::string(error.what()) + " Before that: " + last_failure);
     } catch (const Error& error) {
-      if (!is_transient(error) || (failures + 1 >= kTries && deadline.runtime().now() >= until))
-        throw;
+      const bool is_last =
+          failures + 1 >= kTries || dynamic_cast<const SilentStore*>(&error) != nullptr;
+      if (!is_transient(error) || (is_last && deadline.runtime().now() >= until)) throw;
+      if (last_failure != error.what()) deadline.report_retry(error.what());
       last_failure = error.what();
     }
   }

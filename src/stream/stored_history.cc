@@ -58,10 +58,10 @@ void StoredHistory::expect_walk_from(std::uint64_t version) {
   reader_.read_ahead(oldest_read_, version, {.cut_sums = !split_.empty()}, context_.deadline);
 }
 
-VersionInfo StoredHistory::at(std::uint64_t version) {
+PlannedVersion StoredHistory::at(std::uint64_t version) {
   const ManifestPtr found = manifest(version);
   if (!found) return {};
-  VersionInfo info{.lookup_bytes = found->frame_bytes + found->data.table_bytes};
+  PlannedVersion info{.lookup_bytes = found->frame_bytes + found->data.table_bytes};
   if (const Table* own = table(*found, found->data)) {
     info.digests = &own->digests;
     if (found->kind == VersionKind::kDelta && !unusable_.contains(found->data.attempt)) {
@@ -79,7 +79,7 @@ VersionInfo StoredHistory::at(std::uint64_t version) {
 }
 
 const TensorDigests* StoredHistory::live_digests_at(std::uint64_t version,
-                                                    const VersionInfo& info) {
+                                                    const PlannedVersion& info) {
   return !split_.empty() && request_.has_partial_digests ? partial_digests(version) : info.digests;
 }
 

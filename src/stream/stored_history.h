@@ -33,8 +33,8 @@ class StoredHistory final : public History {
   StoredHistory(StreamReader& reader, std::shared_ptr<const Schema> schema,
                 const FetchRequest& request, const LocalCopy* base, CallContext& context);
 
-  VersionInfo at(std::uint64_t version) override;
-  const TensorDigests* live_digests_at(std::uint64_t version, const VersionInfo& info) override;
+  PlannedVersion at(std::uint64_t version) override;
+  const TensorDigests* live_digests_at(std::uint64_t version, const PlannedVersion& info) override;
   std::optional<std::uint64_t> anchor_bytes(std::uint64_t version) override;
   [[nodiscard]] bool has_base() const override { return base_ != nullptr; }
   TensorDigests base_digests(const std::vector<std::size_t>& tensors) override;

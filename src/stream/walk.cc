@@ -38,7 +38,7 @@ class Walk {
  private:
   struct Visit {
     std::uint64_t version = 0;
-    VersionInfo info;
+    PlannedVersion info;
     const TensorDigests* as_live = nullptr;
     std::optional<Edge> edge;  // That leads to it.
   };

@@ -111,6 +111,7 @@ bool StreamWriter::append(Manifest manifest, std::uint64_t cost, Upload& upload,
   manifest.stream = stream_;
   manifest.version = manifest.data.attempt.version;
   manifest.epoch = epoch_;
+  manifest.time = deadline.runtime().wall_time().count();
   manifest.parent = tip_ ? tip_->checksum : 0;
   manifest.root = is_delta ? tip_->root : manifest.version;
   manifest.replay_bytes = is_delta ? tip_->replay_bytes + cost : 0;

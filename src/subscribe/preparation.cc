@@ -52,7 +52,8 @@ LiveOptions partial_options(const SubscriberState& state) {
 }
 
 void check_against(const LiveWeights& live, SubscriberState& state, GroupCall& call) {
-  if (!state.position()->matches(live, digest_together(live, call))) state.invalidate();
+  std::vector<std::string> names = state.position()->differing(live, digest_together(live, call));
+  if (!names.empty()) state.invalidate(std::move(names));
 }
 
 Preparation build(const LivePtr& live, TileSource& tiles, BuildOptions options, const Task& task) {
@@ -60,7 +61,8 @@ Preparation build(const LivePtr& live, TileSource& tiles, BuildOptions options, 
   UpdateBuilder builder(live, tiles, std::move(options));
   while (!builder.is_done()) {
     builder.verify(add_up_together(builder.run_pass(task.call), builder, task.call));
-    if (!builder.matches_expected() && task.state.position()) task.state.invalidate();
+    if (!builder.overwritten().empty() && task.state.position())
+      task.state.invalidate(builder.overwritten());
   }
   require_room_for_results(builder, task.call);
   Position position = builder.position_after(task.target);
@@ -68,6 +70,8 @@ Preparation build(const LivePtr& live, TileSource& tiles, BuildOptions options, 
   std::vector<std::string> changed = task.schema->names(write.changed_tensors());
   Preparation prepared{std::move(write), std::move(position), std::move(changed)};
   prepared.loses_old_cells = holds_inexact_cells(*live);
+  prepared.loads_most = builder.loads_most();
+  prepared.verify_time = builder.computing_time();
   return prepared;
 }
 
@@ -203,7 +207,8 @@ Preparation prepare_trace(const Task& task) {
     state.client->fetch({.target = task.target, .tensors = tensors, .is_pipelined = true},
                         task.call);
   } else {
-    task.reader().count_download(state.mirror->pull_exactly(task.target, task.call.deadline).bytes);
+    task.reader().count_download(
+        state.mirror->pull_exactly(task.target, task.call.deadline).info.bytes);
   }
 
   return {PendingWrite(nothing), std::move(position), *load.traced, std::nullopt, load, !load.sums};

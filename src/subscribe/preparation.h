@@ -19,6 +19,8 @@ struct Preparation {
   bool reads_mirror = false;
   std::shared_ptr<const LocalCopy> private_copy;
   bool loses_old_cells = false;  // They were in a wider dtype than the patch has.
+  bool loads_most = false;       // Of the cells, from an anchor or the base.
+  Seconds verify_time{0};
 };
 
 struct PrepareRequest {

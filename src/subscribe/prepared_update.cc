@@ -2,24 +2,33 @@
 
 #include "base/fail.h"
 #include "base/scope_exit.h"
+#include "delta/update_kind.h"
 
 namespace sparsesync {
 
 PreparedUpdate::PreparedUpdate(std::shared_ptr<SubscriberState> state, Preparation prepared,
-                               std::uint64_t bytes, bool undoable, const DeviceUse& device_use)
+                               UpdateInfo info)
     : state_(std::move(state)),
       prepared_(std::move(prepared)),
       before_(state_->position()),
       generation_(state_->generation),
-      info_{prepared_.position.manifest->version,
-            prepared_.position.manifest->digest,
-            prepared_.position.manifest->metadata,
-            std::move(prepared_.changed_tensors),
-            bytes,
-            undoable,
-            device_use.backend(),
-            device_use.bus_bytes,
-            std::exchange(state_->warning, {})} {}
+      info_(std::move(info)) {
+  const Manifest& target = *prepared_.position.manifest;
+  info_.version = target.version;
+  info_.digest = target.digest;
+  info_.metadata = target.metadata;
+  info_.changed_tensors = std::move(prepared_.changed_tensors);
+  info_.warning = std::exchange(state_->warning, {});
+  const std::optional<LostVersion>& lost = state_->lost();
+  if (lost && lost->manifest->schema == target.schema) {
+    info_.kind = UpdateKind::kRepair;
+    info_.repaired_tensors = lost->overwritten;
+  } else {
+    const std::optional<Position>& from = before_ ? before_ : prepared_.found;
+    info_.kind = kind_of_update(from ? std::optional(from->manifest->version) : std::nullopt,
+                                target, prepared_.loads_most);
+  }
+}
 
 void PreparedUpdate::commit(const CallOptions& options) {
   GroupCall call = state_->start_call(1, options);
@@ -91,6 +100,7 @@ void PreparedUpdate::write(Direction direction, const CallOptions& options, Grou
   const bool is_forward = direction == Direction::kForward;
   const int threads = state_->options.threads;
   const BusMeter meter;
+  const Seconds start = state_->options.runtime->now();
   state_->invalidate();
   bool has_written = false;
   try {
@@ -111,6 +121,7 @@ void PreparedUpdate::write(Direction direction, const CallOptions& options, Grou
   state_->set_position(is_forward ? prepared_.position : before_);
   generation_ = state_->generation;
   is_committed_ = is_forward;
+  if (is_forward) info_.commit_seconds = (state_->options.runtime->now() - start).count();
   // An engine's first update does all its work in the commit.
   if (meter.use().has_computed) info_.backend = meter.use().backend();
   info_.bus_bytes += meter.use().bus_bytes;

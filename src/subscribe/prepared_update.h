@@ -8,9 +8,8 @@ namespace sparsesync {
 // An update whose commit and undo happen on every rank or on none.
 class PreparedUpdate final : public Update {
  public:
-  // `undoable` holds for every rank.
-  PreparedUpdate(std::shared_ptr<SubscriberState> state, Preparation prepared, std::uint64_t bytes,
-                 bool undoable, const DeviceUse& device_use);
+  // `info` has what the preparing has cost, and whether every rank can undo it.
+  PreparedUpdate(std::shared_ptr<SubscriberState> state, Preparation prepared, UpdateInfo info);
 
   [[nodiscard]] const UpdateInfo& info() const override { return info_; }
   void commit(const CallOptions& options) override;

@@ -53,13 +53,17 @@ std::optional<std::uint64_t> SubscriberState::version() const {
 
 void SubscriberState::set_position(std::optional<Position> position) {
   position_ = std::move(position);
+  lost_.reset();
   const std::lock_guard lock(version_mutex_);
   version_ = position_ ? std::optional(position_->manifest->version) : std::nullopt;
 }
 
-void SubscriberState::invalidate() {
+void SubscriberState::invalidate(std::vector<std::string> overwritten) {
   ++generation;
+  if (!position_) return;
+  LostVersion lost{position_->manifest, std::move(overwritten)};
   set_position(std::nullopt);
+  lost_ = std::move(lost);
 }
 
 }  // namespace sparsesync

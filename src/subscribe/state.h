@@ -11,6 +11,12 @@
 
 namespace sparsesync {
 
+// The version that some weights held before they were found not to, or before a write failed.
+struct LostVersion {
+  ManifestPtr manifest;
+  std::vector<std::string> overwritten;
+};
+
 // What a Subscriber shares with the updates that it has prepared. All but version() needs `mutex`.
 class SubscriberState {
  public:
@@ -29,7 +35,9 @@ class SubscriberState {
   [[nodiscard]] std::optional<std::uint64_t> version() const;
   void set_position(std::optional<Position> position);
   // Gives up the position, and with it every update that was prepared.
-  void invalidate();
+  void invalidate(std::vector<std::string> overwritten = {});
+  // Until the next position.
+  [[nodiscard]] const std::optional<LostVersion>& lost() const { return lost_; }
 
   const SubscriberOptions options;
   const std::shared_ptr<Target> weights;
@@ -48,6 +56,7 @@ class SubscriberState {
 
  private:
   std::optional<Position> position_;
+  std::optional<LostVersion> lost_;
   mutable std::mutex version_mutex_;
   std::optional<std::uint64_t> version_;
 };

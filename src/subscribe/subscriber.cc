@@ -44,13 +44,17 @@ class Subscriber::Impl {
       : state_(std::make_shared<SubscriberState>(std::move(store), std::move(weights),
                                                  std::move(options))) {}
 
-  std::shared_ptr<Update> prepare(const SyncOptions& options, bool commits);
+  std::shared_ptr<Update> prepare(SyncOptions options, bool commits);
+  void close() { closing_.request_stop(); }
   [[nodiscard]] std::optional<std::uint64_t> version() const { return state_->version(); }
 
  private:
   // What one call has found out so far.
   struct Search {
     std::optional<std::uint64_t> wanted;
+    bool has_wait = false;
+    bool is_store_silent = false;
+    Seconds start{0};  // Of this try.
     ManifestPtr head;
     bool has_verified = false;
     bool has_arrived = false;  // The version that was asked for exists.
@@ -61,27 +65,46 @@ class Subscriber::Impl {
   };
 
   void invalidate_unless_common(GroupCall& call);
-  ManifestPtr common_head(GroupCall& call);
+  std::shared_ptr<Update> search_for_update(const SyncOptions& options, bool commits);
+  ManifestPtr common_head(Search& search, GroupCall& call);
   std::shared_ptr<PreparedUpdate> try_to_prepare(Search& search, bool is_retry, GroupCall& call);
   std::shared_ptr<PreparedUpdate> prepare_with_retries(Search& search, Seconds end,
                                                        GroupCall& call);
-  std::shared_ptr<PreparedUpdate> make_update(const PrepareRequest& request,
-                                              std::uint64_t bytes_before, GroupCall& call);
+  std::shared_ptr<PreparedUpdate> make_update(const PrepareRequest& request, const Search& search,
+                                              GroupCall& call);
   void start_early_decoding(Search& search, const Deadline& deadline);
   void wait(Search& search, Seconds longest, GroupCall& call, const Deadline& patience);
 
   const std::shared_ptr<SubscriberState> state_;
   const SubscriberOptions& options_ = state_->options;
   StreamClient& client_ = *state_->client;
+  std::stop_source closing_;
 };
 
-std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bool commits) {
+std::shared_ptr<Update> Subscriber::Impl::prepare(SyncOptions options, bool commits) {
   if (!(options.wait >= Seconds(0))) fail<std::invalid_argument>("wait must be zero or more");
+  if (closing_.stop_requested()) fail<std::invalid_argument>("the subscriber is closed");
+  std::stop_source stop;
+  const std::stop_callback by_caller(options.call.stop, [&] { stop.request_stop(); });
+  const std::stop_callback by_close(closing_.get_token(), [&] { stop.request_stop(); });
+  options.call.stop = stop.get_token();
+  try {
+    return search_for_update(options, commits);
+  } catch (const TimeoutError&) {
+    if (!closing_.stop_requested()) throw;
+    // Only with a wait does null not claim that the weights are the wanted version.
+    if (options.wait > Seconds(0)) return nullptr;
+    fail<TimeoutError>("the subscriber was closed during the call.");
+  }
+}
+
+std::shared_ptr<Update> Subscriber::Impl::search_for_update(const SyncOptions& options,
+                                                            bool commits) {
   GroupCall call = state_->start_call(options_.threads, options.call);
   const bool insists = options.version && options.wait == Seconds(0);
   const Deadline patience = insists ? call.deadline.for_waiting() : call.deadline;
   const Seconds end = options_.runtime->now() + options.wait;
-  Search search{options.version};
+  Search search{options.version, options.wait > Seconds(0)};
   std::optional<CallLock> lock(std::in_place, state_->mutex, call.deadline);
   call.ranks.begin_call(describe_search(options, commits, options_));
   std::shared_ptr<PreparedUpdate> update;
@@ -89,6 +112,7 @@ std::shared_ptr<Update> Subscriber::Impl::prepare(const SyncOptions& options, bo
     call.ranks.all_or_none([&] {
       while (true) {
         search.bytes_before = client_.reader().downloaded_bytes();
+        search.start = options_.runtime->now();
         update = prepare_with_retries(search, end, call);
         if (update || search.has_arrived) return;
         if (call.ranks.any(!insists && options_.runtime->now() >= end)) return;
@@ -129,7 +153,9 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::prepare_with_retries(Search& s
     try {
       call.ranks.all_or_none([&] { update = try_to_prepare(search, is_retry, call); });
     } catch (...) {
-      if (!call.ranks.is_broken()) throw;
+      const bool gives_up =
+          std::exchange(search.is_store_silent, false) && options_.runtime->now() >= end;
+      if (!call.ranks.is_broken() && !(search.has_wait && call.ranks.any(gives_up))) throw;
       final_failure = std::current_exception();
     }
   });
@@ -141,7 +167,7 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::prepare_with_retries(Search& s
 std::shared_ptr<PreparedUpdate> Subscriber::Impl::try_to_prepare(Search& search, bool is_retry,
                                                                  GroupCall& call) {
   invalidate_unless_common(call);
-  const ManifestPtr head = common_head(call);
+  const ManifestPtr head = common_head(search, call);
   search.has_arrived = false;
   search.head = head;
   search.next_version = search.wanted.value_or(head ? head->version + 1 : 0);
@@ -159,20 +185,20 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::try_to_prepare(Search& search,
     search.early->stop_fetching(call.deadline);
     if (!is_retry && search.early_generation == state_->generation) request.early = &*search.early;
   }
-  std::shared_ptr<PreparedUpdate> update = make_update(request, search.bytes_before, call);
+  std::shared_ptr<PreparedUpdate> update = make_update(request, search, call);
   search.early.reset();
   search.has_verified = true;
   return update;
 }
 
 std::shared_ptr<PreparedUpdate> Subscriber::Impl::make_update(const PrepareRequest& request,
-                                                              std::uint64_t bytes_before,
+                                                              const Search& search,
                                                               GroupCall& call) {
   const BusMeter meter;
   const Manifest& target = *request.target;
   Preparation prepared = prepare_version(*state_, request, call);
   if (call.ranks.any(state_->is_at(target) && !prepared.changed_tensors.empty()))
-    state_->invalidate();
+    state_->invalidate(prepared.changed_tensors);
   if (!state_->position()) {
     // Nothing shows that an earlier update saw the weights that this one has.
     const bool is_first = state_->generation++ == 0;
@@ -185,9 +211,13 @@ std::shared_ptr<PreparedUpdate> Subscriber::Impl::make_update(const PrepareReque
       !call.ranks.any(!prepared.write.is_undoable() || prepared.load || prepared.loses_old_cells);
   client_.forget_all_but(target.version);
   if (state_->is_at(target)) return nullptr;
-  return std::make_shared<PreparedUpdate>(state_, std::move(prepared),
-                                          client_.reader().downloaded_bytes() - bytes_before,
-                                          undoable, meter.use());
+  UpdateInfo info{.bytes = client_.reader().downloaded_bytes() - search.bytes_before,
+                  .undoable = undoable,
+                  .backend = meter.use().backend(),
+                  .bus_bytes = meter.use().bus_bytes};
+  info.verify_seconds = prepared.verify_time.count();
+  info.fetch_seconds = (options_.runtime->now() - search.start - prepared.verify_time).count();
+  return std::make_shared<PreparedUpdate>(state_, std::move(prepared), std::move(info));
 }
 
 // The ranks' positions differ after a call that timed out on some of them only.
@@ -198,8 +228,16 @@ void Subscriber::Impl::invalidate_unless_common(GroupCall& call) {
 }
 
 // The newest version that every rank can see.
-ManifestPtr Subscriber::Impl::common_head(GroupCall& call) {
-  const ManifestPtr head = client_.reader().head(call.deadline);
+ManifestPtr Subscriber::Impl::common_head(Search& search, GroupCall& call) {
+  ManifestPtr head;
+  try {
+    head = search.has_wait ? look_for_head(client_.reader(), call.deadline)
+                           : client_.reader().head(call.deadline);
+  } catch (const SilentStore& silence) {
+    // Only one rank may have met it, and all must agree on whether to try again.
+    search.is_store_silent = true;
+    throw StoreError(silence.what());
+  }
   Buffer mine;
   if (head) put_fixed(mine, std::array{head->stream, head->version});
   const std::vector<Buffer> heads = call.ranks.gather(std::move(mine));
@@ -254,6 +292,10 @@ std::shared_ptr<Update> Subscriber::prepare(const SyncOptions& options) {
 
 std::shared_ptr<Update> Subscriber::sync(const SyncOptions& options) {
   return impl_->prepare(options, true);
+}
+
+void Subscriber::close() {
+  impl_->close();
 }
 
 std::optional<std::uint64_t> Subscriber::version() const {

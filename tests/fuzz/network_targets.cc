@@ -19,6 +19,7 @@ class OneObject final : public ObjectSource {
   }
   void wait_for(const std::string&, Seconds, const Deadline&) override {}
   std::vector<Metric> metrics() override { return {}; }
+  std::vector<WorkerState> workers() override { return {}; }
 };
 
 void ask_server(const std::string& path, const std::string& header) {

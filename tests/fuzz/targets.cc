@@ -11,7 +11,7 @@
 #include "fuzz/device_targets.h"
 #include "fuzz/network_targets.h"
 #include "mirror/journal.h"
-#include "mirror/mirror.h"
+#include "mirror/mirror_folder.h"
 #include "model/config.h"
 #include "ranks/shard_assignment.h"
 #include "ranks/totals.h"

@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "delta/delta_file.h"
 #include "delta/update_builder.h"
-#include "maintain/stream.h"
+#include "maintain/stream_admin.h"
 #include "mirror/journal.h"
 #include "mirror/mirror_sync.h"
 #include "sparsesync/publisher.h"
@@ -60,7 +60,7 @@ void publish_from_ranks(const std::shared_ptr<Store>& store, Model next, int ran
 void leave_mirror_in_mid_patch(const std::shared_ptr<Store>& store, const fs::path& folder,
                                const Buffer& delta) {
   MirrorSync(store, folder, {}).pull(0, Deadline());
-  Mirror mirror(folder);
+  MirrorFolder mirror(folder);
   if (mirror.try_lock(File::Lock::kExclusive)) mirror.drop_claim();
   Checkpoint weights(folder, File::Mode::kUpdate);
   const std::shared_ptr<const Payloads> payloads = read_delta({delta}, "the delta");
@@ -68,7 +68,8 @@ void leave_mirror_in_mid_patch(const std::shared_ptr<Store>& store, const fs::pa
   const PendingWrite write =
       build_update(weights, chain_of({payloads}, nullptr), std::nullopt, context);
   const std::span<const BlockPatch> patches = write.patch().on_host();
-  write_journal(File(Mirror::private_folder(folder) / "journal", File::Mode::kCreateNew), patches);
+  write_journal(File(MirrorFolder::private_folder(folder) / "journal", File::Mode::kCreateNew),
+                patches);
   weights.write(patches.first(patches.size() / 2), Direction::kForward);
 }
 
@@ -88,7 +89,7 @@ void write_golden(const fs::path& folder) {
   publisher.publish(*versions[1].open(), {.metadata = R"({"step":1})"});
   publish_from_ranks(store, versions[2], 3, Profile::kSmallest);
   publish_from_ranks(store, versions[3], 2, Profile::kSliceable);
-  Stream(store).anchor(2);
+  StreamAdmin(store).anchor(2);
 
   const Buffer delta = diff(*versions[0].open(), *versions[1].open());
   write_file(folder / "smallest.delta", text_of(delta));

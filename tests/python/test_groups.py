@@ -76,7 +76,7 @@ def test_an_argument_that_one_rank_gets_wrong_fails_that_call_on_all(store):
         mine = {f"w{rank}": torch.ones(2)}
         publisher = sparsesync.Publisher(store, group=group)
         for call in (
-            lambda: publisher.publish(mine, metadata={"loss": float("nan") if rank else 1}),
+            lambda: publisher.publish(mine, metadata={"loss": {"a set"} if rank else 1}),
             lambda: sparsesync.digest(None if rank else mine, group=group),
         ):
             with pytest.raises((TypeError, ValueError)) as error:
@@ -88,7 +88,7 @@ def test_an_argument_that_one_rank_gets_wrong_fails_that_call_on_all(store):
         return errors
 
     assert [error[:22] for error in on_ranks(2, act)[0]] == [
-        "on rank 1: ValueError:",
+        "on rank 1: TypeError: ",
         "on rank 1: TypeError: ",
     ]
 

@@ -1,7 +1,11 @@
 """The Python layer: its arguments, threads, signals and exit."""
 
+import asyncio
+import concurrent.futures
 import gc
 import json
+import logging
+import math
 import threading
 import weakref
 from pathlib import Path
@@ -50,10 +54,11 @@ def test_reports_and_updates_describe_the_version(store):
         (lambda: sparsesync.apply({}, "path"), TypeError, "delta must be"),
         (lambda: sparsesync.Publisher("memory://", base={}), TypeError, "base must be a path"),
         (
-            lambda: sparsesync.Publisher("memory://").publish({}, metadata={"loss": np.nan}),
-            ValueError,
-            "loss",
+            lambda: sparsesync.Publisher("memory://").publish({}, metadata={"loss": {1}}),
+            TypeError,
+            "no set",
         ),
+        (lambda: sparsesync.Publisher("memory://", bucket_bytes="8Mb"), ValueError, "8MiB"),
         (lambda: sparsesync.open_store("folder", token="x"), ValueError, "no option 'token'"),
         (lambda: sparsesync.Publisher("memory://", keep=-1), ValueError, "keep"),
         (lambda: sparsesync.Publisher("memory://", dtype="int8"), ValueError, "BF16 or F16"),
@@ -93,6 +98,73 @@ def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
     sparsesync.Publisher("~/run").publish(Path("~/model"))
     run("pull", tmp_path / "run", tmp_path / "mirror")
     assert (tmp_path / "mirror/config.json").read_text() == "{}"
+
+
+def test_a_loss_that_is_not_finite_does_not_fail_a_publish(store):
+    metadata = {"loss": np.float32("nan"), "norms": [math.inf, -math.inf], "text": "NaN, é"}
+    sparsesync.Publisher(store).publish(make_weights(), metadata=metadata)
+    stored = sparsesync.Stream(store).find(loss=math.nan).metadata
+    assert stored == {"loss": "NaN", "norms": ["Infinity", "-Infinity"], "text": "NaN, é"}
+
+
+def test_versions_repairs_and_retries_are_logged(store, caplog):
+    caplog.set_level(logging.INFO, "sparsesync")
+    worker = make_weights(1)
+    subscriber = sparsesync.Subscriber(store, worker)
+    with sparsesync.Publisher(store) as publisher:
+        publisher.publish(make_weights())
+        subscriber.prepare().commit()
+        publisher.publish_async(trained(make_weights()))  # Nobody asks for its result.
+    worker["b"].fill(0)
+    subscriber.sync()
+    max(store.glob("manifests/*")).write_text("100%s damaged")
+    with pytest.raises(sparsesync.CorruptError):
+        subscriber.sync()
+    events = [
+        (one.levelname, *map(one.sparsesync.get, ("event", "version"))) for one in caplog.records
+    ]
+    assert events == [
+        ("INFO", "published", 0),
+        ("INFO", "committed", 0),
+        ("INFO", "published", 1),
+        ("WARNING", "committed", 1),
+        ("WARNING", "retry", None),
+    ]
+    assert "overwritten 'b'" in caplog.messages[3]
+
+
+def test_a_pending_publish_can_be_awaited(store):
+    async def main(publisher):
+        pending = publisher.publish_async({"w": np.arange(5_000_000)})
+        waiting = asyncio.ensure_future(pending)
+        await asyncio.sleep(0)
+        waiting.cancel()
+        assert (await pending).version == 0
+        sparsesync.Publisher(store, resume=True)
+        with pytest.raises(sparsesync.ConflictError):
+            await publisher.publish_async({"w": np.arange(1, 5_000_001)})
+
+    with sparsesync.Publisher(store) as publisher:
+        asyncio.run(main(publisher))
+
+
+def test_closing_a_subscriber_ends_the_waits_of_other_threads(store):
+    sparsesync.Publisher(store).publish(make_weights())
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        sparsesync.Subscriber(store, make_weights(1)) as subscriber,
+    ):
+        subscriber.sync()
+        waits, insists = (
+            pool.submit(subscriber.sync, wait=500),
+            pool.submit(subscriber.sync, version=9),
+        )
+        assert not concurrent.futures.wait([waits, insists], 0.5).done
+    assert (waits.result(), subscriber.version) == (None, 0)
+    with pytest.raises(sparsesync.TimeoutError, match="closed"):
+        insists.result()
+    with pytest.raises(ValueError, match="closed"):
+        subscriber.sync()
 
 
 def test_a_waiting_worker_lets_other_threads_run(store):

@@ -33,6 +33,7 @@ class Scheduler final : public Runtime {
   static Scheduler* current();
 
   Seconds now() override { return now_; }
+  Seconds wall_time() override { return now_; }
   void sleep(Seconds duration) override;
   std::uint64_t random() override { return random_(); }
 

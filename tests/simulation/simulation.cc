@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "maintain/stream.h"
+#include "maintain/stream_admin.h"
 #include "simulation/trainer.h"
 #include "simulation/worker.h"
 
@@ -109,7 +109,7 @@ class SimulatedRun {
     world_.restore(world_.one_in(2));
   }
 
-  void compact(std::optional<Stream>& stream) {
+  void compact(std::optional<StreamAdmin>& stream) {
     if (!stream || world_.one_in(4)) {
       stream.emplace(world_.network.connect(), StreamOptions{.base = world_.publisher_options.base,
                                                              .runtime = world_.scheduler});
@@ -122,8 +122,8 @@ class SimulatedRun {
 
   void run_tool() {
     const CallOptions call = world_.call();
-    Stream stream(world_.network.connect(),
-                  {.base = world_.publisher_options.base, .runtime = world_.scheduler});
+    StreamAdmin stream(world_.network.connect(),
+                       {.base = world_.publisher_options.base, .runtime = world_.scheduler});
     if (world_.one_in(2)) {
       world_.tally["objects collected"] += stream.gc(world_.keep, call).objects;
     } else if (const ManifestPtr newest = stream.newest(call)) {
@@ -186,7 +186,7 @@ class SimulatedRun {
   std::array<SimulatedWorker, 3> workers_{SimulatedWorker(world_, world_.has_groups ? 2 : 1),
                                           SimulatedWorker(world_, 1),
                                           SimulatedWorker(world_, 1, world_.is_always_cut)};
-  std::array<std::optional<Stream>, 2> compactors_;
+  std::array<std::optional<StreamAdmin>, 2> compactors_;
   std::exception_ptr failure_;
   std::array<Process, 7> processes_;
 };

@@ -55,7 +55,7 @@ class Mirroring : public StreamFixture {
       }
       if (const std::optional<std::uint64_t> claim = claimed_version()) expect_mirror_holds(*claim);
       const FaultyDisk fast;
-      most_bytes = std::max(most_bytes, pull(to, options).bytes);
+      most_bytes = std::max(most_bytes, pull(to, options).info.bytes);
       expect_mirror_holds(to);
       EXPECT_EQ(list_folder(mirror), (Names{".sparsesync", "config.json", "model.safetensors"}));
       EXPECT_FALSE(fs::exists(mirror / ".sparsesync/journal"));
@@ -75,7 +75,7 @@ TEST_F(Mirroring, IsPatchedInPlaceAndDownloadsEachSideFileOnce) {
   uplink->bytes_written = 0;
   publish_with_config();
   EXPECT_LT(uplink->bytes_written, 4000);
-  EXPECT_LT(pull().bytes, 5000);
+  EXPECT_LT(pull().info.bytes, 5000);
   EXPECT_EQ(File(mirror / "model.safetensors", File::Mode::kRead).stamp().inode, before.inode);
   expect_mirror_holds(1);
   EXPECT_FALSE(pull().has_written);
@@ -137,7 +137,7 @@ TEST_F(Mirroring, ALinkedCopyOfAVersionIsAdoptedAndTheSharedFileNeverChanges) {
         is_symbolic ? fs::copy_options::create_symlinks : fs::copy_options::create_hard_links;
     fs::copy(folder / "cache/weights", mirror / "model.safetensors", how);
     fs::copy(folder / "cache/config", mirror / "config.json", how);
-    EXPECT_LT(pull().bytes, 5000);
+    EXPECT_LT(pull().info.bytes, 5000);
     expect_mirror_holds(1);
     EXPECT_EQ(Model::load(folder / "cache/weights"), versions[0]);
     EXPECT_EQ(read_file(folder / "cache/config"), "0");

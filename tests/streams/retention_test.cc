@@ -13,7 +13,7 @@ TEST_F(Retention, GcKeepsExactlyTheNewestVersionsAndTheyCanBeRebuilt) {
   EXPECT_EQ(gc(5).objects, 0);
   for (const std::uint64_t version : {7, 8, 9}) expect_joiner_reaches(version);
   EXPECT_FAILS(NotFoundError, "retention removed", expect_joiner_reaches(6));
-  const Audit found = audit();
+  const AuditFindings found = audit();
   EXPECT_EQ(found.oldest, 7);
   EXPECT_EQ(found.rebuilt, 3);
   EXPECT_TRUE(found.problems.empty());
@@ -159,7 +159,7 @@ TEST_F(Retention, VerifyNamesAnyObjectThatIsDamagedOrMissing) {
   for (const char* part : {"data", "meta", "anchors"}) {
     for (const ObjectInfo& object : store->list(part, Deadline())) {
       damage(object.key);
-      const Audit found = audit();
+      const AuditFindings found = audit();
       ASSERT_FALSE(found.problems.empty()) << object.key;
       EXPECT_NE(found.problems[0].find(object.key), std::string::npos) << found.problems[0];
       damage(object.key);

@@ -32,9 +32,9 @@ class Spans : public StreamFixture {
     }
     return report;
   }
-  Stream tool(bool has_base = false, const std::shared_ptr<Store>& link = nullptr) {
-    return Stream(link ? link : store,
-                  {.base = has_base ? std::optional(base) : std::nullopt, .runtime = runtime});
+  StreamAdmin tool(bool has_base = false, const std::shared_ptr<Store>& link = nullptr) {
+    return StreamAdmin(link ? link : store,
+                       {.base = has_base ? std::optional(base) : std::nullopt, .runtime = runtime});
   }
   std::vector<DataRef> listed() {
     StreamReader reader(store);
@@ -259,7 +259,7 @@ TEST_F(Spans, AFollowerDownloadsTheAnchorSeldomAndKeepsTheLadderBounded) {
   link->before = [&](const Call& call) {
     anchor_downloads += call.is("get", "000000000000-v") && keys::is_bucket(call.key) ? 1 : 0;
   };
-  Stream follower = tool(false, link);
+  StreamAdmin follower = tool(false, link);
   for (int i = 0; i < 75; ++i) {
     step(4);
     EXPECT_FALSE(follower.compact().spans.damage);
@@ -279,7 +279,7 @@ TEST_F(Spans, AFollowerKeepsEveryAnchorOffTheTrainersLink) {
                  keys::attempt_of(call.key).value().is_side)
         << call.verb;
   };
-  Stream follower = tool(true);
+  StreamAdmin follower = tool(true);
   int anchors = 0;
   for (int i = 0; i < 80; ++i) {
     EXPECT_EQ(train_and_publish(1, 0.1).anchor_bytes, 0);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "maintain/stream.h"
+#include "maintain/stream_admin.h"
 #include "sparsesync/sparsesync.h"
 #include "store/builtin.h"
 #include "support/expect.h"
@@ -65,8 +65,8 @@ class StreamFixture : public ::testing::Test {
     EXPECT_EQ(joiner.model, versions.at(version));
   }
 
-  Stream stream_at(const std::shared_ptr<Store>& link) {
-    return Stream(link ? link : store, {.runtime = runtime});
+  StreamAdmin stream_at(const std::shared_ptr<Store>& link) {
+    return StreamAdmin(link ? link : store, {.runtime = runtime});
   }
   Collected gc(std::uint64_t keep, const std::shared_ptr<Store>& link = nullptr) {
     return stream_at(link).gc(keep);
@@ -74,7 +74,7 @@ class StreamFixture : public ::testing::Test {
   std::uint64_t anchor(std::uint64_t version, const std::shared_ptr<Store>& link = nullptr) {
     return stream_at(link).anchor(version).bytes;
   }
-  Audit audit() { return stream_at(store).verify(); }
+  AuditFindings audit() { return stream_at(store).verify(); }
 
   std::vector<ObjectInfo> objects(const std::string& part_of_key = "") {
     std::vector<ObjectInfo> found = store->list("data", Deadline());

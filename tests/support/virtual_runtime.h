@@ -12,6 +12,7 @@ class VirtualRuntime final : public Runtime {
  public:
   explicit VirtualRuntime(std::uint64_t seed = 0) : random_(seed) {}
 
+  Seconds wall_time() override { return now(); }
   Seconds now() override {
     const std::lock_guard lock(mutex_);
     return now_;

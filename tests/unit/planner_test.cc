@@ -13,7 +13,7 @@ class Planning : public ::testing::Test, public History {
  protected:
   static TensorDigests digests_of(std::uint64_t version) { return {100 + version, 7}; }
 
-  VersionInfo at(std::uint64_t version) override {
+  PlannedVersion at(std::uint64_t version) override {
     oldest_asked = std::min(oldest_asked, version);
     return {&(digests[version] = digests_of(version)),
             version == first_delta - 1 ? std::nullopt : std::optional<std::uint64_t>(1000)};

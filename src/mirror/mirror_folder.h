@@ -40,12 +40,16 @@ MirrorState parse_mirror_state(Bytes text, std::string_view what);
 
 // A checkpoint folder that is kept at a version, and survives a crash at any write. Reading needs
 // one of the locks, and writing the exclusive one.
-class Mirror {
+class MirrorFolder {
  public:
-  explicit Mirror(fs::path folder);
+  explicit MirrorFolder(fs::path folder);
 
   // Where its state, lock, journal and drafts lie.
   static fs::path private_folder(const fs::path& folder) { return folder / ".sparsesync"; }
+  // What it claims now. That takes no lock, and creates nothing.
+  static std::optional<Claim> recorded_claim(const fs::path& folder);
+  // The file that the locks are on.
+  static File open_lock(const fs::path& folder);
 
   // Does not wait. After a failure no lock is held.
   [[nodiscard]] bool try_lock(File::Lock lock);
@@ -93,8 +97,8 @@ class Mirror {
 
 // Gives up a mirror's lock when it ends.
 struct MirrorUnlocker {
-  void operator()(Mirror* mirror) const { mirror->unlock(); }
+  void operator()(MirrorFolder* mirror) const { mirror->unlock(); }
 };
-using MirrorLock = std::unique_ptr<Mirror, MirrorUnlocker>;
+using MirrorLock = std::unique_ptr<MirrorFolder, MirrorUnlocker>;
 
 }  // namespace sparsesync

@@ -6,13 +6,6 @@
 
 namespace sparsesync {
 
-struct StreamOptions {
-  std::optional<fs::path> base;
-  std::optional<fs::path> cache_dir;  // For temporary files of the model's size.
-  int threads = 1;
-  std::shared_ptr<Runtime> runtime = system_runtime();
-};
-
 struct VersionRecord {
   ManifestPtr manifest;
   bool is_retained = false;
@@ -23,6 +16,11 @@ struct VersionRecord {
 struct AddedAnchor {
   std::uint64_t version = 0;
   std::uint64_t bytes = 0;  // Zero if the version had a sound anchor.
+};
+
+struct VersionComparison {
+  std::uint64_t version = 0;
+  std::vector<std::string> tensors;  // That differ.
 };
 
 struct CompactOptions {
@@ -38,21 +36,28 @@ struct Compaction {
   std::exception_ptr anchor_damage;  // Why an anchor that was due could not be built.
 };
 
-// A stream as its operator sees it. Calls throw NotFoundError while there is none, except for the
-// first. One thread at a time may call.
-class Stream {
+// What Stream does, with the details that the command shows. Calls throw NotFoundError while there
+// is no stream, unless they say otherwise. One thread at a time may call.
+class StreamAdmin {
  public:
-  explicit Stream(std::shared_ptr<Store> store, StreamOptions options = {});
+  explicit StreamAdmin(std::shared_ptr<Store> store, StreamOptions options = {});
 
   // Null while there is no stream.
   ManifestPtr newest(const CallOptions& call = {});
   std::shared_ptr<const Schema> schema(const Manifest& version, const CallOptions& call = {});
-  // Both are oldest first, and leave out a manifest that is lost or damaged. The second asks the
-  // store more.
-  std::vector<ManifestPtr> manifests(const CallOptions& call = {});
-  std::vector<VersionRecord> versions(const CallOptions& call = {});
+  // The `last` ones or all, oldest first, without any that is lost or damaged. Empty while there is
+  // no stream.
+  std::vector<ManifestPtr> manifests(std::optional<std::uint64_t> last = {},
+                                     const CallOptions& call = {});
+  // The same, but it asks the store more, and throws while there is no stream.
+  std::vector<VersionRecord> versions(std::optional<std::uint64_t> last = {},
+                                      const CallOptions& call = {});
+  // The newest that matches, or null.
+  ManifestPtr find(const std::function<bool(const Manifest&)>& matches,
+                   const CallOptions& call = {});
 
-  Audit verify(const CallOptions& call = {});
+  VersionComparison compare(Source& weights, const CompareOptions& options);
+  AuditFindings verify(const CallOptions& call = {});
   // For the newest version unless another is given.
   AddedAnchor anchor(std::optional<std::uint64_t> version, const CallOptions& call = {});
   Collected gc(std::uint64_t keep, const CallOptions& call = {});
@@ -62,7 +67,10 @@ class Stream {
 
  private:
   [[nodiscard]] GroupCall start(const CallOptions& call) const;
-  std::vector<ManifestPtr> read_manifests(const Deadline& deadline);
+  // Visits the `last` ones up to the head, newest first, until `visit` returns true.
+  void walk_back(const Manifest& head, std::uint64_t last,
+                 const std::function<bool(const ManifestPtr&)>& visit, const Deadline& deadline);
+  ManifestPtr require_version(std::optional<std::uint64_t> version, const Deadline& deadline);
   std::uint64_t oldest_rebuildable(const Manifest& head, const Deadline& deadline);
 
   StreamOptions options_;

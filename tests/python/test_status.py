@@ -1,0 +1,254 @@
+"""What an operator sees: status, the metrics, and the example's alerts in a real Prometheus."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.parse
+import urllib.request
+
+import pytest
+
+import services
+import sparsesync
+from fleets import STATUS, each_engine, refuse
+from helpers import COMMAND, ROOT, make_weights, run, trained, wait_until
+from mocks import http_server
+
+EXAMPLE = ROOT / "examples/monitoring"
+TRAINER = """
+import itertools, sys, time, torch, sparsesync
+model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256))
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-6)
+publisher = sparsesync.Publisher(sys.argv[1], dtype="BF16")
+for step in itertools.count():
+    model(torch.randn(8, 256)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    publisher.publish(model, metadata={"step": step})
+    time.sleep(0.5)
+"""
+
+
+def status(*words):
+    command = [*COMMAND, "status", *map(str, words), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    found = json.loads(done.stdout)
+    assert done.returncode == (0 if found["healthy"] else 1)
+    assert all(problem in done.stderr for problem in found["problems"])
+    return found
+
+
+def watched(start, *words):
+    """Starts follow or pull with --metrics. Returns the process and that address."""
+    process = start(*words, "--metrics", "127.0.0.1:0", "--json", stdout=subprocess.PIPE)
+    return process, json.loads(process.stdout.readline())["metrics"]
+
+
+def metrics(url):
+    with urllib.request.urlopen(f"{url}/metrics", timeout=60) as answer:
+        samples = re.findall(r"^sparsesync_(.+) (\S+)$", answer.read().decode(), re.MULTILINE)
+    return {name: float(value) for name, value in samples}
+
+
+@contextlib.contextmanager
+def prometheus(folder, targets):
+    """With the example's files, at a faster pace. Yields a function that runs a query."""
+    shutil.copytree(EXAMPLE, folder)
+    addresses = json.dumps([url.removeprefix("http://") for url in targets])
+    settings, alerts = folder / "prometheus.yml", folder / "alerts.yml"
+    text = re.sub(r"targets: .*", f"targets: {addresses}", settings.read_text())
+    settings.write_text(text.replace(": 5s", ": 1s"))
+    alerts.write_text(re.sub(r"for: \d+s", "for: 1s", alerts.read_text()))
+    [port] = services.free_ports()
+    words = [services.program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
+
+    def query(expression):
+        url = f"http://127.0.0.1:{port}/api/v1/query?query={urllib.parse.quote(expression)}"
+        with urllib.request.urlopen(url, timeout=60) as answer:
+            return [one["metric"] for one in json.load(answer)["data"]["result"]]
+
+    with services.running(words, port, folder / "log"):
+        wait_until(lambda: "ready to receive" in (folder / "log").read_text())
+        yield query
+
+
+@pytest.mark.slow
+def test_a_stalled_worker_overwritten_weights_and_a_dead_trainer_are_named(
+    store, tmp_path, serve, start
+):
+    mirrors = [tmp_path / name for name in ("sound", 'stalls "here"', "overwritten")]
+    hook = f"flock '{tmp_path}/stall' true"
+    relay = serve(tmp_path / "relay", "--upstream", serve(store).url)
+    urls = [
+        watched(start, "pull", relay.url, mirror, "--follow", "--exec", command)[1]
+        for mirror, command in zip(mirrors, ["true", hook, "true"], strict=True)
+    ]
+    with contextlib.ExitStack() as stack:
+        trainer = subprocess.Popen([sys.executable, "-c", TRAINER, store])
+        stack.callback(trainer.kill)
+        query = stack.enter_context(prometheus(tmp_path / "prometheus", [relay.url, *urls]))
+
+        def look():
+            return status(store, *urls, relay.url)
+
+        def firing(alert):
+            return query(f'ALERTS{{alertname="{alert}", alertstate="firing"}}')
+
+        def expect(event, shows, alert):
+            began = time.monotonic()
+            wait_until(lambda: shows(look()))
+            shown = time.monotonic()
+            wait_until(lambda: firing(alert))
+            print(f"{event}: status {shown - began:.1f} s, alert {time.monotonic() - began:.1f} s")
+            return [one.get("instance", "") for one in firing(alert)]
+
+        def is_all_well():
+            return look()["healthy"] and not query("ALERTS")
+
+        wait_until(lambda: (look()["version"] or 0) > 5, 120)
+        wait_until(lambda: len(query("rate(sparsesync_connections[1m])")) == 4 and is_all_well())
+        for panel in json.loads((EXAMPLE / "dashboard.json").read_text())["panels"]:
+            for target in panel["targets"]:
+                assert query(target["expr"].replace("$job", "sparsesync")), panel["title"]
+
+        def is_stalled(found):
+            return [bool(one["problem"]) for one in found["servers"]] == [False, True, False, False]
+
+        holder = ["flock", tmp_path / "stall", "cat"]
+        with subprocess.Popen(holder, stdin=subprocess.PIPE):
+            [instance] = expect("A stalled worker", is_stalled, "WorkerUnhealthy")
+            assert (f"http://{instance}", firing("TrainerSilent")) == (urls[1], [])
+            assert firing("WorkerUnhealthy")[0]["worker"] == str(mirrors[1])
+            assert f"'{urls[1]}/' is stuck at version" in look()["problems"][0]
+        wait_until(is_all_well)
+
+        trainer.kill()
+        expect("A dead trainer", lambda found: "trainer" in str(found["problems"]), "TrainerSilent")
+
+        # No new version will bring this to light.
+        with (mirrors[2] / "model.safetensors").open("r+b") as file:
+            file.seek(-2, os.SEEK_END)
+            file.write(b"no")
+        [instance] = expect(
+            "Overwritten weights",
+            lambda found: "overwritten '1.weight'" in str(found["servers"][2]["error"]),
+            "WeightsOverwritten",
+        )
+        assert f"http://{instance}" == urls[2]
+        assert [one["repairs"] for one in look()["servers"]] == [0, 0, 1, 0]
+        assert [sparsesync.Stream(store).compare(mirror) for mirror in mirrors] == [[]] * 3
+
+
+def test_it_tells_of_the_stream(store, serve):
+    assert "no stream" in status(store)["problems"][0]
+    publisher, weights = sparsesync.Publisher(store), make_weights()
+    publisher.publish(weights)
+    assert (status(store)["healthy"], status(store)["interval_seconds"]) == (True, None)
+    reports = [publisher.publish(trained(weights, n), metadata={"é": "\x1b"}) for n in (1, 2)]
+    found = status(store, "--max-age", 600)
+    assert (found["version"], found["healthy"], found["servers"]) == (2, True, [])
+    assert 0 < found["age_seconds"] < 600
+    shares = [report.as_dict()["changed_share"] for report in reports]
+    assert found["changed_share"] == pytest.approx(sum(shares) / 2)
+    assert found["store_bytes"] == sum(one.stat().st_size for one in store.glob("data/*"))
+    assert found["dense_bytes"] == reports[0].dense_bytes > 10 * found["delta_bytes"] > 0
+    assert "since version 2" in status(store, "--max-age", 0)["problems"][0]
+    assert status(serve(store).url)["store_bytes"] is None
+    assert "\x1b" not in run("status", store, "--max-age", 600)
+
+
+def test_a_released_stream_has_no_times_and_is_not_called_late():
+    found = status(ROOT / "tests/golden/stream", "--max-age", 0)
+    assert (found["healthy"], found["age_seconds"]) == (True, None)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engine_tells_what_it_holds_and_what_befell_it(site, engine, tmp_path):
+    site = site(engine, count=2)
+    words = site.store, *site.urls, "--engine", engine, "--max-age", 600
+    assert [one["problem"] for one in status(*words)["servers"]] == [
+        "holds no verified version"
+    ] * 2
+    site.follower.sync()
+    site.publish()
+    site.servers[1].faults[{"vllm": "pause", "sglang": "pause_generation"}[engine]] = refuse
+    with pytest.raises(sparsesync.StoreError):
+        site.follower.sync()
+    ahead, behind = status(*words)["servers"]
+    assert (ahead["version"], ahead["lag"], ahead["kind"], ahead["error"]) == (1, 0, "delta", None)
+    assert min(ahead[f"{phase}_seconds"] for phase in ("fetch", "verify", "pause")) > 0
+    assert (behind["version"], behind["lag"], behind["problem"]) == (0, 1, None)
+    assert "on purpose" in behind["error"]
+    assert "is stuck at version 0" in status(*words[:-1], 0)["servers"][1]["problem"]
+    assert "last error" in run("status", *words)
+    site.assert_serves(1, 0)
+
+    other = sparsesync.Publisher(tmp_path / "other")
+    for seed in (0, 1):
+        other.publish(make_weights(seed))
+    assert "not this stream's" in status(tmp_path / "other", *words[1:])["servers"][0]["problem"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_follower_finds_and_repairs_idle_weights(site, engine, start):
+    site = site(engine, count=2)
+    _, url = watched(start, *site.command("--verify-every", 0.1, "--max-age", 600))
+    look = lambda *servers: status(site.store, *servers, "--engine", engine, "--max-age", 600)  # noqa: E731
+    wait_until(lambda: look(url)["healthy"])
+    site.servers[1].engines[1].last.weight.zero_()
+    wait_until(lambda: look(url)["servers"][1]["repairs"] == 1 and look(url)["healthy"])
+    site.assert_serves(0, 0)
+    for sound, repaired in (look(url)["servers"], look(*site.urls)["servers"]):
+        assert (sound["error"], repaired["kind"]) == (None, "repair")
+        assert "overwritten 'last.weight'" in repaired["error"]
+    assert metrics(url)[f'worker_repairs_total{{worker="{site.urls[1]}/"}}'] == 1
+
+
+@each_engine
+def test_a_followers_metrics_show_a_server_that_fails(site, engine, start):
+    site = site(engine)
+    _, url = watched(start, *site.command())
+    label = f'{{worker="{site.urls[0]}/"}}'
+    wait_until(lambda: metrics(url).get(f"worker_version{label}") == 0)
+    site.servers[0].faults[STATUS[engine]] = refuse
+    wait_until(lambda: metrics(url)[f"worker_up{label}"] == 0)
+    assert metrics(url)[f"worker_errors_total{label}"] > 0
+    assert "on purpose" in status(site.store, url)["servers"][0]["error"]
+
+
+def test_a_frozen_process_does_not_answer_and_a_pinned_one_is_not_stuck(site, start):
+    site = site("vllm")
+    site.publish()
+    process, url = watched(start, *site.command("--version", 0))
+    wait_until(lambda: status(site.store, url)["servers"][0]["version"] == 0)
+    [row] = status(site.store, url, "--max-age", 0)["servers"]
+    assert (row["lag"], row["problem"]) == (1, None)
+    process.send_signal(signal.SIGSTOP)
+    assert status(site.store, url, "--timeout", 0.5)["servers"][0]["problem"] == "does not answer"
+
+
+def test_the_streams_token_goes_to_no_engine(store, monkeypatch):
+    monkeypatch.setenv("SPARSESYNC_TOKEN", "a" * 32)
+    headers = []
+    with http_server(lambda one: headers.append(str(one.headers)) or one.answer(404)) as url:
+        assert "has no route" in status(store, url)["servers"][0]["error"]
+    assert headers
+    assert "a" * 32 not in str(headers)
+
+
+def test_it_refreshes_and_notices_a_reused_location(store, start):
+    sparsesync.Publisher(store).publish(make_weights())
+    process = start("status", store, "--follow", "--json", stdout=subprocess.PIPE)
+    lines = map(json.loads, process.stdout)
+    assert next(lines)["version"] == 0
+    shutil.rmtree(store)
+    digest = sparsesync.Publisher(store).publish(make_weights(1)).digest
+    assert any(next(lines)["digest"] == digest for _ in range(10))
+    process.terminate()
+    assert process.wait() == 0
