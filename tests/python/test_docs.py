@@ -34,6 +34,8 @@ from pages import PAGES, Reader, broken_links_in, examples_in, lines_of
 RUN_HERE = set()
 RUN_ELSEWHERE = {
     ("README", 0),  # test_demo.py
+    ("README", 1),  # These two are copies, as a test below shows.
+    ("README", 2),
     ("vllm", 0),  # tests/engines
     ("sglang", 0),  # tests/engines
     *(
@@ -89,6 +91,10 @@ def has_reloaded(digest):
     return lambda: digest in Path("reloads").read_text()
 
 
+def shows(pattern):
+    return lambda: re.search(pattern, Path("output").read_text())
+
+
 def digest_of_stream(store="run"):
     return json.loads(run("log", store, "--json"))["versions"][-1]["digest"]
 
@@ -116,7 +122,9 @@ def test_the_check_of_links_finds_broken_ones(tmp_path):
     assert broken_links_in(page) == broken
 
 
-@pytest.mark.parametrize("name", ["Publisher", "Tracker", "Subscriber", "Follower"])
+@pytest.mark.parametrize(
+    "name", ["Publisher", "Tracker", "Subscriber", "Follower", "Mirror", "Stream"]
+)
 def test_the_reference_has_every_call_and_option(name):
     page = (ROOT / "docs/python.md").read_text()
     [section] = [text for text in page.split("\n## ") if text.startswith(f"{name}\n")]
@@ -127,7 +135,33 @@ def test_the_reference_has_every_call_and_option(name):
     assert (calls | set(inspect.signature(kind).parameters)) - {"timeout"} <= documented
 
 
-@runs("README", 1, 2)
+def test_the_readme_copies_the_trainers_examples():
+    assert examples_in("README")[1:3] == [examples_in(page)[0] for page in ("verl", "megatron")]
+
+
+@runs("README", 3)
+def test_readme_with_servers(examples, reader):
+    sparsesync.Publisher("run").publish(toy_engine.make_checkpoint())
+    with MockVllm("run").running() as first, MockVllm("run").running() as second:
+        reader.stand_ins |= {"http://gpu-1:8000": first.url, "http://gpu-2:8000": second.url}
+        reader.shell(examples[0], until=shows(r"(?:\nhttp\S+ +0 +0 .* ok){2}"))
+
+
+@runs("monitoring", 0)
+def test_monitoring(examples, reader):
+    sparsesync.Publisher("run").publish(make_weights())
+    reader.stand_ins[":9330"] = f":{services.free_ports()[0]}"
+    reader.shell(examples[0], until=shows(r"\nhttp\S+ +0 +0 .* full .* ok"))
+
+
+@runs("python", 1)
+def test_python_stream(examples, reader, capsys):
+    sparsesync.Publisher("run").publish(weights := make_weights(), metadata={"step": 100})
+    reader.python(examples[0], sparsesync=sparsesync, store="run", weights=weights)
+    assert capsys.readouterr().out.split()[::2] == ["0", "[]"]
+
+
+@runs("README", 4, 5)
 def test_readme(examples, reader, newest, capsys):
     library, commands = examples
     for _ in range(2):
