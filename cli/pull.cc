@@ -76,13 +76,9 @@ class Puller {
 
  private:
   void take_step() {
-    // First, since it needs no store.
-    if (handled_ && !is_intact())
-      return handle(sync_.pull(sequence_ ? std::optional(handled_->version) : std::nullopt,
-                               Deadline(console_.call())));
     if (sequence_) {
       if (!pull_next_in_sequence()) sequence_->await_change(console_.untimed());
-    } else if (sync_.await_newer(handled_, console_.untimed())) {
+    } else if (needs_repair() || sync_.await_newer(handled_, console_.untimed())) {
       handle(sync_.pull(std::nullopt, Deadline(console_.call())));
     }
   }
@@ -90,6 +86,7 @@ class Puller {
   bool pull_next_in_sequence() {
     const Deadline deadline(console_.call());
     const ManifestPtr next = sequence_.value().next(deadline);
+    if (!next && !handled_) show_recorded_version();
     if (!next) return false;
     handle(sync_.pull(next->version, deadline));
     sequence_.value().note_handled(*handled_);
@@ -97,21 +94,30 @@ class Puller {
   }
 
   // It looks only when that is due.
-  bool is_intact() {
+  bool needs_repair() {
+    using enum MirrorSync::Condition;
     const Deadline deadline = console_.untimed();
     const Seconds start = deadline.runtime().now();
     const std::optional<Seconds> chosen(arguments_.monitoring.verify_every);
-    if (start - verified_at_ < time_between_verifications(chosen, verify_cost_)) return true;
-    const bool is_right = sync_.is_intact(*handled_, deadline);
+    if (!handled_ || start - verified_at_ < time_between_verifications(chosen, verify_cost_))
+      return false;
+    const MirrorSync::Condition condition = sync_.inspect(*handled_, deadline);
+    if (condition == kIntact || condition == kMovedByOthers) show_recorded_version();
     const std::lock_guard lock(state_mutex_);
-    if (is_right) {
+    if (condition == kDamaged) state_.version.reset();
+    if (condition == kIntact) {
       verified_at_ = deadline.runtime().now();
       verify_cost_ = verified_at_ - start;
       state_.note_verified();
-    } else {
-      state_.version.reset();
     }
-    return is_right;
+    return condition == kDamaged;
+  }
+
+  void show_recorded_version() {
+    const std::optional<Claim> claim = MirrorFolder::recorded_claim(arguments_.folder);
+    const std::lock_guard lock(state_mutex_);
+    state_.version = claim ? std::optional(claim->version) : std::nullopt;
+    state_.digest = claim ? claim->digest : "";
   }
 
   void handle(const HeldMirror& held) {
@@ -193,6 +199,7 @@ void add_pull(Verbs& verbs) {
                   "SPARSESYNC_DIR, SPARSESYNC_VERSION, SPARSESYNC_DIGEST and SPARSESYNC_METADATA")
       ->type_name("CMD");
   add_monitoring(verb, arguments.monitoring, follow);
+  verb.get_option("--verify-every")->excludes("--every");
 }
 
 }  // namespace sparsesync::cli

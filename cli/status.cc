@@ -105,7 +105,7 @@ std::string servers_text(const Health& health) {
 
 std::string status_text(const Health& health, std::optional<std::uint64_t> store_bytes) {
   std::string text = health.stream ? stream_text(*health.stream, store_bytes) : "newest  unknown";
-  text += "\nstate   " + (health.problem.empty() ? "ok" : health.problem);
+  text += "\ntrainer " + (health.problem.empty() ? "ok" : health.problem);
   return health.workers.empty() ? text : text + "\n" + servers_text(health);
 }
 

@@ -3,6 +3,7 @@ groups:
     rules:
       - alert: TrainerSilent
         expr: max by (job) (sparsesync_stream_late) == 1
+        for: 10s
         labels: {severity: critical}
         annotations:
           summary: The trainer has stopped publishing, or its versions no longer reach the workers.
@@ -15,11 +16,18 @@ groups:
           summary: "{{ $labels.instance }} does not answer."
 
       - alert: WorkerUnhealthy
-        expr: sparsesync_worker_healthy == 0
+        expr: sparsesync_worker_healthy == 0 and sparsesync_worker_updates_total > 0
         for: 10s
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.worker }} on {{ $labels.instance }} is stuck, is silent or holds no version."
+
+      - alert: WorkerNotLoaded
+        expr: sparsesync_worker_healthy == 0 and sparsesync_worker_updates_total == 0
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} has not finished its first load."
 
       - alert: WeightsOverwritten
         expr: increase(sparsesync_worker_repairs_total[15m]) > 0

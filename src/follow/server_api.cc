@@ -16,7 +16,8 @@ std::string server_root(const std::string& url) {
   const bool is_http = scheme_of(url) == "http" || scheme_of(url) == "https";
   if (!is_http || url.find_first_of("?# ") != std::string::npos) {
     fail<std::invalid_argument>(
-        "a server's URL is like http://host:port, not {}. Name the store first", quote(url));
+        "a server's URL is like http://host:port, not {}. The store comes before the servers",
+        quote(url));
   }
   std::string root = split_http_url(with_lower_case_scheme(url)).first;
   // That is how OpenAI clients are given the server, and its own routes lie beside it.

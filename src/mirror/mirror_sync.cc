@@ -107,6 +107,7 @@ HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool
     lock_at_version(held, takes_newer, is_retry, trust, context);
   });
   client_.forget_all_but(held.manifest->version);
+  has_pulled_ = true;
   UpdateInfo& info = held.info;
   info.version = held.manifest->version;
   info.digest = held.manifest->digest;
@@ -138,7 +139,8 @@ MirrorLock MirrorSync::hold_at(const Manifest& manifest) {
 }
 
 bool MirrorSync::await_newer(const ManifestPtr& handled, const Deadline& deadline) {
-  const ManifestPtr head = client_.reader().require_head(deadline);
+  ManifestPtr head = look_for_head(client_.reader(), deadline);
+  if (!head) head = client_.reader().require_head(deadline);
   if (!handled || head->checksum != handled->checksum) return true;
   if (!prefetcher_) {
     prefetcher_.emplace(client_.reader().store(), *head, client_.fetcher(),
@@ -183,7 +185,7 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
       if (claim && claim->stream != pulled.manifest->stream) pulled.has_changed_stream = true;
       if (claim == refuted) mirror_->drop_claim();
       update(pulled, is_retry, context);
-      if (refuted) {
+      if (refuted || (has_pulled_ && !claim)) {
         pulled.info.kind = UpdateKind::kRepair;
         pulled.info.repaired_tensors = pulled.info.changed_tensors;
       }
@@ -197,13 +199,18 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
   }
 }
 
-bool MirrorSync::is_intact(const Manifest& manifest, const Deadline& deadline) {
+MirrorSync::Condition MirrorSync::inspect(const Manifest& manifest, const Deadline& deadline) {
   CallContext context(options_.threads, deadline);
   MirrorFolder folder(folder_);
-  // Another process may be writing to it, or may have taken it to another version.
-  if (!folder.try_lock(File::Lock::kShared)) return true;
-  const std::optional<Claim>& claim = folder.state().claim;
-  return claim && (claim != claim_of(manifest) || has_weights_of(manifest, context));
+  if (!folder.try_lock(File::Lock::kShared)) return Condition::kBeingWritten;
+  const auto& [claim, files] = folder.state();
+  if (claim && claim != claim_of(manifest)) return Condition::kMovedByOthers;
+  const auto is_there = [this](const std::string& name) {
+    return is_present(folder_ / side_file_path(name));
+  };
+  return claim && std::ranges::all_of(files, is_there) && has_weights_of(manifest, context)
+             ? Condition::kIntact
+             : Condition::kDamaged;
 }
 
 bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
@@ -227,7 +234,7 @@ void MirrorSync::update(Pulled& pulled, bool is_retry, CallContext& context) {
     Chain chain = client_.fetch_all(target, context);
     const std::shared_ptr<const Schema> schema = chain.schema;
     ChainSource source(std::move(chain));
-    pulled.info.kind = UpdateKind::kFull;
+    if (pulled.info.kind != UpdateKind::kRepair) pulled.info.kind = UpdateKind::kFull;
     pulled.info.changed_tensors = schema->names(schema->all());
     const Stopwatch writing(pulled.info.commit_seconds, context);
     mirror_->rebuild(source, *schema, files, context);
@@ -241,6 +248,7 @@ bool MirrorSync::patch(Pulled& pulled, const FileStyle& style, bool is_retry,
   const ManifestPtr& target = pulled.manifest;
   const std::unique_ptr<Checkpoint> weights = mirror_->open_for_patching();
   if (!weights) {
+    if (mirror_->state().claim) pulled.info.kind = UpdateKind::kRepair;
     mirror_->drop_claim();
     return false;
   }
@@ -287,7 +295,7 @@ std::optional<Position> MirrorSync::claimed(const Manifest& target, const Deadli
   std::optional<Position> position;
   catch_damage([&] {
     const ManifestPtr held = reader.manifest(claim->version, deadline);
-    if (held->schema != target.schema) return;
+    if (held->schema != target.schema || held->digest != claim->digest) return;
     position = {held, reader.schema(*held, deadline),
                 reader.table(*held, held->data, deadline)->digests};
   });

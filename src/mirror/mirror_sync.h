@@ -50,8 +50,10 @@ class MirrorSync {
   // The same for a version that the caller has read. Its number alone may be another's by now.
   HeldMirror pull_exactly(const ManifestPtr& version, const Deadline& deadline,
                           Trust trust = Trust::kNone);
-  // False if something has changed its weights since it was pulled to the version.
-  bool is_intact(const Manifest& manifest, const Deadline& deadline);
+  // Whether it still has the weights and the files of the version that it was pulled to. That needs
+  // no store.
+  enum class Condition : std::uint8_t { kIntact, kDamaged, kMovedByOthers, kBeingWritten };
+  Condition inspect(const Manifest& manifest, const Deadline& deadline);
   // Comes after pull(). Holds the mirror again, or throws ConflictError if it has moved on.
   MirrorLock hold_at(const Manifest& manifest);
   // Its weights, which may be read only while it is held.
@@ -82,6 +84,7 @@ class MirrorSync {
   std::unique_ptr<MirrorFolder>
       mirror_;  // Made once there is a stream, so a typo leaves no folder.
   std::optional<BucketPrefetcher> prefetcher_;
+  bool has_pulled_ = false;
 };
 
 }  // namespace sparsesync

@@ -9,6 +9,8 @@ namespace sparsesync {
 namespace {
 
 constexpr std::uint64_t kRecentVersions = 20;
+// A run often begins with its base and a first version in a burst.
+constexpr std::size_t kFewestIntervals = 3;
 constexpr double kLateIntervals = 5;
 constexpr double kShortestLimitSeconds = 5;
 // For workers, while the stream is too young to have a pace.
@@ -21,7 +23,7 @@ std::optional<double> median_interval(const std::vector<ManifestPtr>& recent) {
     const std::optional<double> later = recent[i]->time;
     if (earlier && later) intervals.push_back(std::max(*later - *earlier, 0.0));
   }
-  if (intervals.empty()) return std::nullopt;
+  if (intervals.size() < kFewestIntervals) return std::nullopt;
   std::ranges::sort(intervals);
   return intervals[intervals.size() / 2];
 }
@@ -115,12 +117,12 @@ void HealthCheck::judge(WorkerHealth& worker, const Health& health, const Deadli
   const auto complain = [&](std::string problem) {
     if (worker.problem.empty()) worker.problem = std::move(problem);
   };
-  // It may read a store that is a moment ahead of this one, but then this one has just moved too.
+  // The workers were asked before the store, so none of this stream can be ahead of it.
   const ManifestPtr same = held <= newest ? manifest(held, deadline) : nullptr;
-  if (same ? same->digest != state.digest : held > newest + 1)
+  if (same ? same->digest != state.digest : held > newest)
     return complain(fmt::format("holds a version {} that is not this stream's", held));
 
-  worker.lag = newest - std::min(held, newest);
+  worker.lag = newest - held;
   worker.lag_seconds = 0;
   const std::uint64_t wanted =
       state.stride == 0 ? UINT64_MAX : (held / state.stride + 1) * state.stride;

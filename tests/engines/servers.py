@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 
@@ -42,3 +43,10 @@ def running(words, environment, is_up):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def status_of(store, url, engine):
+    """The row that `sparsesync status` has for the server."""
+    words = ["status", store, url, f"--engine={engine}", "--timeout=60", "--max-age=1e6", "--json"]
+    done = subprocess.run([sys.executable, "-m", "sparsesync", *words], stdout=subprocess.PIPE)
+    return json.loads(done.stdout)["servers"][0]

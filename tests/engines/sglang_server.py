@@ -62,9 +62,11 @@ class Server:
         assert len(distribution) == 250
         return distribution, found["cached_tokens"]
 
-    def ranks(self):
+    def ranks(self, **payload):
         """See sglang_site/sglang_probe.py."""
-        answer = self.order("/plugin_weight_update", handler="probe", payload={}, flush_cache=False)
+        answer = self.order(
+            "/plugin_weight_update", handler="probe", payload=payload, flush_cache=False
+        )
         return json.loads(answer["message"])
 
 

@@ -1,6 +1,7 @@
 """A live SGLang server that generates, and the follower."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,9 +9,11 @@ from safetensors.torch import load_file
 
 import sparsesync
 from chains import QUANTIZED
+from servers import running, status_of
 from sglang_server import KEYS, serving
 
 # isort: split
+from helpers import wait_until
 from pages import Reader, examples_in
 
 
@@ -36,10 +39,10 @@ def test_each_delta_is_patched_in_and_gives_a_cold_servers_outputs(chains, tmp_p
         server.next_token()
         first = server.ranks()
         for version in (1, 2, 3):
-            running = server.start_a_request(pool)
+            request = server.start_a_request(pool)
             follower.sync(version=version, timeout=300)
-            assert not running.done()
-            assert running.result()["completion_tokens"] == 500
+            assert not request.done()
+            assert request.result()["completion_tokens"] == 500
             distribution, cached = server.next_token()
             assert cached == 0 < server.next_token()[1]
             assert server.label() == str(version)
@@ -50,6 +53,22 @@ def test_each_delta_is_patched_in_and_gives_a_cold_servers_outputs(chains, tmp_p
             held.append((distribution, [rank["bits"] for rank in ranks]))
         assert list(tmp_path.iterdir()) == []
     assert held == [as_a_cold_server_has_it(chain / f"step-{n}", options) for n in (1, 2, 3)]
+
+
+def test_the_command_finds_and_repairs_overwritten_weights_while_requests_run(chains):
+    store = chains / "dense/cut-store"
+    with serving(chains / "dense/step-0", "--tp-size 2") as server, ThreadPoolExecutor() as pool:
+        words = [sys.executable, "-m", "sparsesync", "follow", store, server.url, "--engine=sglang"]
+        row = lambda: status_of(store, server.url, "sglang")  # noqa: E731
+        with running(words, {}, server.label):
+            wait_until(lambda: row()["version"] == 3 and not row()["paused"], 300)
+            sound = server.next_token()[0], [rank["bits"] for rank in server.ranks()]
+            request = server.start_a_request(pool)
+            assert [rank["bits"] for rank in server.ranks(spoils=True)] != sound[1]
+            wait_until(lambda: row()["repairs"] == 1 and not row()["paused"], 300)
+            assert "down_proj" in row()["error"]
+            assert request.result()["completion_tokens"] == 500
+            assert (server.next_token()[0], [rank["bits"] for rank in server.ranks()]) == sound
 
 
 def draft_options(chain, version):
@@ -132,9 +151,9 @@ def test_two_ranks_with_other_peoples_pauses_aborts_and_a_part_of_the_model(
             chain / "cut-store", [server.url], in_flight="abort", **options
         )
         follower.sync(version=0)
-        running = server.start_a_request(pool)
+        request = server.start_a_request(pool)
         follower.sync(version=1)
-        assert running.result()["finish_reason"]["type"] == "abort"
+        assert request.result()["finish_reason"]["type"] == "abort"
 
         server.order("/pause_generation", mode="retract")
         follower.sync(version=2)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import sparsesync
-from servers import call, free_port, running
+from servers import call, free_port, running, status_of
 
 HERE = Path(__file__).parent
 
@@ -60,9 +60,14 @@ def test_a_failure_on_one_replica_of_a_dense_model_keeps_the_server_paused(chain
         assert first != second
         assert_state(url, "unverified", True)
         assert not follower.ready
+        row = status_of(chain / "store", url, "vllm")
+        assert (row["version"], row["paused"]) == (None, True)
+        assert "device has failed" in row["error"]
 
         sparsesync.Follower(chain / "store", [url]).sync(version=2, timeout=300)
         assert_state(url, "2", False)
+        row = status_of(chain / "store", url, "vllm")
+        assert (row["version"], row["lag"], row["problem"]) == (2, 1, None)
 
         call(url, "/pause?mode=keep", {})
         follower.sync(version=3, timeout=300)

@@ -17,7 +17,7 @@ import pytest
 import services
 import sparsesync
 from fleets import STATUS, each_engine, refuse
-from helpers import COMMAND, ROOT, make_weights, run, trained, wait_until
+from helpers import COMMAND, ROOT, make_weights, run, save, trained, wait_until
 from mocks import http_server
 
 EXAMPLE = ROOT / "examples/monitoring"
@@ -149,8 +149,8 @@ def test_it_tells_of_the_stream(store, serve):
     assert "no stream" in status(store)["problems"][0]
     publisher, weights = sparsesync.Publisher(store), make_weights()
     publisher.publish(weights)
-    assert (status(store)["healthy"], status(store)["interval_seconds"]) == (True, None)
     reports = [publisher.publish(trained(weights, n), metadata={"é": "\x1b"}) for n in (1, 2)]
+    assert status(store)["max_age_seconds"] is None  # A burst at the start is no pace.
     found = status(store, "--max-age", 600)
     assert (found["version"], found["healthy"], found["servers"]) == (2, True, [])
     assert 0 < found["age_seconds"] < 600
@@ -161,6 +161,27 @@ def test_it_tells_of_the_stream(store, serve):
     assert "since version 2" in status(store, "--max-age", 0)["problems"][0]
     assert status(serve(store).url)["store_bytes"] is None
     assert "\x1b" not in run("status", store, "--max-age", 600)
+
+
+def test_a_mirror_that_others_meddle_with_is_not_shown_as_sound(store, tmp_path, start):
+    for step in range(2):
+        save(tmp_path / "saved/model.safetensors", make_weights(step))
+        (tmp_path / "saved/tokenizer.json").write_text("{}")
+        run("publish", store, tmp_path / "saved")
+    mirror = tmp_path / "mirror"
+    _, url = watched(start, "pull", store, mirror, "--follow", "--verify-every", 0.1)
+
+    def await_row(**wanted):
+        wait_until(lambda: wanted.items() <= status(store, url)["servers"][0].items())
+
+    await_row(version=1, repairs=0)
+    (mirror / "tokenizer.json").unlink()
+    await_row(version=1, repairs=1)
+    mirror.rename(tmp_path / "moved")
+    await_row(version=1, repairs=2)
+    assert (mirror / "tokenizer.json").exists()
+    run("pull", store, mirror, "--version", 0)
+    await_row(version=0, lag=1)
 
 
 def test_a_released_stream_has_no_times_and_is_not_called_late():
@@ -190,9 +211,9 @@ def test_an_engine_tells_what_it_holds_and_what_befell_it(site, engine, tmp_path
     site.assert_serves(1, 0)
 
     other = sparsesync.Publisher(tmp_path / "other")
-    for seed in (0, 1):
+    for seed in (0, 1):  # The first server is ahead of it, and then level with it.
         other.publish(make_weights(seed))
-    assert "not this stream's" in status(tmp_path / "other", *words[1:])["servers"][0]["problem"]
+        assert "not this" in status(tmp_path / "other", *words[1:])["servers"][0]["problem"]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

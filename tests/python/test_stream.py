@@ -187,7 +187,9 @@ def test_every_misses_no_version_through_failures_and_restarts(store, training, 
     assert handled() == [0, 3, 6]
     follower = start(*words, note, "--follow", stdout=subprocess.DEVNULL)
     training.publish(6)
-    wait_until(lambda: (tmp_path / "mirror/.sparsesync/every-3.json").read_text().count(":12}"))
+    wait_until(
+        lambda: (tmp_path / "mirror/.sparsesync/every-3.json").read_text().count('"least":13')
+    )
     follower.kill()
     assert handled() == [0, 3, 6, 9, 12]
 
@@ -203,3 +205,27 @@ def test_every_misses_no_version_through_failures_and_restarts(store, training, 
     training.publish(4)
     run(*words, note)
     assert handled() == [0, 3]
+
+
+def test_every_keeps_its_start_and_takes_a_restored_stores_new_versions(store, training, tmp_path):
+    words = "pull", store, tmp_path / "mirror", "--every", 2
+
+    def pulled(*more):
+        lines = run_json(*words, *more)
+        assert "repair" not in [one["kind"] for one in lines]
+        return [one["version"] for one in lines]
+
+    training.publish(4)
+    run(*words, "--exec", "false", status=1)
+    sparsesync.Stream(store).gc(3)
+    assert "version 0 was removed" in run(*words, status=1)
+    shutil.copytree(store, tmp_path / "backup")
+    training.publish(5)
+    assert pulled("--version", 1) == [2, 4, 6, 8]
+
+    shutil.rmtree(store)
+    (tmp_path / "backup").rename(store)
+    assert pulled() == []
+    training.publisher = sparsesync.Publisher(store, resume=True)
+    training.publish(3)
+    assert pulled() == [4, 6]
