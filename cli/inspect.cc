@@ -10,7 +10,8 @@ struct InspectArguments : CommonArguments {
 };
 
 void run_inspect(const InspectArguments& arguments, Console& console) {
-  const std::shared_ptr<const Payloads> delta = read_delta_file(arguments.delta);
+  Spool spool;
+  const std::shared_ptr<const Payloads> delta = read_delta_file(arguments.delta, spool);
   const Schema& schema = *delta->schema();
   const Table& table = delta->table();
   std::vector<std::uint64_t> payload_bytes(schema.size());

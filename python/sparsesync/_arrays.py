@@ -184,7 +184,8 @@ def _torch_block(name: str, tensor: Any, torch: Any) -> Block:
     strides = [stride * width for stride in tensor.stride()]
     # The storage, because assigning to tensor.data would free the memory of the tensor itself.
     owner = tensor.untyped_storage()
-    if tensor.numel() and not owner.nbytes():
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    if tensor.numel() and owner.nbytes() < (tensor.storage_offset() + 1) * width + last:
         raise UnsupportedError(f"the memory of tensor {name!r} has been freed. Restore it first.")
     dtype = _known(name, tensor.dtype)
     address = tensor.data_ptr()

@@ -32,4 +32,13 @@ SharedBytes Spool::keep(Buffer bytes) {
   return {kept, mapping_.owner};
 }
 
+SharedBytes Spool::keep(const File& file) {
+  const std::uint64_t bytes = file.size();
+  if (memory_bytes_ + bytes <= kMemoryBytes) return keep(file.read(0, bytes));
+  if (folder_) make_folders(*folder_);
+  const File copy = File::temporary(folder_);
+  copy.copy_from(file);
+  return copy.map(copy.size());
+}
+
 }  // namespace sparsesync

@@ -14,6 +14,8 @@ class Spool {
 
   // The result may outlive the spool.
   SharedBytes keep(Buffer bytes);
+  // A copy, since a mapping of the file itself would crash if somebody cut the file short.
+  SharedBytes keep(const File& file);
 
  private:
   std::optional<fs::path> folder_;

@@ -45,7 +45,8 @@ Chain read_chain(const std::shared_ptr<Checkpoint>& checkpoint, const fs::path& 
                  const std::vector<fs::path>& paths, CallContext& context) {
   std::vector<std::shared_ptr<const Payloads>> deltas;
   deltas.reserve(paths.size());
-  for (const fs::path& path : paths) deltas.push_back(read_delta_file(path));
+  Spool spool;
+  for (const fs::path& path : paths) deltas.push_back(read_delta_file(path, spool));
   for (std::size_t i = 1; i < deltas.size(); ++i) {
     if (deltas[i]->table().from == deltas[i - 1]->table().to) continue;
     fail<MismatchError>("{} does not follow {}. Pass every delta, oldest first.",
@@ -119,13 +120,12 @@ FileDelta diff_files(const fs::path& old_path, const fs::path& new_path, const f
   return {summary, fitted.fit().advice(quote_path(old_path), quote_path(new_path))};
 }
 
-std::shared_ptr<const Payloads> read_delta_file(const fs::path& path) {
+std::shared_ptr<const Payloads> read_delta_file(const fs::path& path, Spool& spool) {
   if (is_folder(path)) {
     fail<CorruptError>("{} is a folder, not a delta. Check the order of the arguments.",
                        quote_path(path));
   }
-  const File file(path, File::Mode::kRead);
-  return read_delta(file.map(file.size()), quote_path(path));
+  return read_delta(spool.keep(File(path, File::Mode::kRead)), quote_path(path));
 }
 
 Hash128 apply_files(const fs::path& base, const std::vector<fs::path>& deltas, const fs::path& out,

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "base/spool.h"
 #include "delta/delta_file.h"
 
 // diff and apply from files to files. A failure leaves the output as it was.
@@ -16,7 +17,7 @@ struct FileDelta : DeltaSummary {
 FileDelta diff_files(const fs::path& old_path, const fs::path& new_path, const fs::path& out,
                      const DiffOptions& options);
 
-std::shared_ptr<const Payloads> read_delta_file(const fs::path& path);
+std::shared_ptr<const Payloads> read_delta_file(const fs::path& path, Spool& spool);
 
 // The output keeps the base's split, headers and side files, unless its name asks for one file.
 // It may be the base itself. Returns its digest.

@@ -1,16 +1,33 @@
 """The library never crashes, hangs or robs the process that it lives in."""
 
+import contextlib
 import json
+import os
 import resource
 import socket
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import sparsesync
 import starved
-from helpers import make_weights, run, run_python, safetensors_bytes, save, trained, wait_until
+from helpers import (
+    bits_of,
+    load_bits,
+    make_weights,
+    run,
+    run_python,
+    safetensors_bytes,
+    save,
+    trained,
+    wait_until,
+)
 
 KILOBYTES = [0, 300, 1200, 2500, 5000, 11_000, 14_000, 25_000, 400_000]
 
@@ -90,6 +107,74 @@ sparsesync.Subscriber(store, worker := {"w": first * 0}).sync()
 assert worker["w"].tobytes() == first.tobytes()
 """
     run_python(code, 6)
+
+
+@pytest.mark.parametrize("left_bytes", [0, 64])
+def test_memory_that_an_engine_gives_up_between_reads_is_an_error(left_bytes, store):
+    publisher = sparsesync.Publisher(store)
+    publisher.publish({"w": torch.zeros(2**24)})
+    memory = (worker := {"w": torch.zeros(2**24)})["w"].untyped_storage()
+    subscriber = sparsesync.Subscriber(store, worker)
+    subscriber.sync()
+    step = lambda value: {"w": torch.zeros(2**24).index_fill(0, torch.tensor(2**23), value)}  # noqa: E731
+    publisher.publish(step(1))
+    update = subscriber.prepare()
+    memory.resize_(left_bytes)
+    for call in (update.commit, subscriber.sync, lambda: publisher.publish(worker)):
+        with pytest.raises(sparsesync.UnsupportedError, match="freed"):
+            call()
+
+    memory.resize_(2**26)
+    subscriber.sync()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(subscriber.sync, wait=60)
+        assert not wait([waiting], 1).done
+        memory.resize_(left_bytes)
+        publisher.publish(step(2))
+        with pytest.raises(sparsesync.UnsupportedError, match="freed"):
+            waiting.result()
+
+
+@pytest.mark.parametrize("failing", ["prepare", "commit"])
+def test_a_failed_call_lets_go_of_the_weights(failing, store):
+    publisher, worker = sparsesync.Publisher(store), make_weights()
+    publisher.publish(worker)
+    subscriber = sparsesync.Subscriber(store, worker)
+    subscriber.sync()
+    publisher.publish(trained(worker))
+    update, array = subscriber.prepare(), weakref.ref(worker["a"])
+    worker["a"].fill(7)
+    calls = {
+        "prepare": lambda: subscriber.prepare(version=9, timeout=0.05),
+        "commit": update.commit,
+    }
+    with pytest.raises(sparsesync.Error):
+        calls[failing]()
+    worker["a"] = worker["a"].copy()
+    assert array() is None
+
+
+@pytest.mark.parametrize("megabytes", [20, 60])  # The second is too large to keep in memory.
+def test_a_delta_file_that_is_cut_short_while_it_is_read_is_no_crash(megabytes, tmp_path, start):
+    old, new = ({"w": np.frombuffer(os.urandom(megabytes << 20), np.uint8)} for _ in range(2))
+    delta = sparsesync.diff(old, new)
+    save(tmp_path / "old", old)
+    (file := tmp_path / "delta").write_bytes(delta)
+    process = start("apply", tmp_path / "old", file, "-o", tmp_path / "new.safetensors")
+    while process.poll() is None and not is_using(process, file):
+        pass
+    os.truncate(file, 4096)
+    assert process.wait() in (0, 1)
+    file.write_bytes(delta)
+    run("apply", tmp_path / "old", file, "-o", tmp_path / "new.safetensors")
+    assert load_bits(tmp_path / "new.safetensors") == bits_of(new)
+
+
+def is_using(process, file):
+    with contextlib.suppress(OSError):
+        folder = Path(f"/proc/{process.pid}")
+        opened = [one.readlink() for one in folder.glob("fd/*")]
+        return file in opened or str(file) in (folder / "maps").read_text()
 
 
 def test_a_forked_trainer_that_ends_during_an_upload_commits_its_version(store):
