@@ -136,8 +136,12 @@ std::shared_ptr<Update> Subscriber::Impl::search_for_update(const SyncOptions& o
       }
     });
   } catch (...) {
-    // Without the lock, another thread may be using the weights. It will let go of them.
-    if (lock) state_->weights->note_no_update();
+    try {
+      if (!lock) lock.emplace(state_->mutex, call.deadline.afterwards(Seconds(0)));
+      state_->weights->note_no_update();
+    } catch (const TimeoutError&) {
+      // Another thread is using the weights, and will let go of them.
+    }
     throw;
   }
   if (!update) state_->weights->note_no_update();

@@ -18,7 +18,20 @@ from helpers import (
     trained,
 )
 
-VERBS = ["diff", "apply", "digest", "inspect", "publish", "pull", "log", "verify", "anchor", "gc"]
+VERBS = [
+    "diff",
+    "apply",
+    "digest",
+    "inspect",
+    "publish",
+    "pull",
+    "log",
+    "status",
+    "compare",
+    "verify",
+    "anchor",
+    "gc",
+]
 VERBS += ["analyze", "compact", "follow", "serve"]
 
 

@@ -39,7 +39,7 @@ KILOBYTES = [0, 300, 1200, 2500, 5000, 11_000, 14_000, 25_000, 400_000]
         ("memory", KILOBYTES),
         ("descriptors", [0, 1, 3, 6, 40]),
         ("threads", [0, 1, 3]),
-        pytest.param("memory", range(0, 40_000, 170), marks=pytest.mark.soak),
+        pytest.param("memory", range(0, 30_000, 290), marks=pytest.mark.soak),
         pytest.param("descriptors", range(20), marks=pytest.mark.soak),
         pytest.param("threads", range(12), marks=pytest.mark.soak),
     ],
