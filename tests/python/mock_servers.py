@@ -185,6 +185,9 @@ class MockSglang(MockServer):
     def pause_generation(self, mode):
         self.paused, self.mode = True, mode
 
+    def abort_request(self, abort_all):
+        assert self.paused
+
     def update_weights_from_disk(self, model_path, load_format, flush_cache):
         assert (self.paused, load_format) == (True, "auto")
         (file,) = Path(model_path).glob("*.safetensors")

@@ -60,4 +60,5 @@ def test_slimes_updater_publishes_the_model(tmp_path):
 
 def test_verls_megatron_engine_publishes_its_offloaded_model(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{sys.prefix}/megatron-0.18")  # verl fails with later ones.
+    monkeypatch.delenv("VERL_USE_EXTERNAL_MODULES", False)  # It offloads only from a GPU.
     on_ranks(2, "megatron_hosts.verl", tmp_path)
