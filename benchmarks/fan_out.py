@@ -114,7 +114,7 @@ def main():
     parser.add_argument("--real", type=int, default=20, help="how many are real subscribers")
     parser.add_argument("--relays", type=int, default=5)
     parser.add_argument("--versions", type=int, default=3)
-    parser.add_argument("--poll-seconds", type=float, default=10, help="how long a request waits")
+    parser.add_argument("--poll-seconds", type=float, default=1, help="how long a request waits")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

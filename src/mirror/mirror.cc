@@ -8,10 +8,10 @@ namespace sparsesync {
 
 class Mirror::Impl {
  public:
-  Impl(const std::shared_ptr<Store>& store, const fs::path& path, const MirrorOptions& options)
+  Impl(std::shared_ptr<Store> store, const fs::path& path, const MirrorOptions& options)
       : folder(fs::absolute(path)),
         reader_(store),
-        sync_(store, folder, {.base = options.base, .threads = options.threads}) {}
+        sync_(std::move(store), folder, {.base = options.base, .threads = options.threads}) {}
 
   std::optional<UpdateInfo> sync(const SyncOptions& options) {
     if (!(options.wait >= Seconds(0))) fail<std::invalid_argument>("wait must be zero or more");
