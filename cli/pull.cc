@@ -134,7 +134,6 @@ class Puller {
     }
     handled_ = held.manifest;
     verified_at_ = system_runtime()->now();
-    verify_cost_ = Seconds(info.verify_seconds);
     const std::lock_guard lock(state_mutex_);
     state_.note_update(info);
     state_.pause_seconds = info.commit_seconds + (verified_at_ - start).count();

@@ -87,7 +87,8 @@ Switched Driver::update(const ManifestPtr& version, const Deadline& deadline) {
 void Driver::verify(std::optional<Seconds> interval, const Deadline& deadline) {
   const auto cannot = [](const RankStatus& rank) { return !rank.state || rank.lacks_memory; };
   if (!serves() || std::ranges::any_of(ranks_, cannot)) return;
-  const Seconds cost(std::ranges::max(ranks_, {}, &RankStatus::prepare_seconds).prepare_seconds);
+  const Seconds cost(
+      std::ranges::max(ranks_, {}, &RankStatus::idle_verify_seconds).idle_verify_seconds);
   const Seconds now = deadline.runtime().now();
   if (!is_verifying_ && now - verified_at_ < time_between_verifications(interval, cost)) return;
   ask({.wanted = WantedVersion{held_->version, held_->digest}, .prepares_again = !is_verifying_},

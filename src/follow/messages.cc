@@ -50,7 +50,7 @@ std::string to_text(const RankStatus& status) {
               {"lacks_memory", status.lacks_memory},
               {"has_follower_pause", or_null(status.has_follower_pause)},
               {"state", or_null(status.state)},
-              {"prepare_seconds", status.prepare_seconds}}
+              {"idle_verify_seconds", status.idle_verify_seconds}}
       .dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
@@ -91,7 +91,7 @@ RankStatus parse_rank_status(const std::string& text) {
             fields.value("lacks_memory", false),
             optional_field<bool>(fields, "has_follower_pause"),
             optional_field<WorkerState>(fields, "state"),
-            fields.value("prepare_seconds", 0.0)};
+            fields.value("idle_verify_seconds", 0.0)};
   } catch (const Json::exception&) {
     fail<UnsupportedError>("its plug-in gives an unknown answer. Install this release there too.");
   }

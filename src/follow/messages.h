@@ -46,7 +46,7 @@ struct RankStatus {
   // The ranks remember whose pause it is, since they outlive a follower. Absent if they cannot.
   std::optional<bool> has_follower_pause;
   std::optional<WorkerState> state;  // Absent for a rank that cannot verify its weights.
-  double prepare_seconds = 0;        // Of the preparation that has ended last.
+  double idle_verify_seconds = 0;    // Of the last preparation that found nothing to do.
 };
 
 WorkerState state_of(std::span<const RankStatus> ranks);

@@ -118,8 +118,10 @@ bool Rank::is_prepared(const WantedVersion& wanted) {
   if (!job_.outcome.valid() || (job_.stop.stop_requested() && is_done())) start(wanted);
   if (job_.stop.stop_requested() || !is_done()) return false;
   const Outcome& outcome = job_.outcome.get();
-  status_.prepare_seconds = outcome.duration.count();
-  if (!outcome.update) state_.verified_time = outcome.end_time;
+  if (!outcome.update) {
+    status_.idle_verify_seconds = outcome.duration.count();
+    state_.verified_time = outcome.end_time;
+  }
   return true;
 }
 
