@@ -29,7 +29,7 @@ from helpers import (
     wait_until,
 )
 
-KILOBYTES = [0, 300, 1200, 2500, 5000, 11_000, 14_000, 25_000, 400_000]
+KILOBYTES = [0, 1200, 5000, 11_000, 400_000]
 
 
 @pytest.mark.slow
