@@ -45,8 +45,12 @@ set_target_properties(sparsesync PROPERTIES UNITY_BUILD ${SPARSESYNC_UNITY} UNIT
 foreach(source ${library_sources})
   string(REGEX MATCH "[^/]+/[^/]+$" path ${source})
   cmake_path(GET path PARENT_PATH folder)
-  # Highway compiles each kernel's file repeatedly.
-  if(NOT folder STREQUAL kernels)
+  if(folder STREQUAL kernels)
+    # Highway compiles each kernel's file repeatedly.
+  elseif(SPARSESYNC_SANITIZE)
+    # Most of the time goes to instrumenting the same standard templates in each unit.
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP library)
+  else()
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
   endif()
 endforeach()

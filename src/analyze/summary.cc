@@ -24,11 +24,6 @@ struct Pool {
   }
 };
 
-template <typename Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
-}
-
 class Summarizer {
  public:
   Summarizer(const Measurements& run, const Link& link) : run_(run), costs_(run, link) {

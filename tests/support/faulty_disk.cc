@@ -26,7 +26,7 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kSectorBytes = 512;
 
-FaultyDisk* disk = nullptr;
+FaultyDisk* current_disk = nullptr;
 
 std::uint64_t inode_of(const fs::path& path) {
   struct stat status {};
@@ -42,13 +42,15 @@ fs::path path_of(int descriptor) {
 
 struct Calls {
   static bool is_refused(std::string_view call) {
-    const int error = disk != nullptr && disk->refuse ? disk->refuse(call) : 0;
+    const int error =
+        current_disk != nullptr && current_disk->refuse ? current_disk->refuse(call) : 0;
     if (error != 0) errno = error;
     return error != 0;
   }
 
   static bool is_lost(std::string_view call) {
-    if (disk != nullptr && disk->changes_left_ && --*disk->changes_left_ < 0) {
+    if (current_disk != nullptr && current_disk->changes_left_ &&
+        --*current_disk->changes_left_ < 0) {
       errno = EIO;
       return true;
     }
@@ -56,28 +58,31 @@ struct Calls {
   }
 
   static int open(const char* path, int flags, mode_t mode) {
-    if (disk == nullptr || !disk->remembers_missing_files) return __real_open(path, flags, mode);
+    if (current_disk == nullptr || !current_disk->remembers_missing_files)
+      return __real_open(path, flags, mode);
     errno = ENOENT;
-    const int descriptor = disk->missing_.contains(path) ? -1 : __real_open(path, flags, mode);
-    if (descriptor < 0 && errno == ENOENT) disk->missing_.insert(path);
+    const int descriptor =
+        current_disk->missing_.contains(path) ? -1 : __real_open(path, flags, mode);
+    if (descriptor < 0 && errno == ENOENT) current_disk->missing_.insert(path);
     return descriptor;
   }
 
   static DIR* opendir(const char* path) {
-    if (disk != nullptr) {
-      std::erase_if(disk->missing_,
+    if (current_disk != nullptr) {
+      std::erase_if(current_disk->missing_,
                     [&](const fs::path& file) { return file.parent_path() == path; });
     }
     return __real_opendir(path);
   }
 
   static ssize_t pwrite(int descriptor, const void* data, size_t count, off_t offset) {
-    if (disk != nullptr && disk->changes_left_ == 0) {
+    if (current_disk != nullptr && current_disk->changes_left_ == 0) {
       remember_sectors(descriptor, count / 2, offset);
       __real_pwrite(descriptor, data, count / 2, offset);
     }
     if (is_lost("pwrite")) return -1;
-    if (disk != nullptr && disk->changes_left_) remember_sectors(descriptor, count, offset);
+    if (current_disk != nullptr && current_disk->changes_left_)
+      remember_sectors(descriptor, count, offset);
     return __real_pwrite(descriptor, data, count, offset);
   }
 
@@ -92,7 +97,7 @@ struct Calls {
     for (auto at = static_cast<std::size_t>(offset), end = at + count; at < end;) {
       std::string old(std::min(end - at, kSectorBytes - at % kSectorBytes), '\0');
       std::ignore = ::pread(*file, old.data(), old.size(), static_cast<off_t>(at));
-      disk->writes_.push_front(
+      current_disk->writes_.push_front(
           {inode, [=] { __real_pwrite(*file, old.data(), old.size(), static_cast<off_t>(at)); }});
       at += old.size();
     }
@@ -100,34 +105,34 @@ struct Calls {
 
   static int fsync(int descriptor) {
     if (is_lost("fsync")) return -1;
-    if (disk == nullptr) return __real_fsync(descriptor);
+    if (current_disk == nullptr) return __real_fsync(descriptor);
     const std::uint64_t inode = inode_of(path_of(descriptor));
     const auto is_flushed = [&](const FaultyDisk::Unflushed& entry) {
       return entry.inode == inode;
     };
-    disk->writes_.remove_if(is_flushed);
-    disk->entries_.remove_if(is_flushed);
+    current_disk->writes_.remove_if(is_flushed);
+    current_disk->entries_.remove_if(is_flushed);
     return 0;
   }
 
   static bool may_change_entry(std::string_view call, const fs::path& path) {
     if (is_lost(call)) return false;
-    if (disk == nullptr || !disk->changes_left_) return true;
+    if (current_disk == nullptr || !current_disk->changes_left_) return true;
     const auto old = fs::exists(path) ? std::optional(read_file(path)) : std::nullopt;
-    disk->entries_.push_front({inode_of(path.parent_path()), [=] {
-                                 fs::remove(path);
-                                 if (old) write_file(path, *old);
-                               }});
+    current_disk->entries_.push_front({inode_of(path.parent_path()), [=] {
+                                         fs::remove(path);
+                                         if (old) write_file(path, *old);
+                                       }});
     return true;
   }
 };
 
 FaultyDisk::FaultyDisk() {
-  disk = this;
+  current_disk = this;
 }
 
 FaultyDisk::~FaultyDisk() {
-  disk = nullptr;
+  current_disk = nullptr;
 }
 
 void FaultyDisk::lose_power(Random& random) {

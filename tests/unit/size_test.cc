@@ -34,12 +34,12 @@ constexpr std::array<Committed, 12> kCommitted = {{
     {DType::kF32, 0x1p-16F, 533932, 575801},
 }};
 
-constexpr std::int64_t kRows = 700;
-constexpr std::int64_t kColumns = 576;
+constexpr std::int64_t kMatrixRows = 700;
+constexpr std::int64_t kMatrixColumns = 576;
 
 // With more bits than FP16 has, and the same ones on every machine.
 std::vector<float> bell(Random& random) {
-  std::vector<float> values(kRows * kColumns);
+  std::vector<float> values(kMatrixRows * kMatrixColumns);
   for (float& value : values) {
     std::int64_t sum = -(std::int64_t{1} << 31);
     for (int part = 0; part < 4; ++part) sum += static_cast<std::int64_t>(random() >> 34);
@@ -61,7 +61,7 @@ Model served_as(DType dtype, const std::vector<float>& master) {
   }
   cells.resize(master.size() * cell_bytes(dtype));
   Model model;
-  model.tensors()["w"] = {dtype, {kRows, kColumns}, std::move(cells)};
+  model.tensors()["w"] = {dtype, {kMatrixRows, kMatrixColumns}, std::move(cells)};
   return model;
 }
 
