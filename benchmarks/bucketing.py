@@ -29,7 +29,7 @@ def requests_so_far(url: str) -> int:
 def main() -> None:
     old, new = training_step(TENSORS * 2 * SHAPE[0] * SHAPE[1], shape=SHAPE)
     live = copy_of(old)
-    with tempfile.TemporaryDirectory() as folder, serving(folder) as url:
+    with tempfile.TemporaryDirectory() as folder, serving(folder) as (url, _):
         writer, reader = sparsesync.open_store(folder), sparsesync.open_store(url)
         publisher, subscriber = (
             sparsesync.Publisher(writer, threads=1),

@@ -54,7 +54,7 @@ def main(folder: str) -> None:
     old, new = training_step(options.megabytes << 20)
     timings, live = Timings(), copy_of(old)
 
-    with serving(f"{folder}/large") as url, ThreadPoolExecutor(1) as pool:
+    with serving(f"{folder}/large") as (url, _), ThreadPoolExecutor(1) as pool:
         publisher = sparsesync.Publisher(f"{folder}/large", threads=1)
         publisher.publish(old)
         workers = {
@@ -71,7 +71,7 @@ def main(folder: str) -> None:
             require_equal(live, new, "a waiting worker")
 
     small = {"w": next(iter(old.values()))[:512].copy()}
-    with serving(f"{folder}/small") as url:
+    with serving(f"{folder}/small") as (url, _):
         publisher, rng = sparsesync.Publisher(f"{folder}/small"), np.random.default_rng(0)
         publisher.publish(small)
         for trip in trips * options.rounds:

@@ -7,10 +7,7 @@ subscriber's request, and on its answer download the version's manifest and all 
 import argparse
 import asyncio
 import contextlib
-import json
 import resource
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,18 +17,9 @@ import numpy as np
 
 import sparsesync
 from data import training_step
+from serving import serving
 
 WAIT_HEADER = "Sparsesync-Wait"
-
-
-@contextlib.contextmanager
-def served(folder, *options):
-    words = [sys.executable, "-m", "sparsesync", "serve", folder, "--listen", "127.0.0.1:0"]
-    with subprocess.Popen([*words, "--json", *options], stdout=subprocess.PIPE) as server:
-        try:
-            yield server, json.loads(server.stdout.readline())["url"]
-        finally:
-            server.terminate()
 
 
 def peak_megabytes(process):
@@ -118,15 +106,15 @@ def main():
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        (store := Path(folder, "run")).mkdir()
-        upstream = "--upstream", stack.enter_context(served(store))[1]
+        store = Path(folder, "run")
+        upstream = "--upstream", stack.enter_context(serving(str(store))).url
         most = f"--max-connections={options.followers}"
         relays = [
-            stack.enter_context(served(f"{folder}/{n}", *upstream, most))
+            stack.enter_context(serving(f"{folder}/{n}", *upstream, most))
             for n in range(options.relays)
         ]
-        asyncio.run(measure(options, store, [url for _, url in relays]))
-        print("Each relay's peak, in MB:", *(f"{peak_megabytes(one):.0f}" for one, _ in relays))
+        asyncio.run(measure(options, store, [relay.url for relay in relays]))
+        print("Each relay's peak, in MB:", *(f"{peak_megabytes(one):.0f}" for one in relays))
 
 
 if __name__ == "__main__":

@@ -4,16 +4,24 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Server(NamedTuple):
+    url: str
+    pid: int
 
 
 @contextlib.contextmanager
-def serving(folder: str, host: str = "127.0.0.1", token: str = "") -> Iterator[str]:
-    """Yields the URL of `sparsesync serve`."""
-    os.makedirs(os.path.join(folder, "manifests"))
+def serving(
+    folder: str, *options: str, host: str = "127.0.0.1", token: str = ""
+) -> Iterator[Server]:
+    """Runs `sparsesync serve` on a new folder."""
+    os.makedirs(folder if "--upstream" in options else os.path.join(folder, "manifests"))
     words = [sys.executable, "-m", "sparsesync", "serve", folder, "--listen", f"{host}:0", "--json"]
     environment = os.environ | {"SPARSESYNC_TOKEN": token}
-    with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment) as server:
+    with subprocess.Popen([*words, *options], stdout=subprocess.PIPE, env=environment) as server:
         try:
-            yield json.loads(server.stdout.readline())["url"]
+            yield Server(json.loads(server.stdout.readline())["url"], server.pid)
         finally:
             server.terminate()

@@ -166,8 +166,8 @@ def main() -> None:
         enter(link.trainer)
         token, folders = secrets.token_hex(16), [f"{folder}/{i}" for i in range(len(STREAMS))]
         with (
-            serving(folders[0], TRAINER_ADDRESS, token) as first,
-            serving(folders[1], TRAINER_ADDRESS, token) as second,
+            serving(folders[0], host=TRAINER_ADDRESS, token=token) as (first, _),
+            serving(folders[1], host=TRAINER_ADDRESS, token=token) as (second, _),
             socket.create_server((TRAINER_ADDRESS, 0)) as listener,
         ):
             urls = dict(zip(STREAMS, (first, second), strict=True))

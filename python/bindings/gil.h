@@ -48,4 +48,11 @@ using Timeout = std::optional<double>;  // In seconds.
 // Options that let Ctrl-C end the call. Needs the GIL.
 CallOptions interruptible(Timeout timeout_seconds);
 
+// Runs call(options) without the GIL, with such options.
+template <typename Call>
+auto run_timed(Timeout timeout, Call call) {
+  const CallOptions options = interruptible(timeout);
+  return without_gil([&] { return call(options); });
+}
+
 }  // namespace sparsesync::python

@@ -7,13 +7,6 @@
 namespace sparsesync::python {
 namespace {
 
-// Runs call(options) without the GIL.
-template <typename Call>
-auto run_timed(Timeout timeout, Call call) {
-  const CallOptions options = interruptible(timeout);
-  return without_gil([&] { return call(options); });
-}
-
 void bind_stream(nb::module_& module) {
   nb::class_<VersionInfo>(module, "VersionInfo")
       .def_ro("version", &VersionInfo::version)

@@ -14,8 +14,7 @@ Bytes view_of(const nb::bytes& bytes) {
 
 template <typename Call>
 auto request(Timeout timeout, Call call) {
-  const Deadline deadline(interruptible(timeout));
-  return without_gil([&] { return call(deadline); });
+  return run_timed(timeout, [&](const CallOptions& options) { return call(Deadline(options)); });
 }
 
 // For the conformance suite and the benchmarks. They are no part of the interface.

@@ -85,15 +85,14 @@ void bind_publisher(nb::module_& module) {
   nb::class_<PendingPublish>(module, "PendingPublish")
       .def("done", &PendingPublish::done)
       .def("result", [](PendingPublish& self, Timeout timeout) {
-        const CallOptions call = interruptible(timeout);
-        return to_dict(without_gil([&] { return self.result(call); }));
+        return to_dict(
+            run_timed(timeout, [&](const CallOptions& call) { return self.result(call); }));
       });
   nb::class_<PublisherHolder>(module, "Publisher")
       .def("__init__",
            [](PublisherHolder* self, const std::shared_ptr<Store>& store,
               const PublisherOptions& options, Timeout timeout) {
-             const CallOptions call = interruptible(timeout);
-             without_gil([&] {
+             run_timed(timeout, [&](const CallOptions& call) {
                new (self) PublisherHolder{std::make_unique<Publisher>(store, options, call)};
              });
            })
@@ -113,8 +112,7 @@ void bind_publisher(nb::module_& module) {
            })
       .def("take_advice", [](PublisherHolder& self) { return self.publisher->take_advice(); })
       .def("close", [](PublisherHolder& self, Timeout timeout) {
-        const CallOptions call = interruptible(timeout);
-        without_gil([&] { self.publisher->close(call); });
+        run_timed(timeout, [&](const CallOptions& call) { self.publisher->close(call); });
       });
 }
 
@@ -138,12 +136,10 @@ void bind_subscriber(nb::module_& module) {
       .def("info", &Update::info, nb::rv_policy::reference_internal)
       .def("commit",
            [](Update& self, Timeout timeout) {
-             const CallOptions call = interruptible(timeout);
-             without_gil([&] { self.commit(call); });
+             run_timed(timeout, [&](const CallOptions& call) { self.commit(call); });
            })
       .def("undo", [](Update& self, Timeout timeout) {
-        const CallOptions call = interruptible(timeout);
-        without_gil([&] { self.undo(call); });
+        run_timed(timeout, [&](const CallOptions& call) { self.undo(call); });
       });
   nb::class_<Subscriber>(module, "Subscriber")
       .def("__init__",

@@ -7,8 +7,7 @@ namespace sparsesync::python {
 void bind_trackers(nb::module_& module) {
   const auto step = [](void (Tracker::*half)(Source&, const CallOptions&)) {
     return [half](Tracker& self, Source& weights) {
-      const CallOptions call = interruptible(std::nullopt);
-      without_gil([&] { (self.*half)(weights, call); });
+      run_timed(std::nullopt, [&](const CallOptions& call) { (self.*half)(weights, call); });
     };
   };
   nb::class_<Tracker>(module, "Tracker")
@@ -17,8 +16,8 @@ void bind_trackers(nb::module_& module) {
       .def("end_step", step(&Tracker::end_step))
       .def("cast",
            [](Tracker& self, Source& master, Target& working) {
-             const CallOptions call = interruptible(std::nullopt);
-             without_gil([&] { self.cast(master, working, call); });
+             run_timed(std::nullopt,
+                       [&](const CallOptions& call) { self.cast(master, working, call); });
            })
       .def("bytes", [](const Tracker& self) { return without_gil([&] { return self.bytes(); }); })
       .def("missed",

@@ -5,6 +5,7 @@
 
 #include "base/bounds.h"
 #include "base/fail.h"
+#include "base/scope_exit.h"
 #include "base/threads.h"
 #include "http/reply_head.h"
 
@@ -81,12 +82,11 @@ void Server::admit(Socket socket, const Endpoints& endpoints) {
   } catch (const StoreError&) {
     // Out of threads, which is being full too.
   }
-  connection.has_finished = true;
+  const ScopeExit closes([&] { connections_.pop_back(); });
   Reply reply = plain_reply(503, "The server has too many connections.");
   reply.headers.emplace_back("Retry-After: 1");
   send(connection.socket, reply, true, false);
   connection.socket.stop_sending();
-  connections_.pop_back();
 }
 
 // The connection that has waited longest for a request gives way, so silent ones keep nobody out.
