@@ -96,11 +96,7 @@ void run_follow(const FollowArguments& arguments, Console& console) {
                                [&](std::optional<std::uint64_t> version) {
                                  version ? ready.show(*version) : ready.withdraw();
                                }};
-  const auto workers = [&] {
-    std::vector<WorkerState> states = fleet.workers();
-    for (WorkerState& state : states) state.stride = arguments.version ? 0 : 1;
-    return states;
-  };
+  const auto workers = [&] { return fleet.workers(); };
   const auto metrics = serve_metrics(arguments.monitoring, store, workers, console);
   const FollowOptions how{arguments.version, console.call().timeout,
                           std::optional<Seconds>(arguments.monitoring.verify_every)};

@@ -46,13 +46,13 @@ class Puller {
   }
 
   void pull_once() {
-    const Deadline deadline(console_.call());
     if (sequence_) {
       while (pull_next_in_sequence()) {
       }
       if (!handled_) console_.warn("there is no new version to pull.");
       return;
     }
+    const Deadline deadline(console_.call());
     if (arguments_.version) tell_of_wait(store_, *arguments_.version, console_);
     handle(sync_.pull(arguments_.version, deadline));
   }
@@ -101,7 +101,7 @@ class Puller {
     const std::optional<Seconds> chosen(arguments_.monitoring.verify_every);
     if (!handled_ || start - verified_at_ < time_between_verifications(chosen, verify_cost_))
       return false;
-    const MirrorSync::Condition condition = sync_.inspect(*handled_, deadline);
+    const MirrorSync::Condition condition = inspect(deadline);
     if (condition == kIntact || condition == kMovedByOthers) show_recorded_version();
     const std::lock_guard lock(state_mutex_);
     if (condition == kDamaged) state_.version.reset();
@@ -111,6 +111,16 @@ class Puller {
       state_.note_verified();
     }
     return condition == kDamaged;
+  }
+
+  MirrorSync::Condition inspect(const Deadline& deadline) {
+    try {
+      return sync_.inspect(*handled_, side_files_hash_, deadline);
+    } catch (const Error&) {
+      const std::lock_guard lock(state_mutex_);
+      state_.cannot_verify = true;
+      throw;
+    }
   }
 
   void show_recorded_version() {
@@ -132,6 +142,8 @@ class Puller {
                 {"SPARSESYNC_METADATA", info.metadata}},
                MirrorFolder::open_lock(arguments_.folder), console_.prints_json());
     }
+    // Only now, or a command that edits a side file would be run again and again.
+    if (arguments_.follow) side_files_hash_ = held.lock->hash_side_files();
     handled_ = held.manifest;
     verified_at_ = system_runtime()->now();
     const std::lock_guard lock(state_mutex_);
@@ -164,6 +176,7 @@ class Puller {
   MirrorSync sync_;
   std::optional<VersionSequence> sequence_;
   ManifestPtr handled_;
+  std::uint64_t side_files_hash_ = 0;
   Seconds verified_at_{0};
   Seconds verify_cost_{0};
   std::mutex state_mutex_;

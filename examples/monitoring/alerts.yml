@@ -20,7 +20,7 @@ groups:
         for: 10s
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.worker }} on {{ $labels.instance }} is stuck, is silent or holds no version."
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} is stuck, is silent or holds no verified version."
 
       - alert: WorkerNotLoaded
         expr: sparsesync_worker_healthy == 0 and sparsesync_worker_updates_total == 0

@@ -65,6 +65,12 @@ Json parse_json_object(std::string_view text, std::string_view what) {
   return value;
 }
 
+Json object_or_null(std::string_view text) {
+  Json object;
+  catch_damage([&] { object = parse_json_object(text, "JSON"); });
+  return object;
+}
+
 JsonFields::JsonFields(const Json& object, std::string_view what) : object_(object), what_(what) {
   if (!object.is_object()) fail_damaged(what, "an entry is not a JSON object");
 }

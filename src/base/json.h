@@ -27,6 +27,8 @@ namespace sparsesync {
 
 // Parses an untrusted JSON object. Duplicate keys and deep nesting count as damage.
 Json parse_json_object(std::string_view text, std::string_view what);
+// The same, with null in place of an error.
+Json object_or_null(std::string_view text);
 
 template <typename Value>
 Json or_null(const Value& value) {

@@ -28,7 +28,7 @@ void try_only(Step step) {
 
 void Driver::check(const Deadline& deadline) {
   is_silent_ = true;
-  ask({}, deadline);
+  ask({.stride = state().stride}, deadline);
   const auto has_mark = [](const RankStatus& rank) { return rank.has_follower_pause == true; };
   const bool can_mark = ranks_[0].has_follower_pause.has_value();
   const bool is_astray = is_mixed() || std::ranges::any_of(ranks_, &RankStatus::is_updating);
@@ -99,6 +99,11 @@ void Driver::verify(std::optional<Seconds> interval, const Deadline& deadline) {
   verified_at_ = now;
 }
 
+void Driver::set_pinned(bool is_pinned) {
+  const std::lock_guard lock(state_mutex_);
+  own_.stride = is_pinned ? 0 : 1;
+}
+
 void Driver::note_outcome(std::string_view failure) {
   const std::lock_guard lock(state_mutex_);
   own_.is_answering = !is_silent_;
@@ -114,6 +119,7 @@ WorkerState Driver::state() const {
   if (asked_at_ && system_runtime()->now() - *asked_at_ > kLongestHealthyAnswer)
     state.is_answering = false;
   state.verified_time = of_ranks_.verified_time;
+  state.cannot_verify = of_ranks_.cannot_verify;
   state.kind = of_ranks_.kind;
   state.fetch_seconds = of_ranks_.fetch_seconds;
   state.verify_seconds = of_ranks_.verify_seconds;

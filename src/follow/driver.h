@@ -42,6 +42,8 @@ class Driver {
   void verify(std::optional<Seconds> interval, const Deadline& deadline);
   // Comes after each of those three, with its failure if it had one.
   void note_outcome(std::string_view failure);
+  // Whether it is meant to stay at its version. Its ranks tell that to those who look.
+  void set_pinned(bool is_pinned);
   [[nodiscard]] WorkerState state() const;
 
   [[nodiscard]] std::string name() const { return server_->name(); }

@@ -102,6 +102,7 @@ void Fleet::follow(const FollowOptions& options, const Deadline& deadline,
   const std::optional<std::uint64_t> version = options.version;
   const CallLock call(call_mutex_, deadline);
   target_.reset();
+  for (Driver& driver : drivers_) driver.set_pinned(version.has_value());
   const auto repeating = [&](const Lane& step) -> Lane {
     return [this, step, step_timeout = options.step_timeout](const Deadline& own) {
       retry_forever(

@@ -34,6 +34,7 @@ std::string to_text(const RankRequest& request) {
   if (request.only_looks) fields["only_looks"] = true;
   if (request.pause_seconds) fields["pause_seconds"] = *request.pause_seconds;
   if (request.failure) fields["failure"] = *request.failure;
+  if (request.stride) fields["stride"] = *request.stride;
   return fields.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
@@ -56,7 +57,7 @@ std::string to_text(const RankStatus& status) {
 
 RankRequest parse_rank_request(const std::string& text) {
   try {
-    const Json fields = Json::parse(text);
+    const Json fields = object_or_null(text);
     RankRequest request{std::nullopt,
                         fields.value("commits", false),
                         optional_field<bool>(fields, "has_follower_pause"),
@@ -64,7 +65,8 @@ RankRequest parse_rank_request(const std::string& text) {
                         fields.value("prepares_again", false),
                         fields.value("only_looks", false),
                         optional_field<double>(fields, "pause_seconds"),
-                        optional_field<std::string>(fields, "failure")};
+                        optional_field<std::string>(fields, "failure"),
+                        optional_field<std::uint64_t>(fields, "stride")};
     if (fields.contains("version") || request.commits) {
       request.wanted = {optional_field<std::uint64_t>(fields, "version"),
                         optional_field<std::string>(fields, "digest")};
@@ -78,7 +80,7 @@ RankRequest parse_rank_request(const std::string& text) {
 
 RankStatus parse_rank_status(const std::string& text) {
   try {
-    const Json fields = Json::parse(text);
+    const Json fields = object_or_null(text);
     return {fields.at("holds"),
             fields.at("prepared"),
             fields.at("error"),

@@ -30,6 +30,7 @@ struct RankRequest {
   // What only the follower knows, for those who look.
   std::optional<double> pause_seconds;
   std::optional<std::string> failure;
+  std::optional<std::uint64_t> stride;
 };
 
 struct RankStatus {

@@ -10,11 +10,15 @@ namespace sparsesync {
 namespace {
 
 constexpr Seconds kTimeForStoreToCatchUp{30};
+// Not zero, with which a subscriber insists on the version.
+constexpr Seconds kTimeForStoreWhenVerifying{0.1};
 
 // Null if the weights are the version already, whose digest is then `held`.
 std::shared_ptr<Update> prepare_wanted(Subscriber& subscriber, const WantedVersion& wanted,
                                        const std::string& held, const std::stop_token& stop) {
-  const Seconds wait = wanted.version ? kTimeForStoreToCatchUp : Seconds(0);
+  const bool only_verifies = wanted.digest == held && subscriber.version();
+  const Seconds longest = only_verifies ? kTimeForStoreWhenVerifying : kTimeForStoreToCatchUp;
+  const Seconds wait = wanted.version ? longest : Seconds(0);
   std::shared_ptr<Update> update = subscriber.prepare({wanted.version, wait, {.stop = stop}});
   const std::string which = wanted.version ? fmt::format("version {}", *wanted.version) : "version";
   const std::optional<std::uint64_t> version = subscriber.version();
@@ -43,6 +47,7 @@ std::string Rank::answer(const std::string& request) {
   if (asked.only_looks) return status_text();
   if (asked.pause_seconds) state_.pause_seconds = asked.pause_seconds;
   if (asked.failure) state_.note_error(*asked.failure);
+  state_.stride = asked.stride.value_or(state_.stride);
   if (asked.prepares_again) job_.stop.request_stop();
   if (asked.has_follower_pause) status_.has_follower_pause = asked.has_follower_pause;
   status_.is_updating = asked.is_updating.value_or(status_.is_updating);
@@ -58,6 +63,8 @@ std::string Rank::answer(const std::string& request) {
     status_.error = failure.message.empty() ? name_of(failure.kind) : failure.message;
     status_.error_kind = failure.kind;
     state_.note_error(status_.error);
+    const bool was_verifying = asked.wanted && asked.wanted->digest == state_.digest;
+    if (was_verifying && memory_ == EngineMemory::kAll) state_.cannot_verify = true;
     job_ = {};
   }
   std::string text = status_text();
@@ -120,7 +127,7 @@ bool Rank::is_prepared(const WantedVersion& wanted) {
   const Outcome& outcome = job_.outcome.get();
   if (!outcome.update) {
     status_.idle_verify_seconds = outcome.duration.count();
-    state_.verified_time = outcome.end_time;
+    state_.note_verified(outcome.end_time);
   }
   return true;
 }

@@ -137,7 +137,9 @@ void SglangReload::require_same_tensors(const Json& info) {
   std::vector<TensorSpec> tensors;
   for (const ShardInfo& one : mirror->shards()) tensors.push_back({one.name, one.dtype, one.shape});
   const Schema schema(std::move(tensors));
-  const Json config = Json::parse(std::ifstream(started_from(info) / "config.json"), {}, false);
+  const auto is_outermost = [](int depth, Json::parse_event_t, Json&) { return depth <= 1; };
+  const Json config =
+      Json::parse(std::ifstream(started_from(info) / "config.json"), is_outermost, false);
   const bool is_tied =
       config.contains("tie_word_embeddings") && config["tie_word_embeddings"] == true;
   std::vector<std::string> missing;

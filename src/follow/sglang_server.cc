@@ -108,8 +108,8 @@ class SglangServer final : public EngineServer {
   Json call_plugin(const Json& payload, const Deadline& deadline) {
     const Json body = {{"handler", "sparsesync"}, {"payload", payload}, {"flush_cache", false}};
     const Json message = admin_.post("plugin_weight_update", body, deadline)["message"];
-    Json answer = Json::parse(message.is_string() ? message.get<std::string>() : "", {}, false);
-    if (!answer.is_object()) fail<StoreError>("its plug-in answered {}.", message.dump());
+    Json answer = object_or_null(message.is_string() ? message.get<std::string>() : "");
+    if (!answer.is_object()) fail<StoreError>("its plug-in answered {}.", quote(message.dump()));
     return answer;
   }
 

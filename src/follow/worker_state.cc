@@ -15,6 +15,7 @@ void for_each_field(State& state, Visit visit) {
   visit("digest", state.digest);
   visit("stride", state.stride);
   visit("verified_time", state.verified_time);
+  visit("cannot_verify", state.cannot_verify);
   visit("kind", state.kind);
   visit("fetch_seconds", state.fetch_seconds);
   visit("verify_seconds", state.verify_seconds);
@@ -29,8 +30,9 @@ void for_each_field(State& state, Visit visit) {
 
 }  // namespace
 
-void WorkerState::note_verified() {
-  verified_time = system_runtime()->wall_time().count();
+void WorkerState::note_verified(double time) {
+  verified_time = time;
+  cannot_verify = false;
 }
 
 void WorkerState::note_update(const UpdateInfo& update) {
@@ -75,6 +77,7 @@ WorkerState combine_ranks(std::span<const WorkerState> ranks) {
     if (rank.version != all.version || rank.digest != all.digest) all.version.reset();
     if (rank.kind == name_of(UpdateKind::kRepair)) all.kind = rank.kind;
     all.verified_time = std::min(all.verified_time, rank.verified_time);
+    all.cannot_verify |= rank.cannot_verify;
     all.fetch_seconds = std::max(all.fetch_seconds, rank.fetch_seconds);
     all.verify_seconds = std::max(all.verify_seconds, rank.verify_seconds);
     all.pause_seconds = std::max(all.pause_seconds, rank.pause_seconds);

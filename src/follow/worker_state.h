@@ -17,6 +17,7 @@ struct WorkerState {
   std::string digest;
   std::uint64_t stride = 1;  // It wants the multiples of this. With zero, it stays at its version.
   std::optional<double> verified_time;
+  bool cannot_verify = false;  // Its last try to verify idle weights failed.
 
   // Of the last update.
   std::string kind;
@@ -32,7 +33,7 @@ struct WorkerState {
   std::uint64_t errors = 0;
   std::uint64_t bytes = 0;
 
-  void note_verified();
+  void note_verified(double time = system_runtime()->wall_time().count());
   void note_update(const UpdateInfo& update);
   void note_error(std::string_view message);
   void take_error_if_later(const WorkerState& other);

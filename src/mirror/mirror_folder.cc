@@ -1,7 +1,9 @@
 #include "mirror/mirror_folder.h"
 
 #include "base/fail.h"
+#include "base/hash.h"
 #include "base/json.h"
+#include "base/wire.h"
 #include "checkpoint/draft_checkpoint.h"
 #include "format/frame.h"
 #include "mirror/journal.h"
@@ -114,6 +116,16 @@ MirrorFiles MirrorFolder::unpack(SideFiles stored) const {
 bool MirrorFolder::holds(const SideFiles& files) const {
   return std::all_of(files.begin(), files.end(),
                      [&](const auto& file) { return holds(file.first, file.second); });
+}
+
+std::uint64_t MirrorFolder::hash_side_files() const {
+  Buffer hashes;
+  for (const std::string& name : state_.owned) {
+    if (is_weights_name(name)) continue;
+    const std::optional<Buffer> content = read_side_file(name);
+    put_fixed(hashes, content ? hash64(*content) : std::uint64_t{0});
+  }
+  return hash64(hashes);
 }
 
 void MirrorFolder::require_room_for(const SideFiles& files) const {

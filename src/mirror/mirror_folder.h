@@ -63,6 +63,8 @@ class MirrorFolder {
   // What a stream's side files come to in this folder.
   [[nodiscard]] MirrorFiles unpack(SideFiles stored) const;
   [[nodiscard]] bool holds(const SideFiles& files) const;
+  // Of those that it owns, as they are now.
+  [[nodiscard]] std::uint64_t hash_side_files() const;
   // Throws ConflictError if writing these would replace another's file.
   void require_room_for(const SideFiles& files) const;
 

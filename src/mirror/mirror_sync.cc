@@ -199,18 +199,16 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
   }
 }
 
-MirrorSync::Condition MirrorSync::inspect(const Manifest& manifest, const Deadline& deadline) {
+MirrorSync::Condition MirrorSync::inspect(const Manifest& manifest, std::uint64_t side_files_hash,
+                                          const Deadline& deadline) {
   CallContext context(options_.threads, deadline);
   MirrorFolder folder(folder_);
   if (!folder.try_lock(File::Lock::kShared)) return Condition::kBeingWritten;
-  const auto& [claim, files] = folder.state();
+  const std::optional<Claim>& claim = folder.state().claim;
   if (claim && claim != claim_of(manifest)) return Condition::kMovedByOthers;
-  const auto is_there = [this](const std::string& name) {
-    return is_present(folder_ / side_file_path(name));
-  };
-  return claim && std::ranges::all_of(files, is_there) && has_weights_of(manifest, context)
-             ? Condition::kIntact
-             : Condition::kDamaged;
+  const auto has_side_files = [&] { return folder.hash_side_files() == side_files_hash; };
+  return claim && passes(has_side_files) && has_weights_of(manifest, context) ? Condition::kIntact
+                                                                              : Condition::kDamaged;
 }
 
 bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {

@@ -50,10 +50,11 @@ class MirrorSync {
   // The same for a version that the caller has read. Its number alone may be another's by now.
   HeldMirror pull_exactly(const ManifestPtr& version, const Deadline& deadline,
                           Trust trust = Trust::kNone);
-  // Whether it still has the weights and the files of the version that it was pulled to. That needs
-  // no store.
+  // Whether it still has the weights of the version that it was pulled to, and side files of that
+  // hash. That needs no store.
   enum class Condition : std::uint8_t { kIntact, kDamaged, kMovedByOthers, kBeingWritten };
-  Condition inspect(const Manifest& manifest, const Deadline& deadline);
+  Condition inspect(const Manifest& manifest, std::uint64_t side_files_hash,
+                    const Deadline& deadline);
   // Comes after pull(). Holds the mirror again, or throws ConflictError if it has moved on.
   MirrorLock hold_at(const Manifest& manifest);
   // Its weights, which may be read only while it is held.

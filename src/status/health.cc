@@ -30,7 +30,7 @@ std::optional<double> median_interval(const std::vector<ManifestPtr>& recent) {
 
 std::string own_problem(const WorkerState& state) {
   if (!state.is_answering) return "does not answer";
-  if (state.version) return "";
+  if (state.version) return state.cannot_verify ? "cannot verify its weights" : "";
   return state.is_paused ? "is paused, and holds no verified version" : "holds no verified version";
 }
 

@@ -51,7 +51,7 @@ void add_worker_metrics(const Health& health, std::vector<Metric>& all) {
     }
   };
   add("up", "Whether it answers.", [](Worker one) { return one.state.is_answering; });
-  add("healthy", "Whether it answers, holds a version and keeps up.",
+  add("healthy", "Whether it answers, holds a verified version and keeps up.",
       [](Worker one) { return one.problem.empty(); });
   add("version", "The version that it holds.",
       [](Worker one) { return value_of(one.state.version); });

@@ -179,9 +179,43 @@ def test_a_mirror_that_others_meddle_with_is_not_shown_as_sound(store, tmp_path,
     await_row(version=1, repairs=1)
     mirror.rename(tmp_path / "moved")
     await_row(version=1, repairs=2)
-    assert (mirror / "tokenizer.json").exists()
+    (mirror / "tokenizer.json").write_text("[]")
+    await_row(version=1, repairs=3)
+    assert (mirror / "tokenizer.json").read_text() == "{}"
     run("pull", store, mirror, "--version", 0)
     await_row(version=0, lag=1)
+
+
+def test_side_files_may_be_edited_by_the_hook(store, tmp_path, start):
+    save(tmp_path / "saved/model.safetensors", make_weights())
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / "saved" / name).write_text("{}")
+    run("publish", store, tmp_path / "saved")
+    hook = 'cd "$SPARSESYNC_DIR" && rm tokenizer.json && echo >>config.json && echo >>../runs'
+    words = "pull", store, tmp_path / "mirror", "--follow", "--verify-every", 0.1, "--exec", hook
+    _, url = watched(start, *words)
+
+    def verified_at():
+        began = time.time()
+        age = status(store, url)["servers"][0]["verified_age_seconds"]
+        return 0 if age is None else began - age
+
+    wait_until(verified_at)
+    first = verified_at()
+    wait_until(lambda: verified_at() > first + 2)
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+def test_a_mirror_that_cannot_be_verified_is_unhealthy(store, tmp_path, start):
+    sparsesync.Publisher(store).publish(make_weights())
+    _, url = watched(start, "pull", store, tmp_path / "mirror", "--follow", "--verify-every", 0.1)
+    wait_until(lambda: status(store, url)["healthy"])
+    lock = tmp_path / "mirror/.sparsesync/lock"
+    (loop := tmp_path / "loop").symlink_to(lock)
+    loop.replace(lock)
+    wait_until(lambda: status(store, url)["servers"][0]["problem"] == "cannot verify its weights")
+    lock.unlink()
+    wait_until(lambda: status(store, url)["healthy"])
 
 
 def test_a_released_stream_has_no_times_and_is_not_called_late():
@@ -231,6 +265,27 @@ def test_a_follower_finds_and_repairs_idle_weights(site, engine, start):
     assert metrics(url)[f'worker_repairs_total{{worker="{site.urls[1]}/"}}'] == 1
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engine_that_cannot_verify_its_weights_is_unhealthy(site, engine, start, tmp_path):
+    site = site(engine)
+    site.follower.sync()
+    copy = shutil.copytree(site.store, tmp_path / "copy")  # Only the engine loses its store.
+    _, url = watched(start, "follow", copy, *site.urls, "--engine", engine, "--verify-every", 0.1)
+
+    def problems():
+        found = status(copy, url, *site.urls, "--engine", engine)
+        return [one["problem"] for one in found["servers"]]
+
+    wait_until(lambda: problems() == [None, None])
+    site.store.rename(tmp_path / "away")
+    site.store.touch()
+    wait_until(lambda: problems() == ["cannot verify its weights"] * 2)
+    site.assert_serves(0)
+    site.store.unlink()
+    (tmp_path / "away").rename(site.store)
+    wait_until(lambda: problems() == [None, None])
+
+
 @each_engine
 def test_a_followers_metrics_show_a_server_that_fails(site, engine, start):
     site = site(engine)
@@ -248,10 +303,12 @@ def test_a_frozen_process_does_not_answer_and_a_pinned_one_is_not_stuck(site, st
     site.publish()
     process, url = watched(start, *site.command("--version", 0))
     wait_until(lambda: status(site.store, url)["servers"][0]["version"] == 0)
-    [row] = status(site.store, url, "--max-age", 0)["servers"]
-    assert (row["lag"], row["problem"]) == (1, None)
+    rows = status(site.store, url, *site.urls, "--max-age", 0)["servers"]
+    assert [(row["lag"], row["problem"]) for row in rows] == [(1, None)] * 2
     process.send_signal(signal.SIGSTOP)
     assert status(site.store, url, "--timeout", 0.5)["servers"][0]["problem"] == "does not answer"
+    site.follower.sync(version=0)  # Which is not told to stay there.
+    assert "stuck" in status(site.store, *site.urls, "--max-age", 0)["servers"][0]["problem"]
 
 
 def test_the_streams_token_goes_to_no_engine(store, monkeypatch):
@@ -273,3 +330,12 @@ def test_it_refreshes_and_notices_a_reused_location(store, start):
     assert any(next(lines)["digest"] == digest for _ in range(10))
     process.terminate()
     assert process.wait() == 0
+
+
+def test_an_answer_that_is_nested_too_deeply_is_an_error(site):
+    site = site("sglang")
+    message = '{"a":' * 400_000 + "0" + "}" * 400_000
+    site.servers[0].faults[STATUS["sglang"]] = lambda: (200, {"message": message})
+    [row] = status(site.store, *site.urls, "--engine", "sglang")["servers"]
+    assert "its plug-in answered" in row["error"]
+    assert len(row["error"]) < 1000
