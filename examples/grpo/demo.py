@@ -15,6 +15,12 @@ from worker import Workers, fingerprint
 WORKERS = 2
 GROUPS_PER_WORKER = 2
 ROW = "{:>4} {:>7} {:>8} {:>12} {:>9} {:>9} {:>8}  {}"
+LEGEND = """\
+Each row is a training step: the share of the weights that changed, the bytes that
+were sent, and the workers' longest pause. On a GPU, "bus" is the share of the model
+that the trainer copied to the host. The last column compares each worker with the
+trainer, bit for bit. The run is too short for the reward to rise.
+"""
 
 
 def dense_bytes(model: transformers.PreTrainedModel) -> int:
@@ -60,6 +66,7 @@ def train(store: str, options: argparse.Namespace) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=0)
     workers = Workers(WORKERS, store, options.model, options.device)
     print(f"{options.model or 'A small Llama'}, {model.num_parameters():,} parameters")
+    print(LEGEND)
     print(
         ROW.format(
             "step", "reward", "changed", "bytes", "vs dense", "pause", "bus", "workers equal"

@@ -22,6 +22,8 @@ def profile_named(name: Profile) -> _core.Profile:
 
 
 def count(name: str, value: int | None) -> int | None:
+    if value is not None and not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not a {type(value).__name__}")
     if value is not None and not 0 <= operator.index(value) < 2**64:
         raise ValueError(f"{name} must be a whole number, zero or more, not {value}")
     return value
