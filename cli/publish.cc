@@ -28,8 +28,6 @@ struct PublishArguments : StoreArguments {
 };
 
 constexpr Seconds kWatchInterval{0.2};
-constexpr const char* kNameKey = "checkpoint";
-constexpr const char* kTimeKey = "saved_ns";
 
 void require_one_checkpoint(const fs::path& path) {
   if (is_folder(path) && !holds_weights(path) && !list_saved_checkpoints(path).empty()) {
@@ -50,9 +48,9 @@ class PublishVerb {
         is_full_(arguments.full) {
     require_valid_metadata(arguments.metadata);
     const Json metadata = Json::parse(arguments.metadata);
-    if (metadata.contains(kNameKey) || metadata.contains(kTimeKey)) {
+    if (metadata.contains(kSaveNameKey) || metadata.contains(kSaveTimeKey)) {
       fail<std::invalid_argument>("publish sets '{}' and '{}' itself. Use other keys in --metadata",
-                                  kNameKey, kTimeKey);
+                                  kSaveNameKey, kSaveTimeKey);
     }
     const fs::path folder = arguments.store;
     if (holds_weights(folder) && !holds_stream(folder)) {
@@ -82,7 +80,13 @@ class PublishVerb {
     }
     CheckpointWatcher watcher(folder, Seconds(arguments_.settle_seconds));
     watcher.skip(published_saves(), runtime_->now());
-    if (!watcher.has_seen_any()) {
+    if (holds_stream(folder) && !holds_stream(arguments_.store)) {
+      fail<ConflictError>("{} is a store. Name the store first, and then the checkpoints' folder.",
+                          quote_path(folder));
+    }
+    if (!is_present(folder)) {
+      console_.warn(fmt::format("{} does not exist. Waiting for it.", quote_path(folder)));
+    } else if (!watcher.has_seen_any()) {
       console_.warn(
           fmt::format("waiting for .safetensors files, in {} or one folder below it. Pickle files "
                       "are never loaded.",
@@ -110,8 +114,8 @@ class PublishVerb {
     std::set<Save> saves;
     for (const ManifestPtr& manifest : stream_.manifests({}, console_.call())) {
       const Json metadata = Json::parse(manifest->metadata);
-      const Json name = metadata.value(kNameKey, Json());
-      const Json time = metadata.value(kTimeKey, Json());
+      const Json name = metadata.value(kSaveNameKey, Json());
+      const Json time = metadata.value(kSaveTimeKey, Json());
       if (name.is_string() && time.is_number_integer()) saves.insert({name, time});
     }
     return saves;
@@ -189,8 +193,8 @@ class PublishVerb {
       start_publisher();
     }
     Json metadata = Json::parse(arguments_.metadata);
-    metadata[kNameKey] = name;
-    metadata[kTimeKey] = saved_at_ns(checkpoint);
+    metadata[kSaveNameKey] = name;
+    metadata[kSaveTimeKey] = saved_at_ns(checkpoint);
     PublishOptions options{
         .metadata = metadata.dump(-1, ' ', false, Json::error_handler_t::replace),
         .full = is_full_,
@@ -221,7 +225,7 @@ class PublishVerb {
                                                          report.bytes, report.dense_bytes);
     console_.print({{"version", report.version},
                     {"digest", report.digest},
-                    {kNameKey, name},
+                    {kSaveNameKey, name},
                     {"full", report.full},
                     {"changed", report.changed},
                     {"elements", report.elements},

@@ -41,8 +41,10 @@ class Puller {
         store_(open_named_store(arguments.store, arguments)),
         sync_(store_, arguments.folder, {.base = arguments.base, .threads = arguments.threads}),
         state_{.name = fs::absolute(arguments.folder), .stride = arguments.every.value_or(1)} {
-    if (arguments.every)
-      sequence_.emplace(store_, arguments.folder, *arguments.every, arguments.version);
+    if (!arguments.every) return;
+    // A run without the command must not count as having run it.
+    const char* purpose = arguments.exec ? "exec" : "pull";
+    sequence_.emplace(store_, arguments.folder, purpose, *arguments.every, arguments.version);
   }
 
   void pull_once() {
@@ -118,7 +120,7 @@ class Puller {
       return sync_.inspect(*handled_, side_files_hash_, deadline);
     } catch (const Error&) {
       const std::lock_guard lock(state_mutex_);
-      state_.cannot_verify = true;
+      state_.problem = kCannotVerify;
       throw;
     }
   }
@@ -148,13 +150,15 @@ class Puller {
     verified_at_ = system_runtime()->now();
     const std::lock_guard lock(state_mutex_);
     state_.note_update(info);
+    if (!held.restored_files.empty() && !held.has_repaired_weights())
+      state_.note_error(info.warning);
     state_.pause_seconds = info.commit_seconds + (verified_at_ - start).count();
   }
 
   void announce(const Pulled& pulled) {
     const UpdateInfo& info = pulled.info;
     if (!info.warning.empty()) console_.warn(info.warning);
-    if (info.kind == UpdateKind::kRepair) console_.warn("in the mirror, " + describe_repair(info));
+    if (pulled.has_repaired_weights()) console_.warn("in the mirror, " + describe_repair(info));
     console_.print(
         {{"version", info.version},
          {"digest", info.digest},

@@ -105,7 +105,8 @@ std::string servers_text(const Health& health) {
 
 std::string status_text(const Health& health, std::optional<std::uint64_t> store_bytes) {
   std::string text = health.stream ? stream_text(*health.stream, store_bytes) : "newest  unknown";
-  text += "\ntrainer " + (health.problem.empty() ? "ok" : health.problem);
+  const char* verdict = health.stream ? "late: " : "unknown: ";
+  text += "\ntrainer " + (health.problem.empty() ? "ok" : verdict + health.problem);
   return health.workers.empty() ? text : text + "\n" + servers_text(health);
 }
 
@@ -118,9 +119,10 @@ void run_status(const StatusArguments& arguments, Console& console) {
   std::optional<std::uint64_t> store_bytes;
   Seconds next_listing{0};
   const auto look = [&] {
-    std::vector<WorkerState> workers = survey.ask(timeout.value_or(kTimeForServer));
-    const Deadline deadline = console.untimed().within(timeout.value_or(kTimeForStore));
-    const Health health = check.assess(std::move(workers), deadline);
+    const Seconds time_for_store = timeout.value_or(kTimeForStore);
+    const auto ask = [&] { return survey.ask(timeout.value_or(kTimeForServer)); };
+    const Health health = check.assess(ask, time_for_store, console.untimed());
+    const Deadline deadline = console.untimed().within(time_for_store);
     if (health.stream && deadline.runtime().now() >= next_listing) {
       store_bytes = stored_bytes(*store, deadline);
       next_listing = deadline.runtime().now() + kListingInterval;

@@ -11,6 +11,10 @@
 
 namespace sparsesync {
 
+// The keys under which a version's metadata has the save that it came from.
+inline constexpr const char* kSaveNameKey = "checkpoint";
+inline constexpr const char* kSaveTimeKey = "saved_ns";
+
 // Tells one save of a checkpoint from another.
 struct Save {
   std::string name;

@@ -119,7 +119,7 @@ WorkerState Driver::state() const {
   if (asked_at_ && system_runtime()->now() - *asked_at_ > kLongestHealthyAnswer)
     state.is_answering = false;
   state.verified_time = of_ranks_.verified_time;
-  state.cannot_verify = of_ranks_.cannot_verify;
+  state.problem = of_ranks_.problem;
   state.kind = of_ranks_.kind;
   state.fetch_seconds = of_ranks_.fetch_seconds;
   state.verify_seconds = of_ranks_.verify_seconds;

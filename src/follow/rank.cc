@@ -64,7 +64,7 @@ std::string Rank::answer(const std::string& request) {
     status_.error_kind = failure.kind;
     state_.note_error(status_.error);
     const bool was_verifying = asked.wanted && asked.wanted->digest == state_.digest;
-    if (was_verifying && memory_ == EngineMemory::kAll) state_.cannot_verify = true;
+    if (was_verifying && memory_ == EngineMemory::kAll) state_.problem = kCannotVerify;
     job_ = {};
   }
   std::string text = status_text();

@@ -15,13 +15,16 @@ constexpr std::size_t kShownAnswerBytes = 400;
 std::string server_root(const std::string& url) {
   const bool is_http = scheme_of(url) == "http" || scheme_of(url) == "https";
   if (!is_http || url.find_first_of("?# ") != std::string::npos) {
-    fail<std::invalid_argument>(
-        "a server's URL is like http://host:port, not {}. The store comes before the servers",
-        quote(url));
+    fail<std::invalid_argument>("a server's URL is like http://host:port, not {}{}", quote(url),
+                                scheme_of(url).empty() && url.find(':') != std::string::npos
+                                    ? ""
+                                    : ". The store comes before the servers");
   }
   std::string root = split_http_url(with_lower_case_scheme(url)).first;
   // That is how OpenAI clients are given the server, and its own routes lie beside it.
   if (root.ends_with("/v1/")) root.resize(root.size() - 3);
+  // And this is how --metrics announces its address.
+  if (root.ends_with("/metrics/")) root.resize(root.size() - 8);
   return root;
 }
 

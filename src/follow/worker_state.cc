@@ -15,7 +15,7 @@ void for_each_field(State& state, Visit visit) {
   visit("digest", state.digest);
   visit("stride", state.stride);
   visit("verified_time", state.verified_time);
-  visit("cannot_verify", state.cannot_verify);
+  visit("problem", state.problem);
   visit("kind", state.kind);
   visit("fetch_seconds", state.fetch_seconds);
   visit("verify_seconds", state.verify_seconds);
@@ -32,7 +32,7 @@ void for_each_field(State& state, Visit visit) {
 
 void WorkerState::note_verified(double time) {
   verified_time = time;
-  cannot_verify = false;
+  problem.clear();
 }
 
 void WorkerState::note_update(const UpdateInfo& update) {
@@ -65,7 +65,9 @@ void WorkerState::take_error_if_later(const WorkerState& other) {
 
 std::string describe_repair(const UpdateInfo& update) {
   if (update.repaired_tensors.empty())
-    return fmt::format("it had lost its version, and was repaired to version {}.", update.version);
+    return fmt::format(
+        "the weights were no longer a verified version. They were repaired to version {}.",
+        update.version);
   return fmt::format("something had overwritten {}. It was repaired to version {}.",
                      quote_some(update.repaired_tensors), update.version);
 }
@@ -77,7 +79,7 @@ WorkerState combine_ranks(std::span<const WorkerState> ranks) {
     if (rank.version != all.version || rank.digest != all.digest) all.version.reset();
     if (rank.kind == name_of(UpdateKind::kRepair)) all.kind = rank.kind;
     all.verified_time = std::min(all.verified_time, rank.verified_time);
-    all.cannot_verify |= rank.cannot_verify;
+    if (all.problem.empty()) all.problem = rank.problem;
     all.fetch_seconds = std::max(all.fetch_seconds, rank.fetch_seconds);
     all.verify_seconds = std::max(all.verify_seconds, rank.verify_seconds);
     all.pause_seconds = std::max(all.pause_seconds, rank.pause_seconds);

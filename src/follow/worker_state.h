@@ -7,6 +7,8 @@
 
 namespace sparsesync {
 
+inline constexpr const char* kCannotVerify = "cannot verify its weights";
+
 // What an operator is told of an engine, of one of its ranks, of a mirror or of a relay. Times are
 // in seconds since 1970.
 struct WorkerState {
@@ -17,7 +19,7 @@ struct WorkerState {
   std::string digest;
   std::uint64_t stride = 1;  // It wants the multiples of this. With zero, it stays at its version.
   std::optional<double> verified_time;
-  bool cannot_verify = false;  // Its last try to verify idle weights failed.
+  std::string problem;  // One that lasts, such as kCannotVerify. It follows its name in a sentence.
 
   // Of the last update.
   std::string kind;

@@ -62,6 +62,9 @@ class MirrorFolder {
   [[nodiscard]] std::optional<Buffer> read_side_file(const std::string& name) const;
   // What a stream's side files come to in this folder.
   [[nodiscard]] MirrorFiles unpack(SideFiles stored) const;
+  [[nodiscard]] bool holds(const std::string& name, const Buffer& content) const {
+    return read_side_file(name) == content;
+  }
   [[nodiscard]] bool holds(const SideFiles& files) const;
   // Of those that it owns, as they are now.
   [[nodiscard]] std::uint64_t hash_side_files() const;
@@ -85,9 +88,6 @@ class MirrorFolder {
   void finish(const SideFiles& files, const Claim& claim);
 
  private:
-  [[nodiscard]] bool holds(const std::string& name, const Buffer& content) const {
-    return read_side_file(name) == content;
-  }
   void save(MirrorState state);
   void remove_owned(const std::function<bool(const std::string&)>& is_unwanted);
 

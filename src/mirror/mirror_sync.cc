@@ -115,6 +115,11 @@ HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool
   info.bytes = reader.downloaded_bytes() - bytes_before;
   info.undoable = false;
   if (held.has_changed_stream) info.warning = "the mirror held another stream until now.";
+  if (!held.restored_files.empty()) {
+    info.warning = fmt::format(
+        "something had changed or removed {} in the mirror, which now has the stream's again.",
+        quote_some(held.restored_files));
+  }
   info.fetch_seconds =
       (deadline.runtime().now() - start).count() - info.verify_seconds - info.commit_seconds;
   return held;
@@ -184,7 +189,7 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
       const std::optional<Claim> claim = mirror_->state().claim;
       if (claim && claim->stream != pulled.manifest->stream) pulled.has_changed_stream = true;
       if (claim == refuted) mirror_->drop_claim();
-      update(pulled, is_retry, context);
+      update(pulled, claim, is_retry, context);
       if (refuted || (has_pulled_ && !claim)) {
         pulled.info.kind = UpdateKind::kRepair;
         pulled.info.repaired_tensors = pulled.info.changed_tensors;
@@ -222,12 +227,15 @@ bool MirrorSync::has_weights_of(const Manifest& manifest, CallContext& context) 
   });
 }
 
-void MirrorSync::update(Pulled& pulled, bool is_retry, CallContext& context) {
+void MirrorSync::update(Pulled& pulled, const std::optional<Claim>& from, bool is_retry,
+                        CallContext& context) {
   const ManifestPtr& target = pulled.manifest;
   mirror_->recover();
   const MirrorFiles files = files_of(*target, context.deadline);
   if (!mirror_->foreign_weights().empty()) adopt(context);
   mirror_->require_room_for(files.side_files);
+  if (from)
+    pulled.restored_files = altered_files(*from, *target, files.side_files, context.deadline);
   if (!patch(pulled, files.style, is_retry, context)) {
     Chain chain = client_.fetch_all(target, context);
     const std::shared_ptr<const Schema> schema = chain.schema;
@@ -238,6 +246,28 @@ void MirrorSync::update(Pulled& pulled, bool is_retry, CallContext& context) {
     mirror_->rebuild(source, *schema, files, context);
   }
   mirror_->finish(files.side_files, claim_of(*target));
+}
+
+// Those that the mirror lacks, although the version that it was at has them too.
+std::vector<std::string> MirrorSync::altered_files(const Claim& from, const Manifest& target,
+                                                   const SideFiles& files,
+                                                   const Deadline& deadline) {
+  std::vector<std::string> names;
+  for (const auto& [name, content] : files) {
+    if (!mirror_->holds(name, content)) names.push_back(name);
+  }
+  if (names.empty() || from.stream != target.stream) return {};
+  StreamReader& reader = client_.reader();
+  FileList before;
+  catch_damage([&] {
+    const ManifestPtr held = reader.manifest(from.version, deadline);
+    if (held->digest == from.digest) before = reader.file_list(*held, deadline);
+  });
+  FileList after = reader.file_list(target, deadline);
+  std::erase_if(names, [&](const std::string& name) {
+    return !before.contains(name) || before[name].content_hash != after[name].content_hash;
+  });
+  return names;
 }
 
 // False if the folder does not hold the version's names and shapes.

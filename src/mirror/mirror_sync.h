@@ -24,7 +24,13 @@ struct Pulled {
   ManifestPtr manifest;
   bool has_written = false;  // False if the mirror was right already.
   bool has_changed_stream = false;
+  std::vector<std::string> restored_files;  // Side files that something had changed or removed.
   UpdateInfo info;
+
+  [[nodiscard]] bool has_repaired_weights() const {
+    return info.kind == UpdateKind::kRepair &&
+           (restored_files.empty() || !info.repaired_tensors.empty());
+  }
 };
 
 // A mirror that no process changes for as long as this lives, which must end before the next pull.
@@ -72,7 +78,10 @@ class MirrorSync {
                        CallContext& context);
   bool verify(const Manifest& manifest, CallContext& context);
   bool has_weights_of(const Manifest& manifest, CallContext& context);
-  void update(Pulled& pulled, bool is_retry, CallContext& context);
+  void update(Pulled& pulled, const std::optional<Claim>& from, bool is_retry,
+              CallContext& context);
+  std::vector<std::string> altered_files(const Claim& from, const Manifest& target,
+                                         const SideFiles& files, const Deadline& deadline);
   bool patch(Pulled& pulled, const FileStyle& style, bool is_retry, CallContext& context);
   void adopt(CallContext& context);
   std::optional<Position> claimed(const Manifest& target, const Deadline& deadline);

@@ -10,9 +10,11 @@
 namespace sparsesync {
 
 VersionSequence::VersionSequence(std::shared_ptr<Store> store, const fs::path& mirror,
-                                 std::uint64_t stride, std::optional<std::uint64_t> first)
+                                 std::string_view purpose, std::uint64_t stride,
+                                 std::optional<std::uint64_t> first)
     : reader_(std::move(store)),
-      file_(MirrorFolder::private_folder(mirror) / fmt::format("every-{}.json", stride)),
+      file_(MirrorFolder::private_folder(mirror) /
+            fmt::format("{}-every-{}.json", purpose, stride)),
       stride_(stride),
       first_(first) {}
 

@@ -10,8 +10,9 @@ namespace sparsesync {
 class VersionSequence {
  public:
   // It takes none before `first`. Without that or a place, it begins at the oldest retained one.
-  VersionSequence(std::shared_ptr<Store> store, const fs::path& mirror, std::uint64_t stride,
-                  std::optional<std::uint64_t> first);
+  // Each purpose and stride has a place of its own.
+  VersionSequence(std::shared_ptr<Store> store, const fs::path& mirror, std::string_view purpose,
+                  std::uint64_t stride, std::optional<std::uint64_t> first);
 
   // Null unless it exists yet. Throws UnsupportedError if retention has removed it.
   ManifestPtr next(const Deadline& deadline);

@@ -169,7 +169,7 @@ void Relay::wait_for(const std::string& key, Seconds longest, const Deadline& de
 
 std::vector<WorkerState> Relay::workers() {
   WorkerState state = state_at(view_->announced());
-  if (cache_.is_cut_off()) state.note_error("upstream cannot be reached.");
+  if (cache_.is_cut_off()) state.problem = "cannot reach its upstream";
   return {state};
 }
 

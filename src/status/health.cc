@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "analyze/units.h"
+#include "checkpoint/watcher.h"
 #include "format/keys.h"
+#include "http/url.h"
 
 namespace sparsesync {
 namespace {
@@ -16,21 +18,41 @@ constexpr double kShortestLimitSeconds = 5;
 // For workers, while the stream is too young to have a pace.
 constexpr double kFirstLagLimitSeconds = 600;
 
+std::optional<double> time_saved(const Manifest& manifest) {
+  const Json metadata = object_or_null(manifest.metadata);
+  const auto time = metadata.find(kSaveTimeKey);
+  return time != metadata.end() && time->is_number() ? std::optional(time->get<double>() / 1e9)
+                                                     : std::nullopt;
+}
+
 std::optional<double> median_interval(const std::vector<ManifestPtr>& recent) {
   std::vector<double> intervals;
   for (std::size_t i = 1; i < recent.size(); ++i) {
-    const std::optional<double> earlier = recent[i - 1]->time;
-    const std::optional<double> later = recent[i]->time;
-    if (earlier && later) intervals.push_back(std::max(*later - *earlier, 0.0));
+    const Manifest& earlier = *recent[i - 1];
+    const Manifest& later = *recent[i];
+    if (!earlier.time || !later.time) continue;
+    // A backlog of checkpoints is published in a burst, which is not the trainer's pace.
+    const std::optional<double> saved = time_saved(later);
+    const double between_saves = saved ? age_at(*saved, time_saved(earlier)).value_or(0) : 0;
+    intervals.push_back(std::max(*later.time - *earlier.time, between_saves));
   }
   if (intervals.size() < kFewestIntervals) return std::nullopt;
   std::ranges::sort(intervals);
   return intervals[intervals.size() / 2];
 }
 
+std::string describe_lateness(const StreamHealth& stream, const Store& store) {
+  const bool may_be_relay = scheme_of(store.name()).starts_with("http");
+  return fmt::format(
+      "nothing has come from the trainer for {}, since version {}. The limit is {}.{}",
+      format_seconds(stream.age_seconds.value()), stream.newest->version,
+      format_seconds(stream.limit_seconds.value()),
+      may_be_relay ? " If the store is a relay, its link may be down instead." : "");
+}
+
 std::string own_problem(const WorkerState& state) {
   if (!state.is_answering) return "does not answer";
-  if (state.version) return state.cannot_verify ? "cannot verify its weights" : "";
+  if (state.version || !state.problem.empty()) return printable(state.problem);
   return state.is_paused ? "is paused, and holds no verified version" : "holds no verified version";
 }
 
@@ -46,32 +68,49 @@ std::vector<std::string> Health::problems() const {
   return all;
 }
 
-Health HealthCheck::assess(std::vector<WorkerState> workers, const Deadline& deadline) {
-  Health health{.time = deadline.runtime().wall_time().count()};
-  for (WorkerState& state : workers) {
+Health HealthCheck::assess(const Workers& ask_workers, Seconds time_for_store,
+                           const Deadline& deadline) {
+  Health health;
+  // The store comes first, or a worker would be blamed for what came while another was slow.
+  look_at_store(health, [&] { health.stream = read_stream(deadline.within(time_for_store)); });
+  const std::optional<StreamHealth> when_asked = health.stream;
+  for (WorkerState& state : ask_workers()) {
     std::string problem = own_problem(state);
     health.workers.push_back({.state = std::move(state), .problem = std::move(problem)});
   }
-  try {
-    const StreamHealth& stream = health.stream.emplace(read_stream(health, deadline));
-    if (stream.is_late()) {
-      health.problem = fmt::format(
-          "the trainer has published nothing for {}, since version {}. The limit is {}.",
-          format_seconds(stream.age_seconds.value()), stream.newest->version,
-          format_seconds(stream.limit_seconds.value()));
+  health.time = deadline.runtime().wall_time().count();
+  if (!when_asked) return health;
+  look_at_store(health, [&] {
+    const Deadline patience = deadline.within(time_for_store);
+    const auto is_ahead = [&](const WorkerHealth& worker) {
+      return worker.state.version > when_asked->newest->version;
+    };
+    if (std::ranges::any_of(health.workers, is_ahead)) {
+      known_.merge(std::exchange(used_, {}));
+      health.stream = read_stream(patience);
     }
-    for (WorkerHealth& worker : health.workers) judge(worker, health, deadline);
+    const StreamHealth& stream = health.stream.value();
+    if (stream.is_late()) health.problem = describe_lateness(stream, reader_.store());
+    for (WorkerHealth& worker : health.workers)
+      judge(worker, *when_asked, *stream.newest, patience);
     known_ = std::exchange(used_, {});
     reader_.keep_only(stream.newest->version);
+  });
+  return health;
+}
+
+void HealthCheck::look_at_store(Health& health, const std::function<void()>& look) {
+  try {
+    look();
   } catch (const Error& error) {
     health.stream.reset();
     health.problem = error.what();
     used_.clear();
   }
-  return health;
 }
 
-StreamHealth HealthCheck::read_stream(const Health& health, const Deadline& deadline) {
+StreamHealth HealthCheck::read_stream(const Deadline& deadline) {
+  const double now = deadline.runtime().wall_time().count();
   const ManifestPtr head = reader_.require_head(deadline);
   const std::uint64_t first = head->version - std::min(head->version, kRecentVersions);
   std::uint64_t unknown = head->version;
@@ -90,7 +129,7 @@ StreamHealth HealthCheck::read_stream(const Health& health, const Deadline& dead
   std::ranges::reverse(recent);
 
   const std::shared_ptr<const Schema> schema = reader_.schema(*head, deadline);
-  StreamHealth stream{head, health.age_of(head->time), median_interval(recent)};
+  StreamHealth stream{now, head, age_at(now, head->time), median_interval(recent)};
   stream.dense_bytes = schema->dense_bytes();
   if (max_age_) {
     stream.limit_seconds = max_age_->count();
@@ -108,27 +147,26 @@ StreamHealth HealthCheck::read_stream(const Health& health, const Deadline& dead
   return stream;
 }
 
-void HealthCheck::judge(WorkerHealth& worker, const Health& health, const Deadline& deadline) {
+void HealthCheck::judge(WorkerHealth& worker, const StreamHealth& stream, const Manifest& head,
+                        const Deadline& deadline) {
   const WorkerState& state = worker.state;
   if (!state.version) return;
-  const StreamHealth& stream = health.stream.value();
   const std::uint64_t held = *state.version;
   const std::uint64_t newest = stream.newest->version;
   const auto complain = [&](std::string problem) {
     if (worker.problem.empty()) worker.problem = std::move(problem);
   };
-  // The workers were asked before the store, so none of this stream can be ahead of it.
-  const ManifestPtr same = held <= newest ? manifest(held, deadline) : nullptr;
-  if (same ? same->digest != state.digest : held > newest)
+  const ManifestPtr same = held <= head.version ? manifest(held, deadline) : nullptr;
+  if (same ? same->digest != state.digest : held > head.version)
     return complain(fmt::format("holds a version {} that is not this stream's", held));
 
-  worker.lag = newest - held;
+  worker.lag = newest - std::min(held, newest);
   worker.lag_seconds = 0;
   const std::uint64_t wanted =
       state.stride == 0 ? UINT64_MAX : (held / state.stride + 1) * state.stride;
   if (wanted > newest) return;
   const ManifestPtr next = manifest(wanted, deadline);
-  worker.lag_seconds = next ? health.age_of(next->time) : std::nullopt;
+  worker.lag_seconds = next ? age_at(stream.time, next->time) : std::nullopt;
   if (worker.lag_seconds > stream.limit_seconds.value_or(kFirstLagLimitSeconds)) {
     complain(fmt::format("is stuck at version {}: version {} came {} ago", held, wanted,
                          format_seconds(worker.lag_seconds.value())));

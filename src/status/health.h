@@ -5,8 +5,13 @@
 
 namespace sparsesync {
 
+inline std::optional<double> age_at(double now, std::optional<double> then) {
+  return then ? std::optional(std::max(now - *then, 0.0)) : std::nullopt;
+}
+
 // The means are over the recent deltas.
 struct StreamHealth {
+  double time = 0;  // At which it was read.
   ManifestPtr newest;
   std::optional<double> age_seconds;
   std::optional<double> interval_seconds;  // The median between recent versions.
@@ -34,7 +39,7 @@ struct Health {
   // Each begins with what it is about.
   [[nodiscard]] std::vector<std::string> problems() const;
   [[nodiscard]] std::optional<double> age_of(std::optional<double> then) const {
-    return then ? std::optional(std::max(time - *then, 0.0)) : std::nullopt;
+    return age_at(time, then);
   }
 };
 
@@ -42,16 +47,21 @@ struct Health {
 // may call.
 class HealthCheck {
  public:
+  using Workers = std::function<std::vector<WorkerState>()>;
+
   // Without `max_age`, the limit follows from the stream's own pace.
   HealthCheck(std::shared_ptr<Store> store, std::optional<Seconds> max_age)
       : reader_(std::move(store)), max_age_(max_age) {}
 
-  // A failure of the store is part of the result.
-  Health assess(std::vector<WorkerState> workers, const Deadline& deadline);
+  // A failure of the store is part of the result. It may be read twice.
+  Health assess(const Workers& ask_workers, Seconds time_for_store, const Deadline& deadline);
 
  private:
-  StreamHealth read_stream(const Health& health, const Deadline& deadline);
-  void judge(WorkerHealth& worker, const Health& health, const Deadline& deadline);
+  void look_at_store(Health& health, const std::function<void()>& look);
+  StreamHealth read_stream(const Deadline& deadline);
+  // `stream` is from before the worker answered, and it can be no further than `head`.
+  void judge(WorkerHealth& worker, const StreamHealth& stream, const Manifest& head,
+             const Deadline& deadline);
   // Null if it is lost.
   ManifestPtr manifest(std::uint64_t version, const Deadline& deadline);
 

@@ -5,7 +5,7 @@
 namespace sparsesync {
 namespace {
 
-// Within the ten seconds that Prometheus gives a scrape.
+// Twice this is within the ten seconds that Prometheus gives a scrape.
 constexpr Seconds kTimeForStore{4};
 
 using Value = std::optional<double>;
@@ -92,9 +92,8 @@ MetricsServer::MetricsServer(const ServerOptions& options, std::shared_ptr<Store
       })) {}
 
 std::vector<Metric> MetricsServer::metrics() {
-  const Deadline deadline({.timeout = kTimeForStore});
   const std::lock_guard lock(check_mutex_);
-  const Health health = check_.assess(workers_(), deadline);
+  const Health health = check_.assess(workers_, kTimeForStore, Deadline());
   std::vector<Metric> all;
   add_stream_metrics(health, all);
   add_worker_metrics(health, all);

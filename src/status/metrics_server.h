@@ -9,7 +9,7 @@ namespace sparsesync {
 // reads the stream by itself, so it tells the truth about a follower that is stuck.
 class MetricsServer final : private ObjectSource {
  public:
-  using Workers = std::function<std::vector<WorkerState>()>;  // Any thread may call it.
+  using Workers = HealthCheck::Workers;  // Any thread may call it.
 
   MetricsServer(const ServerOptions& options, std::shared_ptr<Store> store,
                 std::optional<Seconds> max_age, Workers workers);

@@ -189,6 +189,13 @@ def test_a_watcher_warns_of_a_name_outside_the_series(chain, tmp_path, start):
     assert "'reference.safetensors' is not named like 'step-2" in watcher.stderr.readline()
 
 
+def test_a_watcher_tells_of_a_wrong_folder(tmp_path, store, start):
+    sparsesync.Publisher(store).publish(make_weights())
+    assert "is a store" in run("publish", tmp_path / "saves", store, "--watch", status=1)
+    process = start("publish", store, tmp_path / "typo", "--watch", stderr=subprocess.PIPE)
+    assert "typo' does not exist" in process.stderr.readline()
+
+
 def test_a_watcher_whose_output_is_gone_stops_and_repeats_no_version(chain, tmp_path):
     save(tmp_path / "runs/1.safetensors", chain[0])
     with open("/dev/full", "w") as full:

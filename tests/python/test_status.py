@@ -11,6 +11,7 @@ import sys
 import time
 import urllib.parse
 import urllib.request
+import warnings
 
 import pytest
 
@@ -182,8 +183,48 @@ def test_a_mirror_that_others_meddle_with_is_not_shown_as_sound(store, tmp_path,
     (mirror / "tokenizer.json").write_text("[]")
     await_row(version=1, repairs=3)
     assert (mirror / "tokenizer.json").read_text() == "{}"
+    assert "'tokenizer.json'" in status(store, f"{url}/metrics")["servers"][0]["error"]
     run("pull", store, mirror, "--version", 0)
     await_row(version=0, lag=1)
+
+
+def test_a_pull_tells_of_the_side_files_that_it_puts_back(store, tmp_path):
+    def publish(step):
+        save(tmp_path / "saved/model.safetensors", make_weights(step))
+        (tmp_path / "saved/config.json").write_text("{}")
+        (tmp_path / "saved/vocab.txt").write_text(str(step))
+        run("publish", store, tmp_path / "saved")
+
+    mirror = sparsesync.Mirror(store, tmp_path / "mirror")
+    publish(0)
+    mirror.sync()
+    (tmp_path / "mirror/config.json").write_text('{"mine": 1}')
+    publish(1)
+    with pytest.warns(RuntimeWarning, match="changed or removed 'config.json' in the mirror"):
+        mirror.sync()
+    publish(2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert mirror.sync().version == 2
+
+
+def test_a_backlog_has_the_pace_at_which_it_was_saved(store, tmp_path):
+    folders = [tmp_path / f"step-{step}" for step in range(5)]
+    for step, folder in enumerate(folders):
+        save(folder / "model.safetensors", make_weights(step))
+        os.utime(folder / "model.safetensors", (1e9 + 600 * step,) * 2)
+    run("publish", store, *folders)
+    assert status(store)["interval_seconds"] == pytest.approx(600)
+
+
+def test_a_relay_that_has_lost_its_upstream_is_named(store, tmp_path, serve):
+    sparsesync.Publisher(store).publish(make_weights())
+    upstream = serve(store)
+    relay = serve(tmp_path / "relay", "--upstream", upstream.url)
+    wait_until(lambda: status(relay.url, relay.url)["healthy"])
+    upstream.kill()
+    wait_until(lambda: "cannot reach its upstream" in str(status(relay.url, relay.url)["problems"]))
+    assert "its link may be down" in status(relay.url, "--max-age", 0)["problems"][0]
 
 
 def test_side_files_may_be_edited_by_the_hook(store, tmp_path, start):

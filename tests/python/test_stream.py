@@ -181,6 +181,7 @@ def test_every_misses_no_version_through_failures_and_restarts(store, training, 
         return [int(number) for number, _ in pairs]
 
     training.publish(8)
+    run(*words[:-1])  # A trial with no command.
     run(*words, f"[ $SPARSESYNC_VERSION != 3 ] && {note}", status=1)
     run(*words, note)
     run(*words, note)
@@ -188,7 +189,7 @@ def test_every_misses_no_version_through_failures_and_restarts(store, training, 
     follower = start(*words, note, "--follow", stdout=subprocess.DEVNULL)
     training.publish(6)
     wait_until(
-        lambda: (tmp_path / "mirror/.sparsesync/every-3.json").read_text().count('"least":13')
+        lambda: (tmp_path / "mirror/.sparsesync/exec-every-3.json").read_text().count('"least":13')
     )
     follower.kill()
     assert handled() == [0, 3, 6, 9, 12]
@@ -208,7 +209,7 @@ def test_every_misses_no_version_through_failures_and_restarts(store, training, 
 
 
 def test_every_keeps_its_start_and_takes_a_restored_stores_new_versions(store, training, tmp_path):
-    words = "pull", store, tmp_path / "mirror", "--every", 2
+    words = "pull", store, tmp_path / "mirror", "--every", 2, "--exec", "true"
 
     def pulled(*more):
         lines = run_json(*words, *more)
@@ -216,7 +217,7 @@ def test_every_keeps_its_start_and_takes_a_restored_stores_new_versions(store, t
         return [one["version"] for one in lines]
 
     training.publish(4)
-    run(*words, "--exec", "false", status=1)
+    run(*words[:-1], "false", status=1)
     sparsesync.Stream(store).gc(3)
     assert "version 0 was removed" in run(*words, status=1)
     shutil.copytree(store, tmp_path / "backup")

@@ -20,7 +20,7 @@ class Operator : public StreamFixture {
     return {.version = version, .digest = digest(*versions.at(version).open()), .stride = stride};
   }
   Health assess(std::vector<WorkerState> workers = {}) {
-    return check.assess(std::move(workers), Deadline({}, runtime));
+    return check.assess([&] { return workers; }, Seconds(10), Deadline({}, runtime));
   }
 
   std::shared_ptr<HookedStore> link = std::make_shared<HookedStore>(store);
@@ -45,6 +45,21 @@ TEST_F(Operator, AWorkerIsStuckOnlyIfAVersionThatItWantsIsOld) {
   EXPECT_EQ(is_stuck, (std::vector{false, true, true, false, false}));
   EXPECT_EQ(health.workers[2].lag, 28);
   EXPECT_NEAR(health.workers[2].lag_seconds.value_or(0), 27 * 60, 1);
+}
+
+TEST_F(Operator, NoWorkerIsBlamedForWhatCameWhileAnotherWasSlowToAnswer) {
+  publish_each(Seconds(1), 10);
+  const auto ask = [&] {
+    const WorkerState quick = worker_at(9);
+    publish_each(Seconds(1), 20);
+    return std::vector{quick, worker_at(29), worker_at(1)};
+  };
+  const Health health = check.assess(ask, Seconds(10), Deadline({}, runtime));
+  EXPECT_EQ(health.stream.value().newest->version, 29);
+  EXPECT_EQ(health.workers[0].lag, 0);
+  EXPECT_EQ(health.workers[1].lag, 0);
+  ASSERT_EQ(health.problems().size(), 1);
+  EXPECT_NE(health.problems()[0].find("stuck at version 1:"), std::string::npos);
 }
 
 TEST_F(Operator, ASecondLookReadsOnlyWhatIsNew) {
