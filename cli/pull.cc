@@ -117,7 +117,7 @@ class Puller {
 
   MirrorSync::Condition inspect(const Deadline& deadline) {
     try {
-      return sync_.inspect(*handled_, side_files_hash_, deadline);
+      return sync_.inspect(*handled_, deadline);
     } catch (const Error&) {
       const std::lock_guard lock(state_mutex_);
       state_.problem = kCannotVerify;
@@ -135,6 +135,7 @@ class Puller {
   void handle(const HeldMirror& held) {
     const UpdateInfo& info = held.info;
     announce(held);
+    sync_.accept_side_files();
     const Seconds start = system_runtime()->now();
     if (arguments_.exec) {
       run_hook(*arguments_.exec,
@@ -143,9 +144,9 @@ class Puller {
                 {"SPARSESYNC_DIGEST", info.digest},
                 {"SPARSESYNC_METADATA", info.metadata}},
                MirrorFolder::open_lock(arguments_.folder), console_.prints_json());
+      // Or a command that edits a side file would be run again and again.
+      sync_.accept_side_files();
     }
-    // Only now, or a command that edits a side file would be run again and again.
-    if (arguments_.follow) side_files_hash_ = held.lock->hash_side_files();
     handled_ = held.manifest;
     verified_at_ = system_runtime()->now();
     const std::lock_guard lock(state_mutex_);
@@ -180,7 +181,6 @@ class Puller {
   MirrorSync sync_;
   std::optional<VersionSequence> sequence_;
   ManifestPtr handled_;
-  std::uint64_t side_files_hash_ = 0;
   Seconds verified_at_{0};
   Seconds verify_cost_{0};
   std::mutex state_mutex_;

@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include "http/url.h"
 #include "monitoring.h"
 #include "status/survey.h"
 #include "verbs.h"
@@ -121,7 +122,9 @@ void run_status(const StatusArguments& arguments, Console& console) {
   const auto look = [&] {
     const Seconds time_for_store = timeout.value_or(kTimeForStore);
     const auto ask = [&] { return survey.ask(timeout.value_or(kTimeForServer)); };
-    const Health health = check.assess(ask, time_for_store, console.untimed());
+    Health health = check.assess(ask, time_for_store, console.untimed());
+    if (!health.stream && health.workers.empty() && scheme_of(store->name()).starts_with("http"))
+      health.problem += " If that address is a worker's, name the store before it.";
     const Deadline deadline = console.untimed().within(time_for_store);
     if (health.stream && deadline.runtime().now() >= next_listing) {
       store_bytes = stored_bytes(*store, deadline);

@@ -108,6 +108,7 @@ HeldMirror MirrorSync::pull_found(const std::function<ManifestPtr()>& find, bool
   });
   client_.forget_all_but(held.manifest->version);
   has_pulled_ = true;
+  accepted_side_files_.clear();
   UpdateInfo& info = held.info;
   info.version = held.manifest->version;
   info.digest = held.manifest->digest;
@@ -204,16 +205,23 @@ void MirrorSync::lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry
   }
 }
 
-MirrorSync::Condition MirrorSync::inspect(const Manifest& manifest, std::uint64_t side_files_hash,
-                                          const Deadline& deadline) {
+MirrorSync::Condition MirrorSync::inspect(const Manifest& manifest, const Deadline& deadline) {
   CallContext context(options_.threads, deadline);
   MirrorFolder folder(folder_);
   if (!folder.try_lock(File::Lock::kShared)) return Condition::kBeingWritten;
   const std::optional<Claim>& claim = folder.state().claim;
   if (claim && claim != claim_of(manifest)) return Condition::kMovedByOthers;
-  const auto has_side_files = [&] { return folder.hash_side_files() == side_files_hash; };
-  return claim && passes(has_side_files) && has_weights_of(manifest, context) ? Condition::kIntact
-                                                                              : Condition::kDamaged;
+  const bool is_intact =
+      claim && has_accepted_side_files(folder) && has_weights_of(manifest, context);
+  return is_intact ? Condition::kIntact : Condition::kDamaged;
+}
+
+void MirrorSync::accept_side_files() {
+  passes([&] { return accepted_side_files_.insert(mirror_->hash_side_files()).second; });
+}
+
+bool MirrorSync::has_accepted_side_files(const MirrorFolder& folder) const {
+  return passes([&] { return accepted_side_files_.contains(folder.hash_side_files()); });
 }
 
 bool MirrorSync::verify(const Manifest& manifest, CallContext& context) {
@@ -256,7 +264,7 @@ std::vector<std::string> MirrorSync::altered_files(const Claim& from, const Mani
   for (const auto& [name, content] : files) {
     if (!mirror_->holds(name, content)) names.push_back(name);
   }
-  if (names.empty() || from.stream != target.stream) return {};
+  if (names.empty() || from.stream != target.stream || has_accepted_side_files(*mirror_)) return {};
   StreamReader& reader = client_.reader();
   FileList before;
   catch_damage([&] {

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "delta/position.h"
 #include "mirror/mirror_folder.h"
@@ -56,11 +57,13 @@ class MirrorSync {
   // The same for a version that the caller has read. Its number alone may be another's by now.
   HeldMirror pull_exactly(const ManifestPtr& version, const Deadline& deadline,
                           Trust trust = Trust::kNone);
-  // Whether it still has the weights of the version that it was pulled to, and side files of that
-  // hash. That needs no store.
+  // Until the next pull has ended, the side files as they are now do not count as damage. The
+  // mirror must be held. It accepts nothing if one of them cannot be read.
+  void accept_side_files();
+  // Whether it still has the weights of the version that it was pulled to, and accepted side files.
+  // That needs no store.
   enum class Condition : std::uint8_t { kIntact, kDamaged, kMovedByOthers, kBeingWritten };
-  Condition inspect(const Manifest& manifest, std::uint64_t side_files_hash,
-                    const Deadline& deadline);
+  Condition inspect(const Manifest& manifest, const Deadline& deadline);
   // Comes after pull(). Holds the mirror again, or throws ConflictError if it has moved on.
   MirrorLock hold_at(const Manifest& manifest);
   // Its weights, which may be read only while it is held.
@@ -77,6 +80,7 @@ class MirrorSync {
   void lock_at_version(Pulled& pulled, bool takes_newer, bool is_retry, Trust trust,
                        CallContext& context);
   bool verify(const Manifest& manifest, CallContext& context);
+  [[nodiscard]] bool has_accepted_side_files(const MirrorFolder& folder) const;
   bool has_weights_of(const Manifest& manifest, CallContext& context);
   void update(Pulled& pulled, const std::optional<Claim>& from, bool is_retry,
               CallContext& context);
@@ -94,6 +98,7 @@ class MirrorSync {
   std::unique_ptr<MirrorFolder>
       mirror_;  // Made once there is a stream, so a typo leaves no folder.
   std::optional<BucketPrefetcher> prefetcher_;
+  std::set<std::uint64_t> accepted_side_files_;  // Their hashes.
   bool has_pulled_ = false;
 };
 

@@ -228,23 +228,49 @@ def test_a_relay_that_has_lost_its_upstream_is_named(store, tmp_path, serve):
 
 
 def test_side_files_may_be_edited_by_the_hook(store, tmp_path, start):
-    save(tmp_path / "saved/model.safetensors", make_weights())
-    for name in ("config.json", "tokenizer.json"):
-        (tmp_path / "saved" / name).write_text("{}")
-    run("publish", store, tmp_path / "saved")
-    hook = 'cd "$SPARSESYNC_DIR" && rm tokenizer.json && echo >>config.json && echo >>../runs'
-    words = "pull", store, tmp_path / "mirror", "--follow", "--verify-every", 0.1, "--exec", hook
-    _, url = watched(start, *words)
+    def publish(step):
+        save(tmp_path / "saved/model.safetensors", make_weights(step))
+        for name in ("config.json", "tokenizer.json"):
+            (tmp_path / "saved" / name).write_text("{}")
+        run("publish", store, tmp_path / "saved")
 
     def verified_at():
         began = time.time()
         age = status(store, url)["servers"][0]["verified_age_seconds"]
         return 0 if age is None else began - age
 
-    wait_until(verified_at)
-    first = verified_at()
-    wait_until(lambda: verified_at() > first + 2)
-    assert (tmp_path / "runs").read_text() == "\n"
+    def runs_once_idle(version):
+        wait_until(lambda: status(store, url)["servers"][0]["version"] == version)
+        first = verified_at()
+        wait_until(lambda: verified_at() > first + 2)
+        return (tmp_path / "runs").read_text().count("\n")
+
+    publish(0)
+    hook = 'cd "$SPARSESYNC_DIR" && rm tokenizer.json && echo >>config.json && echo >>../runs'
+    words = "pull", store, tmp_path / "mirror", "--follow", "--verify-every", 0.1, "--exec", hook
+    _, url = watched(start, *words)
+    assert runs_once_idle(0) == 1
+    publish(1)
+    assert runs_once_idle(1) == 2
+    assert status(store, url)["servers"][0]["error"] is None
+    # Two pulls of one mirror must not undo each other's work for ever.
+    run("pull", store, tmp_path / "mirror")
+    assert runs_once_idle(1) == 2
+
+
+def test_a_hook_may_leave_a_side_file_unreadable(store, tmp_path):
+    save(tmp_path / "saved/model.safetensors", make_weights())
+    (tmp_path / "saved/config.json").write_text("{}")
+    run("publish", store, tmp_path / "saved")
+    hook = 'cd "$SPARSESYNC_DIR" && rm config.json && mkdir config.json'
+    run("pull", store, tmp_path / "mirror", "--exec", hook)
+    assert (tmp_path / "mirror/config.json").is_dir()
+
+
+def test_a_worker_in_place_of_the_store_is_pointed_out(store, tmp_path, start):
+    _, url = watched(start, "pull", store, tmp_path / "mirror", "--follow")
+    done = subprocess.run([*COMMAND, "status", url], capture_output=True, text=True, timeout=120)
+    assert "name the store before it" in done.stderr
 
 
 def test_a_mirror_that_cannot_be_verified_is_unhealthy(store, tmp_path, start):
