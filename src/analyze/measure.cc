@@ -3,6 +3,7 @@
 #include "analyze/change_marks.h"
 #include "analyze/trial.h"
 #include "backend/host/reading.h"
+#include "base/thread_scratch.h"
 #include "delta/digests.h"
 #include "format/bucket.h"
 #include "model/casts.h"
@@ -85,7 +86,7 @@ class Meter {
 
  private:
   TileMeasurements measure_tile(const TrainingStep& step, const Chunk& tile) {
-    thread_local std::array<Buffer, 4> scratch;
+    thread_local auto& scratch = make_thread_scratch<std::array<Buffer, 4>>();
     const DType given = given_[tile.tensor].dtype;
     const TensorSpec& sent = result_.schema[tile.tensor];
     const Bytes before = step.before.read(tile.tensor, tile.box, scratch[0]);

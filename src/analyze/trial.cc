@@ -2,6 +2,7 @@
 
 #include <ctime>
 
+#include "base/thread_scratch.h"
 #include "codec/changes.h"
 #include "codec/chunk.h"
 #include "format/digest.h"
@@ -24,7 +25,7 @@ Buffer scan_and_encode(DType dtype, Bytes old_cells, Bytes new_cells, ChangeScan
 
 std::span<const std::uint32_t> changed_positions(const ChangeScan& scan, Bytes new_cells) {
   if (!scan.has_nearly_all_changed()) return scan.changes().positions();
-  thread_local std::vector<std::uint32_t> scratch;
+  thread_local auto& scratch = make_thread_scratch<std::vector<std::uint32_t>>();
   std::uint32_t* positions = room_for(scratch, scan.cells());
   std::size_t count = 0;
   with_cell_type(scan.format().bytes, [&]<typename Cell>(Cell) {
@@ -40,8 +41,8 @@ std::span<const std::uint32_t> changed_positions(const ChangeScan& scan, Bytes n
 }  // namespace
 
 Trial try_codec(const TensorSpec& tensor, const Box& tile, Bytes old_cells, Bytes new_cells) {
-  thread_local ChangeScan scan;
-  thread_local DecodedChunk decoded;
+  thread_local auto& scan = make_thread_scratch<ChangeScan>();
+  thread_local auto& decoded = make_thread_scratch<DecodedChunk>();
   const BoxSums sums(tensor, tile);
   Trial trial;
   const Seconds start = thread_time();
@@ -58,9 +59,9 @@ Trial try_codec(const TensorSpec& tensor, const Box& tile, Bytes old_cells, Byte
 }
 
 PrecisionTallies try_precisions(Bytes old_f32_cells, Bytes new_f32_cells) {
-  thread_local ChangeScan scan;
-  thread_local Buffer old_scratch;
-  thread_local Buffer new_scratch;
+  thread_local auto& scan = make_thread_scratch<ChangeScan>();
+  thread_local auto& old_scratch = make_thread_scratch<Buffer>();
+  thread_local auto& new_scratch = make_thread_scratch<Buffer>();
   PrecisionTallies tallies;
   for (std::size_t i = 0; i < kPrecisions.size(); ++i) {
     const Bytes old_cells = round_to(kPrecisions[i], old_f32_cells, old_scratch);

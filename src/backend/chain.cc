@@ -1,13 +1,14 @@
 #include "backend/chain.h"
 
 #include "base/fail.h"
+#include "base/thread_scratch.h"
 #include "codec/chunk.h"
 
 namespace sparsesync {
 namespace {
 
 void decode_over(DType dtype, Bytes payload, std::span<std::uint8_t> cells) {
-  thread_local DecodedChunk decoded;
+  thread_local auto& decoded = make_thread_scratch<DecodedChunk>();
   CachePrefetch ahead(cells);
   decode_chunk(dtype, payload, cells, ahead, decoded);
   if (decoded.is_sparse) {
@@ -33,7 +34,7 @@ void apply_payloads(const Payloads& delta, const Chunk& chunk, std::span<std::ui
                          quote(tensor.name));
     }
     // Zeros stand in for the cells that are not at hand.
-    thread_local Buffer coded;
+    thread_local auto& coded = make_thread_scratch<Buffer>();
     coded.assign(volume(box.extent) * width, 0);
     copy_shared_cells(chunk.box, cells.data(), box, coded.data(), width);
     decode_over(tensor.dtype, payload.bytes, coded);
@@ -83,7 +84,7 @@ Bytes Chain::replay(const Chunk& chunk, Bytes live, Buffer& scratch) const {
     // The whole tile is at hand, and with it the deltas decode in any profile.
     Chunk tile = chunk;
     tile.box = TileGrid(schema->cells(chunk.tensor)).tile(chunk.tile);
-    thread_local Buffer whole;
+    thread_local auto& whole = make_thread_scratch<Buffer>();
     copy_shared_cells(tile.box, replay(tile, {}, whole).data(), chunk.box, cells.data(), width);
     return cells;
   }

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "base/memory.h"
+#include "base/thread_scratch.h"
 #include "codec/changes.h"
 #include "tensor/dtype.h"
 #include "tensor/patch.h"
@@ -74,7 +75,7 @@ BlockPatch SpilledPatch::patch_of(const Record& record, const Target& target, Bl
 std::uint64_t SpilledPatch::write(Target& target, ThreadPool& pool) const {
   std::atomic<std::uint64_t> foreign = 0;
   pool.run(divide_up(records_.size(), kRecordsPerWrite), [&](std::size_t batch) {
-    thread_local std::array<BlockPatch, kRecordsPerWrite> patches;
+    thread_local auto& patches = make_thread_scratch<std::array<BlockPatch, kRecordsPerWrite>>();
     std::size_t count = 0;
     const auto rest = std::span(records_).subspan(batch * kRecordsPerWrite);
     for (const Record& record : rest.first(std::min(rest.size(), kRecordsPerWrite))) {

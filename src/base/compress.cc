@@ -6,15 +6,24 @@
 #include <new>
 
 #include "base/raw.h"
+#include "base/thread_scratch.h"
 #include "base/wire.h"
 
 namespace sparsesync {
+namespace {
+
+template <typename Context, auto Create, auto Free>
+Context* context_of_this_thread() {
+  thread_local auto& context = make_thread_scratch<std::shared_ptr<Context>>();
+  if (!context) context.reset(Create(), Free);
+  if (!context) throw std::bad_alloc();
+  return context.get();
+}
+
+}  // namespace
 
 Bytes compress(Bytes input, Content content, Buffer& scratch) {
-  thread_local const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> owner(ZSTD_createCCtx(),
-                                                                                &ZSTD_freeCCtx);
-  ZSTD_CCtx* context = owner.get();
-  if (context == nullptr) throw std::bad_alloc();
+  ZSTD_CCtx* context = context_of_this_thread<ZSTD_CCtx, ZSTD_createCCtx, ZSTD_freeCCtx>();
   ZSTD_CCtx_reset(context, ZSTD_reset_session_and_parameters);
   ZSTD_CCtx_setParameter(context, ZSTD_c_compressionLevel, content == Content::kText ? 6 : 1);
   if (content == Content::kNoise) {
@@ -30,11 +39,9 @@ Bytes compress(Bytes input, Content content, Buffer& scratch) {
 }
 
 void decompress(Bytes frame, std::span<std::uint8_t> out, std::string_view what) {
-  thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> owner(ZSTD_createDCtx(),
-                                                                                &ZSTD_freeDCtx);
-  if (!owner) throw std::bad_alloc();
+  ZSTD_DCtx* context = context_of_this_thread<ZSTD_DCtx, ZSTD_createDCtx, ZSTD_freeDCtx>();
   const std::size_t size =
-      ZSTD_decompressDCtx(owner.get(), out.data(), out.size(), frame.data(), frame.size());
+      ZSTD_decompressDCtx(context, out.data(), out.size(), frame.data(), frame.size());
   if (size != out.size()) fail_damaged(what, "its zstd data is invalid");
 }
 

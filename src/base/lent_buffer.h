@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/thread_scratch.h"
 #include "sparsesync/bytes.h"
 
 namespace sparsesync {
@@ -10,9 +11,7 @@ namespace sparsesync {
 // entered again before it returns, as when one source reads through another.
 class LentBuffer {
  public:
-  LentBuffer() : buffer_(depth == buffers.size() ? buffers.emplace_back() : buffers[depth]) {
-    ++depth;
-  }
+  LentBuffer() : buffer_(first_free()) { ++depth; }
   ~LentBuffer() { --depth; }
   LentBuffer(const LentBuffer&) = delete;
   LentBuffer& operator=(const LentBuffer&) = delete;
@@ -20,7 +19,11 @@ class LentBuffer {
   Buffer& operator*() const { return buffer_; }
 
  private:
-  static inline thread_local std::deque<Buffer> buffers;
+  static Buffer& first_free() {
+    thread_local auto& buffers = make_thread_scratch<std::deque<Buffer>>();
+    return depth == buffers.size() ? buffers.emplace_back() : buffers[depth];
+  }
+
   static inline thread_local std::size_t depth = 0;
   Buffer& buffer_;
 };

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/fail.h"
+#include "base/thread_scratch.h"
 #include "model/config.h"
 #include "tensor/box.h"
 #include "tensor/dtype.h"
@@ -91,7 +92,7 @@ bool Checkpoint::advance() {
 }
 
 std::uint64_t Checkpoint::write(std::span<const BlockPatch> patches, Direction direction) {
-  thread_local Buffer scratch;
+  thread_local auto& scratch = make_thread_scratch<Buffer>();
   std::uint64_t foreign = 0;
   for (const BlockPatch& patch : patches) {
     const ShardInfo& shard = shards_[patch.shard];

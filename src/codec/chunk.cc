@@ -1,5 +1,6 @@
 #include "codec/chunk.h"
 
+#include "base/thread_scratch.h"
 #include "codec/dense_routes.h"
 #include "codec/sparse_route.h"
 
@@ -7,7 +8,7 @@ namespace sparsesync {
 namespace {
 
 Buffer encode_whole(const CellFormat& format, Bytes cells) {
-  thread_local Buffer scratch;
+  thread_local auto& scratch = make_thread_scratch<Buffer>();
   scratch.assign(1, static_cast<std::uint8_t>(Route::kPlanes));
   put_planes(scratch, format, cells);
   if (scratch.size() > cells.size()) {
@@ -18,7 +19,7 @@ Buffer encode_whole(const CellFormat& format, Bytes cells) {
 }
 
 Buffer encode_relative(const ChangeScan& scan, Bytes new_cells, CachePrefetch& ahead) {
-  thread_local Buffer scratch;
+  thread_local auto& scratch = make_thread_scratch<Buffer>();
   const CellFormat& format = scan.format();
   // Once nearly every cell changes, saying which ones did saves nothing and takes longer.
   const bool codes_all = scan.has_nearly_all_changed();
@@ -59,7 +60,7 @@ Buffer encode_chunk(const ChangeScan& scan, Bytes new_cells, CachePrefetch& ahea
 }
 
 Buffer encode_cells(DType dtype, Profile profile, Bytes old_cells, Bytes new_cells) {
-  thread_local ChangeScan scan;
+  thread_local auto& scan = make_thread_scratch<ChangeScan>();
   scan.run(scan_format(dtype, profile), old_cells, new_cells);
   CachePrefetch ahead(old_cells);
   return encode_chunk(scan, new_cells, ahead);

@@ -1,6 +1,7 @@
 #include "codec/dense_routes.h"
 
 #include "base/compress.h"
+#include "base/thread_scratch.h"
 #include "codec/steps.h"
 
 namespace sparsesync {
@@ -123,8 +124,8 @@ void take_all_steps(BitReader& reader, const CellFormat& format, Bytes old_cells
 }
 
 void put_planes(Buffer& out, const CellFormat& format, Bytes cells) {
-  thread_local Buffer plane_scratch;
-  thread_local Buffer zstd_scratch;
+  thread_local auto& plane_scratch = make_thread_scratch<Buffer>();
+  thread_local auto& zstd_scratch = make_thread_scratch<Buffer>();
   const std::size_t count = cells.size() / format.bytes;
   const Bytes plain(room_for(plane_scratch, count), count);
   for (int plane = 0; plane < static_cast<int>(format.bytes); ++plane) {
@@ -137,7 +138,7 @@ void put_planes(Buffer& out, const CellFormat& format, Bytes cells) {
 }
 
 void take_planes(Bytes payload, const CellFormat& format, std::span<std::uint8_t> cells) {
-  thread_local Buffer scratch;
+  thread_local auto& scratch = make_thread_scratch<Buffer>();
   const std::size_t count = cells.size() / format.bytes;
   std::uint8_t* planes = room_for(scratch, cells.size());
   WireReader reader(payload, "a chunk");

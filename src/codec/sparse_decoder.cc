@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "base/thread_scratch.h"
 #include "codec/boundaries.h"
 #include "codec/sparse_route.h"
 #include "codec/steps.h"
@@ -13,8 +14,7 @@ namespace {
 ClassStarts take_positions(BitReader& reader, const CellFormat& format, Bytes old_cells,
                            const ClassBoundaries& boundaries, CachePrefetch& ahead,
                            std::uint32_t* positions) {
-  thread_local const auto scratch = std::make_unique<kernels::ClassIndex>();
-  kernels::ClassIndex& index = *scratch;
+  thread_local auto& index = make_thread_scratch<kernels::ClassIndex>();
   const bool is_classed = boundaries.classes > 1;
   if (is_classed) kernels::index_classes(format, old_cells, boundaries, ahead, index);
   SubsetCoder subsets;
@@ -66,7 +66,7 @@ void take_sizes(BitReader& reader, const Steps<Cell> coding, const ClassBoundari
   if (classes == 0) return;
   if (classes > boundaries.classes) fail_bad_chunk();
   SubsetCoder subsets;
-  thread_local std::vector<std::uint32_t> scratch;
+  thread_local auto& scratch = make_thread_scratch<std::vector<std::uint32_t>>();
   std::uint32_t* large = room_for(scratch, changes.count);
   std::size_t count = 0;
   for (std::size_t cls = 0; cls < classes; ++cls) {

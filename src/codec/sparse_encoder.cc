@@ -1,6 +1,7 @@
 #include <memory>
 #include <utility>
 
+#include "base/thread_scratch.h"
 #include "codec/boundaries.h"
 #include "codec/class_fit.h"
 #include "codec/sparse_route.h"
@@ -25,7 +26,7 @@ struct EncoderScratch {
 };
 
 EncoderScratch& encoder_scratch() {
-  thread_local EncoderScratch scratch;
+  thread_local auto& scratch = make_thread_scratch<EncoderScratch>();
   return scratch;
 }
 

@@ -1,5 +1,6 @@
 #include "codec/subset.h"
 
+#include "base/thread_scratch.h"
 #include "kernels/gaps.h"
 
 namespace sparsesync {
@@ -8,7 +9,7 @@ namespace {
 // Lists the others of `total` items. `out` may be where the items are.
 std::span<std::uint32_t> complement(std::span<const std::uint32_t> items, std::size_t total,
                                     std::uint32_t* out) {
-  thread_local Buffer scratch;
+  thread_local auto& scratch = make_thread_scratch<Buffer>();
   scratch.assign(total, 1);
   std::uint8_t* is_other = scratch.data();
   for (const std::uint32_t item : items) is_other[item] = 0;
@@ -26,7 +27,7 @@ void SubsetCoder::put(BitWriter& writer, std::span<const std::uint32_t> marked, 
                       int span) {
   Rarity rarity;
   if (!rarities_.put(writer, marked.size(), total, span, rarity)) return;
-  thread_local std::vector<std::uint32_t> others;
+  thread_local auto& others = make_thread_scratch<std::vector<std::uint32_t>>();
   if (rarity.lists_others()) marked = complement(marked, total, room_for(others, total));
   kernels::put_gaps(writer, rarity.divisor(), marked, total);
 }

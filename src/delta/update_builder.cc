@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/scope_exit.h"
+#include "base/thread_scratch.h"
 #include "delta/chain_source.h"
 
 namespace sparsesync {
@@ -237,8 +238,8 @@ void UpdateBuilder::visit_results(const std::set<std::size_t>& tensors,
       if (tensors.contains(part.tensor)) parts.push_back({part.tensor, part.box});
     }
     const auto replay_chunk = [&](const Chunk& chunk) {
-      thread_local Buffer live;
-      thread_local Buffer result;
+      thread_local auto& live = make_thread_scratch<Buffer>();
+      thread_local auto& result = make_thread_scratch<Buffer>();
       visit(chunk.tensor,
             replay.chain.replay(chunk, live_->map().read(chunk.tensor, chunk.box, live), result));
       return 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/thread_scratch.h"
 #include "base/wire.h"
 #include "format/table.h"
 #include "tensor/dtype.h"
@@ -40,8 +41,8 @@ Sum BoxSums::of_cells(Bytes cells, CachePrefetch& ahead) const {
 Sum BoxSums::of_changes(const Changes& changes) const {
   if (changes.count == 0) return {};
   std::span<const std::uint32_t> positions = changes.positions();
-  thread_local std::vector<std::int64_t> offsets;
-  thread_local std::vector<std::uint32_t> spread;
+  thread_local auto& offsets = make_thread_scratch<std::vector<std::int64_t>>();
+  thread_local auto& spread = make_thread_scratch<std::vector<std::uint32_t>>();
   if (!is_range()) {
     where_.offsets_of(positions, offsets);
     spread.resize(offsets.size());

@@ -1,6 +1,7 @@
 #include "ranks/kept_share.h"
 
 #include "base/hash.h"
+#include "base/thread_scratch.h"
 #include "tensor/chunks.h"
 
 namespace sparsesync {
@@ -65,7 +66,7 @@ void KeptShare::keep_batch(const Source& weights, GroupCall& call) {
     if (!is_empty) parts.push_back(std::move(part));
   }
   const auto copy = [&](const Chunk& chunk) {
-    thread_local Buffer scratch;
+    thread_local auto& scratch = make_thread_scratch<Buffer>();
     const std::size_t shard = parts[chunk.part].shard;
     copy_.overwrite(slots_[first + shard], chunk.box, weights.read(shard, chunk.box, scratch));
     return 0;

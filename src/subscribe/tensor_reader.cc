@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/thread_scratch.h"
 #include "stream/retry.h"
 
 namespace sparsesync {
@@ -21,7 +22,7 @@ std::uint64_t copy_tiles(const Schema& schema, std::size_t tensor, std::uint8_t*
   map_chunks(
       schema, {&whole, 1}, context, {"reading a tensor"},
       [&](const Chunk& chunk) {
-        thread_local Buffer scratch;
+        thread_local auto& scratch = make_thread_scratch<Buffer>();
         const Bytes cells = read(chunk, scratch);
         StridedBox(chunk.box, whole.box, width).spread(cells.data(), out);
         return BoxSums(schema[tensor], chunk.box).of_cells(cells);

@@ -7,6 +7,7 @@
 #include "base/bounds.h"
 #include "base/fail.h"
 #include "base/raw.h"
+#include "base/thread_scratch.h"
 #include "tensor/dtype.h"
 
 namespace sparsesync {
@@ -112,7 +113,7 @@ void copy_shared_cells(const Box& from_box, const std::uint8_t* from, const Box&
   const StridedBox destination(*shared, to_box, cell_bytes);
   if (source.is_contiguous()) return destination.spread(from + source.start(), to);
   if (destination.is_contiguous()) return source.gather(from, to + destination.start());
-  thread_local Buffer packed;
+  thread_local auto& packed = make_thread_scratch<Buffer>();
   source.gather(from, room_for(packed, source.bytes()));
   destination.spread(packed.data(), to);
 }

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/bounds.h"
+#include "base/thread_scratch.h"
 #include "tensor/dtype.h"
 #include "tensor/tiles.h"
 
@@ -72,7 +73,7 @@ std::uint64_t write_patch(const BlockPatch& patch, Direction direction, std::siz
       });
       return foreign;
     }
-    thread_local std::vector<std::int64_t> offsets;
+    thread_local auto& offsets = make_thread_scratch<std::vector<std::int64_t>>();
     where.offsets_of(patch.positions, offsets);
     return replace_cells<Cell>(
         offsets.size(), from, to,

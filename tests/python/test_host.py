@@ -57,6 +57,13 @@ def test_a_starved_call_ends_in_a_result_or_one_of_our_errors(kind, levels, tmp_
     assert succeeded > 0 < failed - 2 * len(levels)
 
 
+def test_no_thread_local_has_a_destructor():
+    """glibc aborts if it has no memory to record one, which starving hits once in 200 runs."""
+    imported = subprocess.check_output(["nm", "-Du", sparsesync._core.__file__], text=True)
+    assert "__cxa_throw" in imported
+    assert "__cxa_thread_atexit" not in imported, "use make_thread_scratch"
+
+
 def test_a_header_too_large_for_the_memory_is_an_error(tmp_path):
     header = {"__metadata__": {"x": [{}] * 2_000_000}}
     (file := tmp_path / "model.safetensors").write_bytes(safetensors_bytes(header))

@@ -6,6 +6,7 @@
 #include "backend/change_log.h"
 #include "backend/cuda/transfers.h"
 #include "backend/host/reading.h"
+#include "base/thread_scratch.h"
 
 namespace sparsesync::cuda {
 
@@ -92,7 +93,7 @@ void Inputs::flush_uploads(ThreadPool& pool) {
   std::vector<Bytes> cells(uploads_.size());
   std::mutex mutex;
   pool.run(uploads_.size(), [&](std::size_t i) {
-    thread_local Buffer scratch;
+    thread_local auto& scratch = make_thread_scratch<Buffer>();
     cells[i] = uploads_[i].read(scratch);
     if (cells[i].empty() ||
         address_of(cells[i].data()) - address_of(scratch.data()) >= scratch.size()) {

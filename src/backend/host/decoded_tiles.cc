@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/thread_scratch.h"
+
 namespace sparsesync {
 namespace {
 
@@ -31,7 +33,7 @@ std::optional<TilePatch> DecodedTiles::take(const Chain& chain, const TensorMap&
   std::optional<TilePatch> patch = std::exchange(found->patch, std::nullopt);
   if (!patch || !is_all_of_chain(found->payload, chain, tile)) return std::nullopt;
   if (now - found->read_at <= kFreshTime) return patch;
-  thread_local Buffer scratch;
+  thread_local auto& scratch = make_thread_scratch<Buffer>();
   const Sum sum = BoxSums(live.schema()[tile.tensor], tile.box)
                       .of_cells(live.read(tile.tensor, tile.box, scratch));
   if (sum != patch->live_sum) return std::nullopt;

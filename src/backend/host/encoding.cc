@@ -1,4 +1,5 @@
 #include "backend/host/host_backend.h"
+#include "base/thread_scratch.h"
 #include "codec/chunk.h"
 #include "kernels/cast.h"
 
@@ -42,7 +43,7 @@ Bytes read_strips(DType from, DType to, Bytes given, const BoxSums& sums, bool c
 }
 
 CodedChunk code_chunk(const EncodeJob& job, const Part& part, const Chunk& chunk) {
-  thread_local EncodeScratch scratch;
+  thread_local auto& scratch = make_thread_scratch<EncodeScratch>();
   ChangeScan& scan = scratch.scan;
   const TensorSpec& tensor = job.schema[chunk.tensor];
   const bool is_relative = job.is_relative(part);

@@ -2,6 +2,7 @@
 
 #include "backend/host/host_backend.h"
 #include "backend/host/reading.h"
+#include "base/thread_scratch.h"
 #include "kernels/quantize.h"
 
 namespace sparsesync {
@@ -13,7 +14,7 @@ void HostBackend::find_peaks(const PeakJob& job, Parts parts, CallContext& conte
         const Part& part = parts[chunk.part];
         const Quantizing& how = job.how[part.partner];
         const Box blocks = how.touched_by(chunk.box);
-        thread_local Buffer scratch;
+        thread_local auto& scratch = make_thread_scratch<Buffer>();
         std::vector<std::uint16_t> peaks(volume(blocks.extent));
         kernels::raise_peaks(
             read_as(job.source, part.shard, chunk.box, DType::kBF16, scratch).data(),

@@ -2,6 +2,7 @@
 
 #include "backend/host/host_backend.h"
 #include "base/lent_buffer.h"
+#include "base/thread_scratch.h"
 #include "kernels/cast.h"
 
 namespace sparsesync {
@@ -33,7 +34,7 @@ std::vector<Sum> HostBackend::read(const ReadJob& job, Parts parts, CallContext&
       [&](const Chunk& chunk) {
         const Part& part = parts[chunk.part];
         const TensorSpec& tensor = job.schema[chunk.tensor];
-        thread_local Buffer scratch;
+        thread_local auto& scratch = make_thread_scratch<Buffer>();
         const Bytes cells = read_as(job.source, part.shard, chunk.box, tensor.dtype, scratch);
         if (job.sink != nullptr && !part.is_replica) {
           job.sink->overwrite(part.partner, chunk.box, cells);

@@ -1,5 +1,6 @@
 #include "backend/host/tile_patch.h"
 
+#include "base/thread_scratch.h"
 #include "codec/chunk.h"
 #include "sparsesync/error.h"
 
@@ -145,7 +146,7 @@ std::optional<std::size_t> only_shard_with(const TensorMap& live, const Chunk& c
 }  // namespace
 
 TilePatch make_tile_patch(const Chain& chain, const TensorMap& live, const Chunk& tile) {
-  thread_local TileScratch scratch;
+  thread_local auto& scratch = make_thread_scratch<TileScratch>();
   const Bytes cells = live.read(tile.tensor, tile.box, scratch.live);
   const std::optional<std::size_t> shard = only_shard_with(live, tile);
   if (const auto payloads = shard ? sparse_payloads(chain, tile) : std::nullopt) {

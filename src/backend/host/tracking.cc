@@ -1,6 +1,7 @@
 #include "backend/host/host_backend.h"
 #include "backend/host/reading.h"
 #include "base/fail.h"
+#include "base/thread_scratch.h"
 #include "tensor/patch.h"
 
 namespace sparsesync {
@@ -9,8 +10,8 @@ namespace {
 // What the log is to hold for a chunk that goes from `before` to `after`.
 std::optional<ChunkPatch> entry_for(const ChangeLog& log, const Chunk& chunk, Bytes before,
                                     Bytes after) {
-  thread_local Buffer first;
-  thread_local ChangeScan scan;
+  thread_local auto& first = make_thread_scratch<Buffer>();
+  thread_local auto& scan = make_thread_scratch<ChangeScan>();
   scan.run(cell_format(log.scope()->schema[chunk.tensor].dtype), log.undo(chunk, before, first),
            after);
   if (scan.changes().count == 0) return std::nullopt;
@@ -26,8 +27,8 @@ struct CastChunk {
 };
 
 CastChunk cast_chunk(const CastJob& job, const Part& part, const Chunk& chunk) {
-  thread_local std::array<Buffer, 4> scratch;
-  thread_local ChangeScan scan;
+  thread_local auto& scratch = make_thread_scratch<std::array<Buffer, 4>>();
+  thread_local auto& scan = make_thread_scratch<ChangeScan>();
   const DType dtype = job.schema[chunk.tensor].dtype;
   const Bytes before = job.working.read(part.shard, chunk.box, scratch[0]);
   const Bytes after = read_as(job.master, part.partner, chunk.box, dtype, scratch[1]);
@@ -54,7 +55,7 @@ void HostBackend::note(const NoteJob& job, Parts parts, CallContext& context) {
   map_chunks(
       schema, parts, context, {"comparing the weights", window_cells_of(job.after)},
       [&](const Chunk& chunk) {
-        thread_local std::array<Buffer, 2> scratch;
+        thread_local auto& scratch = make_thread_scratch<std::array<Buffer, 2>>();
         const Part& part = parts[chunk.part];
         return entry_for(
             job.log, chunk, job.before.read(part.partner, chunk.box, scratch[0]),
